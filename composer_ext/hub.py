@@ -1,0 +1,90 @@
+"""Hugging Face models, by name or by folder. Importing this loads neither torch nor transformers."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from composer_ext.errors import ConfigError, first_line
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel
+
+MODEL_KEY = "model.pretrained_model_name_or_path"
+
+
+def config_file(name: str, key: str = MODEL_KEY) -> Path:
+    """Return a model's config.json, downloading nothing else. Errors name `key`."""
+    if Path(name).exists():
+        if not (Path(name) / "config.json").is_file():
+            raise ConfigError(f"{key}: {name} holds no config.json, so it is not a Hugging Face model folder.")
+        return Path(name) / "config.json"
+
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except errors.HFValidationError:
+        problem = f"there is no folder {name}."
+    except errors.GatedRepoError:
+        problem = f"{name} is gated. Accept its licence on huggingface.co, then run `huggingface-cli login`."
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        answer = getattr(error, "response", None)
+        answer = getattr(error.__cause__, "response", None) if answer is None else answer
+        if answer is None:
+            problem = f"{name} is not a folder or in the cache, and huggingface.co cannot be reached."
+        else:
+            problem = (
+                f"{name} is not a folder, and huggingface.co does not serve it (HTTP {answer.status_code}).\n"
+                "Check the spelling. For a private model, run `huggingface-cli login`."
+            )
+    raise ConfigError(f"{key}: {problem}")
+
+
+def read_config(name: str, key: str = MODEL_KEY) -> dict[str, Any]:
+    path = config_file(name, key)
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{key}: {path} is not a JSON object: {error}") from None
+
+
+def identify(name: str) -> str:
+    """Return a string that changes with the model: its hub commit, or a digest of samples from its folder."""
+    folder = config_file(name).parent
+    if not Path(name).exists():
+        return f"{name}@{folder.name[:12]}"
+    digest = xxhash.xxh3_64((folder / "config.json").read_bytes())
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for part in range(64):
+                file.seek(size * part // 64)
+                digest.update(file.read(1 << 16))
+    return f"a folder with digest {digest.hexdigest()}"
+
+
+def load_model(name: str | Path, dtype: torch.dtype | str, key: str = MODEL_KEY, **options: Any) -> PreTrainedModel:
+    """Load a causal model strictly. Weights stored in `dtype` are mapped from their file, not copied."""
+    from safetensors import SafetensorError
+    from transformers import AutoModelForCausalLM
+
+    options.setdefault("trust_remote_code", False)
+    try:
+        model, found = AutoModelForCausalLM.from_pretrained(
+            name, torch_dtype=dtype, output_loading_info=True, **options
+        )
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise ConfigError(f"{key}: {name} cannot be loaded: {first_line(error)}") from error
+    except RuntimeError as error:
+        if "size mismatch" not in str(error):
+            raise
+        raise ConfigError(f"{key}: the weights of {name} do not match its config: {error}") from error
+    for kind in ("missing", "unexpected"):
+        if names := found[f"{kind}_keys"]:
+            raise ConfigError(f"{key}: {name} has {len(names)} {kind} weights, such as {sorted(names)[0]}.")
+    return model

@@ -1,0 +1,44 @@
+"""How much memory this process may still take, and how much it has taken."""
+
+import os
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_FILES = (  # Version 2, then version 1: the limit, the use, and the reclaimable part of that use.
+    (_CGROUP, "memory.max", "memory.current", "inactive_file"),
+    (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def available_memory(shared: bool = True) -> int:
+    """Return the free bytes of host memory within container and Slurm limits; if `shared`, this rank's part of them."""
+    free = psutil.virtual_memory().available
+    for root, limit, used, reclaimable in _CGROUP_FILES:
+        for group in _own_groups(root):
+            try:
+                statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                taken = int((group / used).read_text()) - int(statistics[reclaimable])
+                free = min(free, int((group / limit).read_text()) - taken)
+            except (OSError, ValueError, KeyError):  # No such group, or its limit is "max".
+                continue
+    return max(0, free) // (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if shared else 1)
+
+
+def _own_groups(root: Path) -> set[Path]:
+    membership = Path("/proc/self/cgroup")
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    paths = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
+    return {root / group for path in paths for group in (path, *path.parents)}
+
+
+def peak_memory() -> int:
+    """Return the most bytes that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
