@@ -1,0 +1,1 @@
+"""The FSDP shim, where each rank's weights lie, collectives, and patches to dependencies."""

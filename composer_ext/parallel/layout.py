@@ -1,0 +1,148 @@
+"""Which part of each weight this rank holds.
+
+Under DDP, FSDP and FSDP2 alike, a rank holds one run of consecutive elements of each flattened weight, possibly all
+of them or none. The optimizer and the checkpoints work on those runs, and so need no case for each kind of wrapper.
+"""
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from composer_ext.errors import ComposerExtError
+from composer_ext.parallel import collectives
+
+_WRAPPER_NAMES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """This rank's elements `start:stop` of the flattened weight `name`."""
+
+    name: str
+    shape: tuple[int, ...]  # Of the whole weight.
+    start: int
+    stop: int
+    holder: nn.Parameter  # What the optimizer sees: the weight, a slice of it, or a flat parameter of many.
+    offset: int  # Where the elements lie within the holder's local data.
+    sharded: bool  # False if every rank holds all of the weight.
+    primary: bool  # Among ranks that hold the same elements, exactly one is primary.
+    module: nn.Module
+    aliases: tuple[str, ...]  # The other names of a tied weight.
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """Return these elements of a tensor that is laid out like the holder: itself, its gradient or its state.
+
+        The result is a view unless the tensor is not contiguous.
+        """
+        return local(tensor).reshape(-1)[self.offset : self.offset + self.stop - self.start]
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        """Set these elements of a tensor that is laid out like the holder."""
+        target = self.of(tensor) if local(tensor).is_contiguous() else local(tensor)
+        target.copy_(values.view(target.shape))
+
+
+def local(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module with the prefix that its weights had before any wrapping, such as `model.norm.`."""
+    while isinstance(model, DistributedDataParallel):
+        model = model.module
+    for path, module in model.named_modules(remove_duplicate=False):
+        yield "".join(f"{part}." for part in path.split(".") if part and part not in _WRAPPER_NAMES), module
+
+
+def shards(model: nn.Module) -> list[Shard]:
+    """List every weight once, with the same names in the same order on all ranks."""
+    modules = list(named_modules(model))
+    prefixes: dict[nn.Module, list[str]] = {}
+    for prefix, module in modules:
+        prefixes.setdefault(module, []).append(prefix)
+
+    found: list[Shard] = []
+    flattened: set[Tensor] = set()
+    for module in prefixes:
+        if isinstance(module, FullyShardedDataParallel) and module._handle is not None:
+            found += _flat_shards(module, prefixes)
+            flat = module._handle.flat_param
+            flattened.update([flat, *(flat._params or ())])
+
+    owners: dict[nn.Parameter, list[tuple[str, nn.Module]]] = {}
+    for prefix, module in modules:
+        for name, weight in module._parameters.items():
+            if weight is not None and weight not in flattened:
+                owners.setdefault(weight, []).append((prefix + name, module))
+    if any(hasattr(weight, "_fsdp_flattened") for weight in owners):
+        return shards(_wrapper_of(model))
+    for weight, ((name, module), *tied) in owners.items():
+        start, sharded, primary = _placement(name, weight)
+        stop, aliases = start + local(weight).numel(), tuple(alias for alias, _ in tied)
+        found.append(Shard(name, tuple(weight.shape), start, stop, weight, 0, sharded, primary, module, aliases))
+    return found
+
+
+def _wrapper_of(model: nn.Module) -> FullyShardedDataParallel:
+    """Find the FSDP wrapper around `model`. It alone knows where its shards lie, and the model has no link to it."""
+    for candidate in gc.get_objects():
+        if type(candidate) is FullyShardedDataParallel and candidate._modules.get("_fsdp_wrapped_module") is model:
+            return candidate
+    raise ComposerExtError("FSDP has sharded this module as part of a larger model. Pass the whole model.")
+
+
+def _placement(name: str, weight: Tensor) -> tuple[int, bool, bool]:
+    if not isinstance(weight, DTensor):
+        return 0, False, collectives.rank() == 0
+    mesh = weight.device_mesh
+    coordinates = mesh.get_coordinate() or []
+    split = [axis for axis, placement in enumerate(weight.placements) if not placement.is_replicate()]
+    if len(split) != 1 or not weight.placements[split[0]].is_shard(0):
+        raise ComposerExtError(f"{name} is placed as {weight.placements}. Tensor parallelism is not supported.")
+    axis, rows = split[0], len(weight)
+    first_row = min(rows, -(-rows // mesh.size(axis)) * coordinates[axis])
+    primary = not any(coordinates[:axis] + coordinates[axis + 1 :])
+    return first_row * torch.Size(weight.shape[1:]).numel(), mesh.size(axis) > 1, primary
+
+
+def _flat_shards(wrapper: FullyShardedDataParallel, prefixes: dict[nn.Module, list[str]]) -> Iterator[Shard]:
+    handle = wrapper._handle
+    flat, sharded = handle.flat_param, handle.uses_sharded_strategy
+    primary = 0 in dist.get_process_group_ranks(handle.process_group) if sharded else collectives.rank() == 0
+    for index, (info, shape, place) in enumerate(
+        zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    ):
+        names = [prefix + info.param_name for prefix in prefixes[info.module]]
+        for tied in flat._shared_param_infos:
+            if tied.prim_module is info.module and tied.prim_param_name == info.param_name:
+                names += [prefix + tied.param_name for prefix in prefixes[tied.module]]
+        name, *aliases = dict.fromkeys(names)
+        start = place.intra_param_start_idx or 0
+        holder, offset = (flat._params[index], 0) if flat._params else (flat, place.offset_in_shard or 0)
+        stop = start + (place.numel_in_shard or 0)
+        yield Shard(name, tuple(shape), start, stop, holder, offset, sharded, primary, info.module, tuple(aliases))
+
+
+def by_holder(found: list[Shard]) -> dict[Tensor, list[Shard]]:
+    held: dict[Tensor, list[Shard]] = {}
+    for shard in found:
+        held.setdefault(shard.holder, []).append(shard)
+    return held
+
+
+def gather(shard: Shard) -> Tensor:
+    """Return the whole weight, on the host of every rank. All ranks must call this."""
+    if not shard.sharded:
+        return shard.of(shard.holder).cpu().view(shard.shape)
+    whole = torch.zeros(shard.shape, dtype=shard.holder.dtype)
+    if shard.primary:
+        whole.view(-1)[shard.start : shard.stop] = shard.of(shard.holder)
+    return collectives.sum_over_ranks(whole)
