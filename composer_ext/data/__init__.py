@@ -1,0 +1,1 @@
+"""From the files users have to batches of tokens."""

@@ -1,0 +1,88 @@
+"""Batches for Composer. Where the ranks do not divide a batch evenly, rows without labels fill it up."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from composer import DataSpec
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from composer_ext.data.order import SampleOrder
+from composer_ext.data.tokens import Windows
+from composer_ext.errors import CheckpointError
+from composer_ext.parallel import collectives
+
+Batch = dict[str, Tensor]
+_IGNORE = -100
+_VERSION = 1
+
+
+def _my_part(samples: list[tuple[Windows, int]]) -> Batch:
+    ranks = collectives.world_size()
+    mine = samples[collectives.rank() :: ranks]
+    ids = torch.zeros(len(samples[::ranks]), samples[0][0].length, dtype=torch.long)
+    labels = torch.full_like(ids, _IGNORE)
+    if mine:
+        ids[: len(mine)] = labels[: len(mine)] = torch.from_numpy(np.stack([rows[index] for rows, index in mine]))
+    return {"input_ids": ids, "labels": labels}
+
+
+class TrainingBatches(IterableDataset[Batch]):
+    """Reads in the training process, with nothing ahead, so that its state is exact at every batch boundary."""
+
+    def __init__(self, order: SampleOrder, batch_size: int) -> None:
+        self.order, self.batch_size = order, batch_size
+        self._done_in_epoch = 0
+
+    def __len__(self) -> int:
+        """An epoch draws as many samples as the domains in use hold."""
+        samples = sum(len(rows) for name, rows in self.order.domains.items() if self.order.initial[name])
+        return max(1, samples // self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        done, self._done_in_epoch = self._done_in_epoch, 0
+        for _ in range(done, len(self)):
+            drawn = [self.order.draw() for _ in range(self.batch_size)]
+            yield _my_part([(self.order.domains[name], index) for name, index in drawn])
+
+    def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
+        return {"version": _VERSION, "done_in_epoch": num_samples // self.batch_size, **self.order.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        if not state or state.get("version") != _VERSION or state["drawn"].keys() != self.order.domains.keys():
+            raise CheckpointError(
+                "it was trained on other data.\nSet load_weights_only=true, or load_ignore_keys=[state/dataset_state]."
+            )
+        self._done_in_epoch = state["done_in_epoch"]
+        self.order.load_state_dict(state)
+
+
+class HeldOutBatches(IterableDataset[Batch]):
+    """The same evenly spaced sequences of a domain every time, whatever the number of ranks."""
+
+    def __init__(self, rows: Windows, sequences: int, device_batch_size: int) -> None:
+        count = min(sequences, len(rows))
+        samples = [(rows, number * len(rows) // count) for number in range(count)]
+        step = device_batch_size * collectives.world_size()
+        self.batches = [samples[start : start + step] for start in range(0, count, step)]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(_my_part, self.batches)
+
+
+def data_spec(batches: IterableDataset[Batch]) -> DataSpec:
+    def samples(batch: Batch) -> int:
+        return int((batch["labels"] != _IGNORE).any(1).sum())
+
+    def tokens(batch: Batch) -> dict[str, int]:
+        total = samples(batch) * batch["labels"].shape[1]
+        return {"total": total, "loss_generating": int((batch["labels"][:, 1:] != _IGNORE).sum())}
+
+    # With no generator of its own, a loader draws from the global one, and evaluating would change dropout.
+    loader = DataLoader(batches, batch_size=None, generator=torch.Generator())
+    return DataSpec(loader, get_num_samples_in_batch=samples, get_num_tokens_in_batch=tokens)

@@ -1,0 +1,233 @@
+"""Read one file as a stream of records, each knowing its line."""
+
+import bz2
+import csv
+import gzip
+import io
+import itertools
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from composer_ext.errors import DataError, first_line
+from composer_ext.files import encoding_of
+
+FORMATS = "Use .txt, .jsonl, .json, .csv, .tsv (each also as .gz, .bz2, .xz or .zst) or .parquet."
+MAX_RECORD = 1 << 24  # Characters. Bounds the memory that one record can take.
+_TOO_LONG = f"this record is longer than {MAX_RECORD:,} characters. Split it."
+_PASSAGE = 4096  # Characters.
+_UNDECODED = re.compile("[\udc80-\udcff\0]")
+_SPACE = re.compile(r"\s*")
+
+
+class Record(NamedTuple):
+    where: str
+    value: Any
+
+    def text(self) -> str:
+        """Return the document that this record holds."""
+        value = self.value
+        if isinstance(value, dict):
+            fields = {str(key).strip().lower(): key for key in value}
+            key = fields.get("text", fields.get("content"))
+            if key is None:
+                raise DataError(f'{self.where}: no "text" field. Found: {", ".join(map(str, value)) or "nothing"}.')
+            value = "" if value[key] is None else value[key]
+        if not isinstance(value, str):
+            raise DataError(f'{self.where}: expected a string in a "text" field, found {value!r:.60}.')
+        return value.encode(errors="replace").decode()  # JSON can spell half a surrogate pair; tokenizers refuse it.
+
+
+def format_of(path: Path) -> str | None:
+    """Return the suffix that decides how `path` is parsed, or None if it is not a data file."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return suffix
+    if suffix in _DECOMPRESSORS:
+        suffix = Path(path.stem).suffix.lower()
+    return suffix if suffix in _PARSERS else None
+
+
+def read(path: Path) -> Iterator[Record]:
+    suffix = format_of(path)
+    assert suffix is not None
+    return _parquet(path) if suffix == ".parquet" else _PARSERS[suffix](path)
+
+
+def passages(name: str, lines: Iterable[str]) -> Iterator[Record]:
+    """Divide running text into documents of a page or so, at blank lines where it has them."""
+    held: list[str] = []
+    size, first = 0, 1
+    for number, line in enumerate(lines, 1):
+        held.append(line)
+        size += len(line)
+        if size >= (4 * _PASSAGE if line.strip() else _PASSAGE):
+            yield Record(f"{name}, line {first}", "".join(held).strip("\n"))
+            held, size, first = [], 0, number + 1
+    yield Record(f"{name}, line {first}", "".join(held).strip("\n"))
+
+
+def _open_zstd(path: Path, mode: str) -> Any:
+    import pyarrow
+
+    return pyarrow.input_stream(str(path), compression="zstd")
+
+
+def _text(path: Path, take: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
+    """Yield what `take` reads until the file ends, decompressed and decoded, with every line end as \\n."""
+    line = 1
+    try:
+        opener = _DECOMPRESSORS.get(path.suffix.lower(), open)
+        with opener(path, "rb") as raw:
+            encoding = encoding_of(raw.read(4))
+        # Bad bytes are kept as surrogates, so that the error can name their line and not the buffer's.
+        with io.TextIOWrapper(opener(path, "rb"), encoding, errors="surrogateescape") as file:
+            while part := take(file):
+                if bad := _UNDECODED.search(part):
+                    line += part.count("\n", 0, bad.start())
+                    raise DataError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+                yield part
+                line += part.count("\n")
+    except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
+        raise DataError(f"{path}, line {line}: the file cannot be read: {first_line(error)}") from error
+
+
+def _lines(path: Path) -> Iterator[str]:
+    for number, line in enumerate(_text(path, lambda file: file.readline(MAX_RECORD + 1)), 1):
+        if len(line) > MAX_RECORD:
+            raise DataError(f"{path}, line {number}: {_TOO_LONG}")
+        yield line
+
+
+class _JsonScanner:
+    """Steps through JSON values while holding little more than one of them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.blocks = _text(path, lambda file: file.read(1 << 20))
+        self.buffer, self.position, self.line = "", 0, 1
+        self.decoder = json.JSONDecoder()
+
+    def refill(self) -> bool:
+        block = next(self.blocks, "")
+        if block:
+            self.buffer, self.position = self.buffer[self.position :] + block, 0
+        return bool(block)
+
+    def advance(self, position: int) -> None:
+        self.line += self.buffer.count("\n", self.position, position)
+        self.position = position
+
+    def peek(self) -> str:
+        """Skip white space and return the next character, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self.buffer, self.position)
+            assert space is not None
+            self.advance(space.end())
+            if self.position < len(self.buffer) or not self.refill():
+                return self.buffer[self.position : self.position + 1]
+
+    def accept(self, character: str) -> bool:
+        found = self.peek() == character
+        self.position += found
+        return found
+
+    def value(self) -> Record:
+        self.peek()
+        where = f"{self.path}, line {self.line}"
+        while True:
+            try:
+                value, end = self.decoder.raw_decode(self.buffer, self.position)
+            except json.JSONDecodeError as error:
+                # No JSON token spans lines, so more input cannot mend an error that has a line end after it.
+                may_be_cut_short = self.buffer.find("\n", error.pos) < 0
+                if may_be_cut_short and len(self.buffer) - self.position > MAX_RECORD:
+                    raise DataError(f"{where}: {_TOO_LONG}") from None
+                if not (may_be_cut_short and self.refill()):
+                    raise DataError(f"{where}: this record is not valid JSON: {error.msg}.") from None
+            except (RecursionError, ValueError):
+                raise DataError(f"{where}: this record is nested too deeply or holds a huge number.") from None
+            else:
+                self.advance(end)
+                return Record(where, value)
+
+
+def _json(path: Path) -> Iterator[Record]:
+    """Read an array of records, or records one after another: people give both either suffix."""
+    scanner = _JsonScanner(path)
+    while scanner.peek():
+        if scanner.accept("\ufeff"):  # Files joined with `cat` keep their byte-order marks.
+            continue
+        if not scanner.accept("["):
+            yield scanner.value()
+            continue
+        while not scanner.accept("]"):
+            yield scanner.value()
+            if not scanner.accept(",") and scanner.peek() != "]":
+                raise DataError(f"{path}, line {scanner.line}: expected a comma or the end of the array.")
+
+
+def _csv(path: Path) -> Iterator[Record]:
+    lines = _lines(path)
+    skipped, header, hint = 0, "", None
+    for header in lines:
+        if re.fullmatch(r"sep=.\n", header):  # Excel's way to name the separator.
+            hint = header[4]
+        elif header.strip(",;| \t\n"):
+            break
+        skipped += 1
+    else:
+        return
+    separator = hint or max(",;\t|", key=header.count)
+    csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
+    rows = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True)
+    where = f"{path}, line {skipped + 1}"
+    try:
+        names = next(rows)
+        while True:
+            where = f"{path}, line {skipped + rows.line_num + 1}"
+            if (row := next(rows, None)) is None:
+                return
+            if not any(cell.strip() for cell in row) or row == names:
+                continue
+            if any(row[len(names) :]):
+                raise DataError(
+                    f"{where}: {len(row)} cells under a header of {len(names)}. "
+                    f"The first row must name the columns, and text with {separator!r} in it must be quoted."
+                )
+            yield Record(where, dict(itertools.zip_longest(names, row[: len(names)])))
+    except csv.Error as error:
+        raise DataError(f"{where}: this row is not valid CSV: {error}.") from None
+
+
+def _parquet(path: Path) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20) as file:
+            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield Record(f"{path}, row {number}", row)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise DataError(f"{path}: this is not a whole Parquet file: {first_line(error)}") from error
+
+
+_DECOMPRESSORS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+_PARSERS: dict[str, Callable[[Path], Iterator[Record]]] = {
+    ".txt": lambda path: passages(str(path), _lines(path)),
+    ".jsonl": _json,
+    ".ndjson": _json,
+    ".json": _json,
+    ".csv": _csv,
+    ".tsv": _csv,
+}

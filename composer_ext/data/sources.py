@@ -1,0 +1,123 @@
+"""Find the domains in `data_local`, and which of their files are held out."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from composer_ext.data import builtin, records
+from composer_ext.errors import ConfigError, DataError, first_line
+
+_HELD_OUT = ("val", "test", "eval")
+_NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[\w.-]+))?")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file, or one split of a data set."""
+
+    name: str
+    version: Any  # Changes when the contents do; part of the token cache's key.
+    read: Callable[[], Iterator[records.Record]]
+
+
+@dataclass(frozen=True)
+class Domain:
+    name: str
+    train: list[Source]
+    held_out: list[Source]
+
+
+def is_hub_name(data_local: str) -> bool:
+    """Tell `owner/name` or `owner/name:subset` from a path, even a mistyped one."""
+    path = Path(data_local)
+    return bool(_HUB_NAME.fullmatch(data_local)) and not path.parent.exists() and not records.format_of(path)
+
+
+def find_domains(data_local: str | None) -> list[Domain]:
+    """List the domains, sorted by name, without reading any data."""
+    if data_local is None:
+        return [
+            Domain(name, [Source(f"the built-in {name} corpus", builtin.VERSION, read)], [])
+            for name, read in builtin.DOMAINS.items()
+        ]
+    if is_hub_name(data_local):
+        return [_hub_domain(data_local)]
+    root = Path(data_local).expanduser().resolve()
+    if not root.exists():
+        raise ConfigError(f"data_local: there is no file or folder {data_local}.")
+    if root.is_file():
+        if not records.format_of(root):
+            raise DataError(f"{root}: unknown kind of file. {records.FORMATS}")
+        return [Domain(root.name.split(".")[0], [_file_source(root)], [])]
+
+    by_domain: dict[str, list[Path]] = {}
+    for path in _data_files(root):
+        top = path.relative_to(root).parts[0]
+        is_split = path.parent == root or top.lower() == "train" or _is_held_out_folder(top)
+        by_domain.setdefault(root.name if is_split else top, []).append(path)
+    if not by_domain:
+        raise DataError(f"{root}: this folder holds no data files. {records.FORMATS}")
+    return [_folder_domain(name, root, paths) for name, paths in sorted(by_domain.items())]
+
+
+def _data_files(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if _NOT_DATA.fullmatch(path.name):
+            continue
+        if path.is_dir():
+            yield from _data_files(path)
+        elif records.format_of(path):
+            yield path
+
+
+def _is_held_out_folder(name: str) -> bool:
+    return name.lower() in (*_HELD_OUT, "valid", "validation", "evaluation")
+
+
+def _folder_domain(name: str, root: Path, paths: list[Path]) -> Domain:
+    domain = Domain(name, [], [])
+    for path in paths:
+        *folders, file = path.relative_to(root).parts
+        held_out = file.lower().startswith(_HELD_OUT) or any(map(_is_held_out_folder, folders))
+        (domain.held_out if held_out else domain.train).append(_file_source(path))
+    if not domain.train:
+        raise DataError(
+            f"{domain.held_out[0].name}: domain {name} has only held-out files (val*, test*, eval*).\n"
+            "Add a file to train on, such as train.jsonl."
+        )
+    return domain
+
+
+def _file_source(path: Path) -> Source:
+    if not path.exists():
+        raise DataError(f"{path}: this link leads nowhere.")
+    status = path.stat()
+    return Source(str(path), (status.st_size, status.st_mtime_ns), partial(records.read, path))
+
+
+def _hub_domain(data_local: str) -> Domain:
+    import datasets
+
+    name, _, subset = data_local.partition(":")
+    try:
+        splits = datasets.load_dataset(name, subset or None, trust_remote_code=False)
+    except Exception as error:  # The library has no common base class for its errors.
+        raise ConfigError(
+            f"data_local: {data_local} is not a file or folder, nor a data set that loads: {first_line(error)}"
+        ) from error
+
+    def rows(split: str) -> Iterator[records.Record]:
+        for number, row in enumerate(splits[split], 1):
+            yield records.Record(f"{data_local}, split {split}, row {number}", row)
+
+    domain = Domain(subset or name.split("/")[1], [], [])
+    for split in sorted(splits):
+        source = Source(f"{data_local}, split {split}", splits[split].cache_files, partial(rows, split))
+        (domain.held_out if split.lower().startswith(_HELD_OUT) else domain.train).append(source)
+    if not domain.train:
+        raise DataError(f"{data_local}: it has only held-out splits: {', '.join(splits)}.")
+    return domain

@@ -1,0 +1,179 @@
+"""Tokenize sources once into a cache, and read fixed-length windows back from disk."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from composer_ext import files
+from composer_ext.data.sources import Domain, Source
+from composer_ext.errors import DataError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+_TOKEN, _OFFSET = np.dtype("<u4"), np.dtype("<i8")
+_HELD_OUT_SHARE, _MOST_HELD_OUT_DOCUMENTS = 0.05, 2000
+_BATCH_CHARACTERS = 1 << 19
+
+
+class TokenFile:
+    """Documents end to end in `tokens`, with the offset of each, and of the end, in `offsets`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        index = json.loads((folder / "index.json").read_text())
+        self.size: int = index["tokens"]
+        self.documents: int = index["documents"]
+        self.digest: str = index["digest"]
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        return np.fromfile(self.folder / "tokens", _TOKEN, count, offset=start * _TOKEN.itemsize)
+
+    def span(self, document: int) -> tuple[int, int]:
+        start, stop = np.fromfile(self.folder / "offsets", _OFFSET, 2, offset=document * _OFFSET.itemsize)
+        return int(start), int(stop)
+
+
+class Windows:
+    """Consecutive windows of `length` tokens over some spans of a token file."""
+
+    def __init__(self, file: TokenFile, length: int, spans: Sequence[tuple[int, int]] | None = None) -> None:
+        self.file, self.length = file, length
+        self.spans = [(0, file.size)] if spans is None else list(spans)
+        self.ends = np.cumsum([stop - start for start, stop in self.spans])
+        self.tokens = int(self.ends[-1])
+
+    def __len__(self) -> int:
+        return self.tokens // self.length
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        position, stop = index * self.length, (index + 1) * self.length
+        parts = []
+        while position < stop:
+            span = int(np.searchsorted(self.ends, position, side="right"))
+            left_in_span = int(self.ends[span]) - position
+            parts.append(self.file.read(self.spans[span][1] - left_in_span, min(left_in_span, stop - position)))
+            position += len(parts[-1])
+        return np.concatenate(parts).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class TokenizedDomain:
+    train: Windows
+    held_out: Windows
+
+
+def prepare(domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, seed: int) -> TokenizedDomain:
+    """Tokenize a domain unless it is cached, and divide it into training and held-out windows."""
+    file = _cached(domain.train, tokenizer)
+    if domain.held_out:
+        result = TokenizedDomain(Windows(file, length), Windows(_cached(domain.held_out, tokenizer), length))
+    else:
+        if file.documents < 2:
+            raise DataError(
+                f"{domain.train[0].name}: one document cannot be split into training and held-out data.\n"
+                "Add more documents, or put it in a folder beside a file named val*."
+            )
+        result = _split(file, length, seed)
+    for use, windows, sources in (
+        ("training", result.train, domain.train),
+        ("held-out", result.held_out, domain.held_out or domain.train),
+    ):
+        if not windows:
+            raise DataError(
+                f"{sources[0].name}: domain {domain.name} has {windows.tokens} {use} tokens, "
+                f"too few for one sequence of {length}.\nAdd text, or lower max_seq_len."
+            )
+    return result
+
+
+def _split(file: TokenFile, length: int, seed: int) -> TokenizedDomain:
+    candidates = np.random.default_rng(seed).choice(
+        file.documents, min(file.documents - 1, _MOST_HELD_OUT_DOCUMENTS), replace=False
+    )
+    held_out: list[tuple[int, int]] = []
+    tokens = 0
+    for document in candidates:
+        if len(held_out) >= _HELD_OUT_SHARE * file.documents and tokens >= length:
+            break
+        held_out.append(file.span(int(document)))
+        tokens += held_out[-1][1] - held_out[-1][0]
+    held_out.sort()
+    edges = [0, *(edge for span in held_out for edge in span), file.size]
+    train = list(zip(edges[::2], edges[1::2], strict=True))
+    return TokenizedDomain(Windows(file, length, train), Windows(file, length, held_out))
+
+
+def _cached(sources: list[Source], tokenizer: PreTrainedTokenizerBase) -> TokenFile:
+    key = [_VERSION, _describe(tokenizer), [(source.name, source.version) for source in sources]]
+    folder = files.cache_folder("tokens") / files.fingerprint(key)
+    with FileLock(f"{folder}.lock"):  # One rank of each machine does the work; the others find it done.
+        if not _is_whole(folder):
+            others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
+            log.info("Tokenizing %s%s", sources[0].name, others)
+            with files.atomic(folder) as scratch:
+                _write(scratch, (ids for source in sources for ids in _documents(source, tokenizer)))
+    return TokenFile(folder)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        file = TokenFile(folder)
+        return (folder / "tokens").stat().st_size == file.size * _TOKEN.itemsize and (folder / "offsets").exists()
+    except (OSError, ValueError):
+        return False
+
+
+def _describe(tokenizer: PreTrainedTokenizerBase) -> str:
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    return files.fingerprint([rules, tokenizer.eos_token_id, tokenizer("A probe.")["input_ids"]])
+
+
+def _documents(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
+    empty = True
+    for texts in _batches(text for record in source.read() if (text := record.text()).strip()):
+        empty = False
+        for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]:
+            yield ids if ids[-1:] == [tokenizer.eos_token_id] else [*ids, tokenizer.eos_token_id]
+    if empty:
+        raise DataError(f"{source.name}, line 1: there is no text in it. Fill it or remove it.")
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        size += len(text)
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _write(folder: Path, documents: Iterable[list[int]]) -> None:
+    folder.mkdir()
+    size, count, digest = 0, 0, xxhash.xxh3_64()
+    with (folder / "tokens").open("wb") as tokens, (folder / "offsets").open("wb") as offsets:
+        offsets.write(np.array(0, _OFFSET).tobytes())
+        for ids in documents:
+            data = np.array(ids, _TOKEN).tobytes()
+            tokens.write(data)
+            digest.update(data)
+            size, count = size + len(ids), count + 1
+            offsets.write(np.array(size, _OFFSET).tobytes())
+    index = {"version": _VERSION, "tokens": size, "documents": count, "digest": digest.hexdigest()}
+    (folder / "index.json").write_text(json.dumps(index))
