@@ -1,0 +1,1 @@
+"""Crash-safe checkpoints in three formats, each loadable under any sharding."""

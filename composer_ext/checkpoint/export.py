@@ -1,0 +1,72 @@
+"""Turn any checkpoint of a Hugging Face model into a folder that stock transformers loads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from accelerate import init_empty_weights
+
+from composer_ext import files
+from composer_ext.checkpoint import reader
+from composer_ext.errors import CheckpointError, first_line
+from composer_ext.tensor_files import LazyTensor, write_weights
+
+_PREFIX = "model."  # Composer's HuggingFaceModel keeps the real model under this name.
+
+
+def export(checkpoint: Path, out: Path) -> None:
+    """Write `out` from a verified checkpoint, in one process, holding one weight at a time."""
+    state = reader.read(checkpoint)["state"]
+    described = state.get("integrations", {}).get("huggingface")
+    if not described:
+        raise CheckpointError(f"{checkpoint}: it holds no Hugging Face config, as its model was no HuggingFaceModel.")
+    skeleton = _skeleton(checkpoint, described["model"]["config"])
+
+    weights, seen = {}, set()
+    for name, placeholder in skeleton.state_dict(keep_vars=True).items():
+        if placeholder in seen:  # transformers ties it again when it loads.
+            continue
+        seen.add(placeholder)
+        stored = state["model"].get(_PREFIX + name)
+        if stored is None or stored.shape != tuple(placeholder.shape):
+            raise CheckpointError(f"{checkpoint}: its config calls for {name} of shape {list(placeholder.shape)}.")
+        weights[name] = LazyTensor(stored.shape, stored.dtype, stored.flat)
+    if extra := sorted(state["model"].keys() - {_PREFIX + name for name in skeleton.state_dict()}):
+        raise CheckpointError(f"{checkpoint}: it has weights that its config has no place for, such as {extra[0]}.")
+
+    skeleton.config.torch_dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
+    skeleton.config.architectures = [type(skeleton).__name__]
+    with files.atomic(out) as folder:
+        folder.mkdir()
+        write_weights(folder, weights)
+        skeleton.config.save_pretrained(folder)
+        for name, contents in _companions(described).items():
+            (folder / Path(name).name).write_bytes(contents)
+
+
+def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTrainedModel:
+    """Build the model without weights, to learn which it needs and which are tied."""
+    content = dict(described["content"])
+    try:
+        config = transformers.AutoConfig.for_model(content.pop("model_type"), **content)
+        model_class = getattr(transformers, described["class"].rpartition(".")[2].removeprefix("FSDP"))
+    except (ValueError, AttributeError) as error:
+        raise CheckpointError(f"{checkpoint}: its model is no stock transformers class: {first_line(error)}") from None
+    with init_empty_weights():
+        skeleton = model_class(config)
+    skeleton.tie_weights()
+    return skeleton
+
+
+def _companions(described: dict[str, Any]) -> dict[str, bytes]:
+    """Return the tokenizer's and generation settings' files: ours are stored as they are, Composer's parsed."""
+    found: dict[str, bytes] = dict(described.get("files", ()))
+    for name, file in described.get("tokenizer", {}).items():
+        suffix, content = file["file_extension"], file["content"]
+        if suffix == ".json":
+            content = json.dumps(content)
+        elif suffix == ".txt":
+            content = "\n".join(content)
+        found[name.removesuffix(suffix) + suffix] = content if isinstance(content, bytes) else content.encode()
+    return found

@@ -1,0 +1,137 @@
+"""A run's folder on a file system: which checkpoints it holds, and how one is added or removed atomically."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from composer_ext import files
+from composer_ext.checkpoint import manifest
+from composer_ext.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+LATEST = "latest-rank0.pt"
+_CHECKPOINT = re.compile(r"ep(?P<epoch>\d+)-ba(?P<batch>\d+)(-rank0\.pt)?")
+
+
+def checkpoint_name(epoch: int, batch: int, format_: str) -> str:
+    return f"ep{epoch}-ba{batch}" + ("-rank0.pt" if format_ == "full" else "")
+
+
+def batch_of(name: str) -> int:
+    match = _CHECKPOINT.fullmatch(name)
+    assert match is not None
+    return int(match["batch"])
+
+
+def open_folder(location: str) -> "Folder":
+    if "://" in location:
+        from composer_ext.checkpoint.remote import RemoteFolder
+
+        return RemoteFolder(location)
+    return Folder(location)
+
+
+class Folder:
+    """Files are read and written under `root`. For a remote folder that is a mirror, which `push` and `pull` update."""
+
+    is_remote = False
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.root = Path(location).expanduser().absolute()
+        self._lock: FileLock | None = None
+        self._holds = 0
+
+    @property
+    def staging(self) -> Path:
+        """Where a checkpoint is written before it gets its name."""
+        return self.root / ".saving"
+
+    def lock(self) -> None:
+        """Claim the folder for this run, on rank 0. Each call needs its own `unlock`."""
+        if not self._holds:
+            self._acquire()
+            files.remove(self.staging)
+        self._holds += 1
+
+    def unlock(self) -> None:
+        self._holds -= 1
+        if not self._holds:
+            self._release()
+
+    def _acquire(self) -> None:
+        # The kernel frees this lock when its process dies, so a killed run leaves nothing to clean up.
+        self._lock = FileLock(self.root / ".lock", timeout=0, thread_local=False)
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise self._in_use() from None
+        except NotImplementedError:
+            log.warning("%s has no file locks, so a second run in it would go unnoticed.", self.location)
+        except OSError as error:
+            raise ConfigError(f"save_folder: {self.location} cannot be written: {error.strerror}.") from error
+
+    def _release(self) -> None:
+        assert self._lock is not None
+        self._lock.release()
+
+    def _in_use(self) -> ConfigError:
+        return ConfigError(f"save_folder: another run is using {self.location}.\nStop it, or choose another folder.")
+
+    def checkpoints(self) -> list[str]:
+        """List the checkpoints, whole or damaged, newest first."""
+        found = [match for name in self._names() if (match := _CHECKPOINT.fullmatch(name))]
+        found.sort(key=lambda match: (int(match["batch"]), int(match["epoch"]), match[0]), reverse=True)
+        return [match[0] for match in found]
+
+    def _names(self) -> Iterable[str]:
+        return [path.name for path in self.root.glob("ep*")]
+
+    def has(self, name: str) -> bool:
+        return (self.root / name).exists()
+
+    def pull(self, name: str) -> Path:
+        """Return the local path of a file or folder, which may not exist."""
+        return self.root / name
+
+    def push(self, name: str) -> None:
+        """Make a file or folder under `root` part of this folder."""
+
+    def stage(self, written: list[Path]) -> None:
+        """Make this rank's files of the coming checkpoint durable."""
+        for file in written:
+            files.sync(file)
+
+    def commit(self, name: str, manifest_text: str) -> None:
+        """Give the staged checkpoint its name, on rank 0. A crash at any point leaves it whole or absent."""
+        self._set_aside(name)
+        staged = self.staging / name
+        if staged.is_dir():
+            files.write_text(self.staging / manifest.name_for(name), manifest_text)
+        staged.rename(self.root / name)
+        files.sync(self.root)
+        if (self.root / name).is_file():  # Until its manifest follows, it counts as one of Composer's own.
+            files.write_text(self.root / manifest.name_for(name), manifest_text)
+        with files.atomic(self.root / LATEST) as link:
+            link.symlink_to(name)
+
+    def _set_aside(self, name: str) -> None:
+        """Keep, under another name, a damaged checkpoint that the run has caught up with."""
+        aside = next(path for n in itertools.count(1) if not (path := self.root / f"{name}.replaced-{n}").exists())
+        beside = self.root / f"{name}.{manifest.NAME}"
+        if (self.root / name).exists():
+            (self.root / name).rename(aside)
+            log.warning("An earlier %s was in the way, and is now %s.", name, aside.name)
+        if beside.exists():
+            beside.rename(f"{aside}.{manifest.NAME}")
+
+    def remove(self, name: str) -> None:
+        files.remove(self.root / f"{name}.{manifest.NAME}")
+        self.staging.mkdir(exist_ok=True)
+        files.remove((self.root / name).rename(self.staging / name))

@@ -1,0 +1,62 @@
+"""One `torch.save` file, as Composer writes it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from composer_ext import machine
+from composer_ext.checkpoint import tree
+from composer_ext.checkpoint.snapshot import CHANNEL, Snapshot
+from composer_ext.checkpoint.tree import Slot, Stored
+from composer_ext.parallel import collectives
+
+
+def write(snapshot: Snapshot, path: Path) -> list[Path]:
+    tensors = _gather(snapshot)
+
+    def save() -> None:
+        with path.open("wb") as file:
+            torch.save(tree.replace(snapshot.tree, Slot, lambda slot: tensors[slot].view(slot.shape)), file)
+
+    collectives.on_first_rank(save, CHANNEL)
+    return [path] if collectives.rank() == 0 else []
+
+
+def _gather(snapshot: Snapshot) -> dict[Slot, Tensor]:
+    """Assemble whole tensors on rank 0."""
+    places = collectives.gather([(slot, start, len(data)) for slot, start, data in snapshot.pieces], CHANNEL)
+    tensors: dict[Slot, Tensor] = {}
+
+    def allocate() -> None:
+        elsewhere = {slot for theirs in places[1:] for slot, _, _ in theirs}
+        needed = sum(slot.numel * slot.dtype.itemsize for slot in elsewhere)
+        if needed > machine.available_memory(shared=False):
+            raise MemoryError(f"gathering needs {machine.gibibytes(needed)} of host memory, which is not free")
+        tensors.update({slot: torch.empty(slot.numel, dtype=slot.dtype) for slot in elsewhere})
+        for slot, start, data in snapshot.pieces:
+            if slot in elsewhere:
+                tensors[slot][start : start + len(data)] = data
+            else:
+                tensors[slot] = data
+
+    # All ranks learn that there is room before any starts to send.
+    collectives.on_first_rank(allocate, CHANNEL)
+    group = collectives.host_group(CHANNEL)
+    if collectives.rank() == 0:
+        for sender, theirs in enumerate(places[1:], 1):
+            for slot, start, count in theirs:
+                dist.recv(tensors[slot][start : start + count].view(torch.uint8), sender, group)
+    else:
+        for piece in snapshot.pieces:
+            dist.send(piece.data.cpu().view(torch.uint8), 0, group)
+    return tensors
+
+
+def read(path: Path) -> dict[str, Any]:
+    def stored(tensor: Tensor) -> Stored:
+        return Stored(tuple(tensor.shape), tensor.dtype, lambda start, stop: tensor.detach().reshape(-1)[start:stop])
+
+    return tree.replace(torch.load(path, map_location="cpu", mmap=True, weights_only=False), Tensor, stored)

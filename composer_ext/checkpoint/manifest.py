@@ -1,0 +1,100 @@
+"""The manifest that lists a checkpoint's files with their checksums, and the check against it."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+from composer_ext import files
+from composer_ext.errors import CheckpointError, InputError, first_line
+
+NAME = "manifest.json"
+VERSION = 1
+
+
+def name_for(checkpoint: str) -> str:
+    """Return where a checkpoint's manifest lies: beside a file, or inside a folder."""
+    return f"{checkpoint}.{NAME}" if checkpoint.endswith(".pt") else f"{checkpoint}/{NAME}"
+
+
+def describe(file: Path) -> dict[str, Any]:
+    return {"bytes": file.stat().st_size, "xxh3_128": files.checksum(file)}
+
+
+def text(format_: str, entries: dict[str, dict[str, Any]]) -> str:
+    return json.dumps({"version": VERSION, "format": format_, "files": entries}, indent=2) + "\n"
+
+
+def format_of(path: Path) -> str:
+    """Tell a checkpoint's format from its files."""
+    if path.is_file():
+        return "full"
+    if not path.exists():
+        problem = "it is a link that leads nowhere" if path.is_symlink() else "there is no such checkpoint"
+        raise CheckpointError(f"{path}: {problem}.")
+    if (path / ".metadata").exists() or any(path.glob("*.distcp")):
+        return "sharded"
+    if (path / "index.json").exists() or any(path.glob("rank*.safetensors")):
+        return "local"
+    raise CheckpointError(f"{path}: this folder holds no checkpoint files.")
+
+
+def verify(path: Path, part: int = 0, parts: int = 1) -> None:
+    """Raise an error that names the first damaged file. Several callers can each check one `part` of the files."""
+    format_ = format_of(path)
+    path = path.resolve()
+    manifest = Path(f"{path}.{NAME}") if format_ == "full" else path / NAME
+    if format_ != "local" and not manifest.exists():
+        _verify_stock(path, part, parts)
+        return
+    for name, expected in sorted(_entries(manifest).items())[part::parts]:
+        file = path if format_ == "full" else path / name
+        if not file.is_file():
+            raise CheckpointError(f"{file}: this file is missing.")
+        if file.stat().st_size != expected[0]:
+            raise CheckpointError(f"{file}: it has {file.stat().st_size:,} bytes, but {expected[0]:,} were saved.")
+        if files.checksum(file) != expected[1]:
+            raise CheckpointError(f"{file}: its contents have changed since it was saved (wrong checksum).")
+
+
+def _entries(manifest: Path) -> dict[str, tuple[int, str]]:
+    try:
+        contents = json.loads(manifest.read_bytes())
+        if contents["version"] <= VERSION:
+            return {name: (int(entry["bytes"]), entry["xxh3_128"]) for name, entry in contents["files"].items()}
+    except FileNotFoundError:
+        raise CheckpointError(f"{manifest}: this file is missing.") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{manifest}: this manifest is damaged: {first_line(error)}") from None
+    # Not a CheckpointError: autoresume must not pass over newer work as if it were damaged.
+    raise InputError(f"{manifest}: it has format version {contents['version']}. Upgrade composer-ext to read it.")
+
+
+def _verify_stock(path: Path, part: int, parts: int) -> None:
+    """Composer writes no manifest, but everything that `torch.save` writes is a zip file with CRCs."""
+    if path.is_file():
+        if part == 0:
+            with path.open("rb") as stream:
+                _verify_zip(stream, path)
+        return
+
+    from composer_ext.checkpoint.formats import sharded
+
+    try:
+        places = list(sharded.read_index(path).storage_data.values())
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise CheckpointError(f"{path / sharded.INDEX}: it cannot be read: {first_line(error)}") from None
+    for place in places[part::parts]:
+        if not (path / place.relative_path).is_file():
+            raise CheckpointError(f"{path / place.relative_path}: this file is missing.")
+        _verify_zip(sharded.read_item(path, place), path / place.relative_path)
+
+
+def _verify_zip(stream: IO[bytes], file: Path) -> None:
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            damaged = archive.testzip()
+    except Exception:  # So can a damaged zip directory.
+        raise CheckpointError(f"{file}: it is cut short, compressed, or not a checkpoint.") from None
+    if damaged:
+        raise CheckpointError(f"{file}: its contents have changed since it was saved (wrong checksum).")

@@ -1,0 +1,80 @@
+"""Find a checkpoint from what a user typed, and open it whatever its format."""
+
+import logging
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from composer_ext.checkpoint import manifest
+from composer_ext.checkpoint.folder import Folder, open_folder
+from composer_ext.checkpoint.formats import full, local, sharded
+from composer_ext.errors import CheckpointError, first_line
+from composer_ext.parallel import collectives
+
+log = logging.getLogger(__name__)
+
+FORMATS: dict[str, ModuleType] = {"full": full, "sharded": sharded, "local": local}
+
+
+def locate(location: str) -> Path:
+    """Return the local path of a checkpoint, given it, a link to it, or a run's folder for its newest one."""
+    location = location.replace("{rank}", "0").rstrip("/")
+    run = open_folder(location)
+    if newest := run.checkpoints()[:1]:
+        return pull(run, newest[0])
+    if not run.is_remote:
+        return run.root
+    parent, name = os.path.split(location.removesuffix(".symlink"))
+    folder = open_folder(parent)
+    if (link := pull(folder, f"{name}.symlink")).exists():  # Composer's stand-in for a link in an object store.
+        name = Path(link.read_text().strip()).name
+    if not (path := pull(folder, name)).exists():
+        raise CheckpointError(f"{location}: there is no such checkpoint.")
+    return path
+
+
+def pull(folder: Folder, name: str) -> Path:
+    """Fetch a file or folder, once on each machine. All ranks must call this."""
+    if folder.is_remote:
+        collectives.together(lambda: folder.pull(name) if os.environ.get("LOCAL_RANK", "0") == "0" else None)
+    return folder.root / name
+
+
+def verify(path: Path) -> None:
+    """Check a checkpoint's files, sharing them out among the ranks."""
+    collectives.together(lambda: manifest.verify(path, collectives.rank(), collectives.world_size()))
+
+
+def newest_good(folder: Folder) -> tuple[Path | None, list[str]]:
+    """Return the newest checkpoint that is whole, if there is any checkpoint, and the names of those passed over."""
+    damaged: dict[str, str] = {}
+    for name in collectives.on_first_rank(folder.checkpoints):
+        path = pull(folder, name)
+        try:
+            verify(path)
+        except CheckpointError as error:
+            log.warning("Passing over %s, which is damaged. %s", name, error)
+            damaged[name] = str(error)
+        else:
+            return path, list(damaged)
+    if damaged:
+        raise CheckpointError(
+            f"save_folder: every checkpoint in {folder.location} is damaged.\n"
+            + "".join(f"  {reason}\n" for reason in damaged.values())
+            + "Restore one from a backup. To start again from nothing, move them away or choose another folder."
+        )
+    return None, []
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Return a verified checkpoint's tree, with its tensors still on disk."""
+    reader = FORMATS[manifest.format_of(path)]
+    try:
+        tree = reader.read(path)
+        tree["state"]["model"].keys()
+    except Exception as error:  # Unpickling can raise anything.
+        raise CheckpointError(
+            f"{path}: this is not a Composer checkpoint that can be read: {first_line(error)}"
+        ) from error
+    return tree

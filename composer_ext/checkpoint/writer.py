@@ -1,0 +1,124 @@
+"""Write a snapshot to a folder on all ranks together, trying one format after another."""
+
+import errno
+import logging
+import shutil
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+from composer_ext import files, machine
+from composer_ext.checkpoint import manifest
+from composer_ext.checkpoint.folder import Folder, batch_of, checkpoint_name
+from composer_ext.checkpoint.reader import FORMATS
+from composer_ext.checkpoint.snapshot import CHANNEL, Snapshot
+from composer_ext.errors import ConfigError, SaveError, first_line
+from composer_ext.parallel import collectives
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Writer:
+    def __init__(self, folder: Folder, formats: list[str], keep: int) -> None:
+        self.folder, self.formats, self.keep = folder, formats, keep
+
+    def trial(self, snapshot: Snapshot, expected_bytes: int) -> None:
+        """Prove, with a small snapshot, that saving works and that there is room for a real one."""
+        collectives.on_first_rank(lambda: self._check_room(expected_bytes), CHANNEL)
+        collectives.on_first_rank(lambda: files.write_text(self.folder.staging / "probe", ""), CHANNEL)
+        if not self.folder.is_remote:
+            collectives.together(self._check_shared, CHANNEL)
+        snapshot.complete()
+
+        def attempt(format_: str) -> None:
+            self._write(snapshot, format_, "trial")
+            self.formats = self.formats[self.formats.index(format_) :]
+
+        self._first_that_works(attempt)
+
+    def save(self, snapshot: Snapshot, epoch: int, batch: int, spared: Collection[str]) -> str:
+        """Commit a checkpoint, then delete old ones other than `spared`. Return its name."""
+        snapshot.complete()
+
+        def attempt(format_: str) -> str:
+            name = checkpoint_name(epoch, batch, format_)
+            written = self._write(snapshot, format_, name)
+
+            def seal() -> dict[str, dict[str, object]]:
+                entries = {file.name: manifest.describe(file) for file in written}
+                self.folder.stage(written)
+                return entries
+
+            entries = {file: entry for theirs in collectives.together(seal, CHANNEL) for file, entry in theirs.items()}
+            collectives.on_first_rank(lambda: self.folder.commit(name, manifest.text(format_, entries)), CHANNEL)
+            log.info("Saved %s/%s (%s).", self.folder.location, name, format_)
+            return name
+
+        name = self._first_that_works(attempt)
+        collectives.on_first_rank(lambda: self._rotate(name, spared), CHANNEL)
+        return name
+
+    def _write(self, snapshot: Snapshot, format_: str, name: str) -> list[Path]:
+        collectives.together(lambda: self.folder.staging.mkdir(exist_ok=True), CHANNEL)
+        return FORMATS[format_].write(snapshot, self.folder.staging / name)
+
+    def _first_that_works(self, attempt: Callable[[str], T]) -> T:
+        failures: list[str] = []
+        for format_ in self.formats:
+            if failures:
+                log.warning("Saving failed as %s. Trying %s.", failures[-1], format_)
+            try:
+                return attempt(format_)
+            except Exception as error:  # Every step of an attempt fails on all ranks or on none.
+                failures.append(f"{format_}: {_explain(error)}")
+            finally:
+                collectives.together(self._remove_staging, CHANNEL)
+        reasons = "".join(f"\n  {failure}" for failure in failures)
+        raise SaveError(f"No checkpoint could be saved in {self.folder.location}. Earlier ones are whole.{reasons}")
+
+    def _remove_staging(self) -> None:
+        shutil.rmtree(self.folder.staging, ignore_errors=True)
+
+    def _check_shared(self) -> None:
+        if "probe" not in (path.name for path in self.folder.staging.glob("*")):
+            raise ConfigError(
+                f"save_folder: rank {collectives.rank()} does not see what rank 0 wrote in {self.folder.location}.\n"
+                "Use a folder that all machines share, or an object store such as s3://."
+            )
+
+    def _check_room(self, expected_bytes: int) -> None:
+        free = shutil.disk_usage(self.folder.root).free
+        room = f"{self.folder.root} has {machine.gibibytes(free)} free"
+        size = f"a checkpoint takes about {machine.gibibytes(expected_bytes)}"
+        if free < expected_bytes:
+            raise ConfigError(f"save_folder: {room}, and {size}.\nFree some space, or choose another folder.")
+        to_come = max(self.keep, 1) + 1 - len(self.folder.checkpoints())
+        if free < expected_bytes * to_come and not self.folder.is_remote:
+            log.warning("%s, and %s. A later save may not fit.", room, size)
+
+    def _rotate(self, newest: str, spared: Collection[str]) -> None:
+        if self.keep < 0:
+            return
+        older = [
+            name
+            for name in self.folder.checkpoints()
+            if name != newest and name not in spared and batch_of(name) <= batch_of(newest)
+        ]
+        for name in older[self.keep - 1 :]:
+            try:
+                self.folder.remove(name)
+            except Exception as error:  # The work is safe, so this is no reason to stop.
+                log.warning("The old checkpoint %s could not be deleted: %s", name, first_line(error))
+        self._remove_staging()
+
+
+def _explain(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:  # torch.save buries the operating system's error under one of its own.
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            return "the disk is full (no space left). Free some space and run the same command again"
+        if isinstance(cause, OSError):
+            return first_line(cause)
+        cause = cause.__cause__ or cause.__context__
+    return first_line(error)
