@@ -1,0 +1,1 @@
+"""The Adam-mini optimizer."""

@@ -1,0 +1,220 @@
+"""Adam-mini as a torch optimizer."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from composer_ext.errors import ConfigError
+from composer_ext.optim.partition import partition
+from composer_ext.optim.update import Weight
+from composer_ext.parallel import collectives, layout
+
+_VERSION = 1
+# Second moments travel in the first parameter group. Under `state`, FSDP would slice them as if they had one value
+# per weight, and torch would cast them to the weights' dtype.
+_BLOCKS = "adam_mini"
+_WAVE = 1 << 20  # Elements. On an unsharded CPU model, this many are updated while their momentum is still in cache.
+
+Work = tuple[Weight, dict[str, Any]]  # A weight and its parameter group.
+
+
+class AdamMini(torch.optim.Optimizer):
+    """AdamW with one second moment for each block of weights, and so half its state.
+
+    The update is the same in one process, under DDP, and under any FSDP or FSDP2 sharding or offload. Build the
+    optimizer before or after wrapping the model.
+
+    Args:
+        model: The model, from which the blocks are found. `describe()` lists them.
+        weight_decay: Multiplied by `lr`, as in torch's AdamW. Norms and biases never decay.
+        params: Parameters or parameter groups of `model`. By default, all of them.
+        momentum_dtype: `torch.float32` or `torch.bfloat16`. By default bfloat16 for bfloat16 weights, else float32.
+            Whatever is stored in bfloat16, weight or momentum, is rounded stochastically.
+    """
+
+    moments_per_weight = 1
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        params: Iterable[Tensor] | Iterable[dict[str, Any]] | None = None,
+        momentum_dtype: torch.dtype | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError("AdamMini finds its blocks from the model: call AdamMini(model, lr=..., params=groups).")
+        for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
+            if not value >= 0:
+                raise ConfigError(f"{name}: {value} must not be negative.")
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ConfigError(f"betas: {betas} must be two numbers from 0 up to 1.")
+        if momentum_dtype not in (None, torch.float32, torch.bfloat16):
+            raise ConfigError(f"momentum_dtype: {momentum_dtype} is neither torch.float32 nor torch.bfloat16.")
+        self._model, self._momentum_dtype = model, momentum_dtype
+        self._weights: dict[str, Weight] = {}
+        self._bound_to: list[Any] | None = None
+        defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+        super().__init__(model.parameters() if params is None else params, defaults)
+
+    def describe(self) -> str:
+        """Return a table of the trained weights and their blocks."""
+        rows = [("weight", "shape", "blocks", "one for each")] + [
+            (weight.shard.name, str(list(weight.shard.shape)), str(weight.partition.blocks), weight.partition.rule)
+            for weight, _ in self._work()
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        work = self._work()
+        for squares in self._squares.values():
+            squares.zero_()
+        if any(weight.shard.sharded for weight, _ in work):
+            self._update(self._absorb_across_ranks(work))
+        else:
+            for wave in _waves([item for item in work if item[0].shard.holder.grad is not None]):
+                self._absorb(wave)
+                self._update(wave)
+        return loss
+
+    def _absorb(self, work: list[Work]) -> None:
+        for weight, group in work:
+            shard = weight.shard
+            gradient = shard.holder.grad
+            assert gradient is not None
+            if gradient.is_sparse:
+                raise ConfigError(f"{shard.name}: AdamMini does not take sparse gradients.")
+            state = self.state[shard.holder]
+            if not state:
+                dtype = self._momentum_dtype_for(shard.holder)
+                state["exp_avg"] = torch.zeros_like(shard.holder, dtype=dtype, memory_format=torch.contiguous_format)
+            weight.absorb(shard.of(gradient), shard.of(state["exp_avg"]), group["betas"][0])
+
+    def _absorb_across_ranks(self, work: list[Work]) -> list[Work]:
+        """Total the squares in the step's one collective, and return the weights that have a gradient on any rank."""
+        here = [weight.shard.holder.grad is not None for weight, _ in work]
+        self._absorb([item for item, present in zip(work, here, strict=True) if present])
+        replicas = [weight.squares for weight, _ in work if not weight.shard.primary]
+        if replicas:
+            torch._foreach_zero_(replicas)
+        parts = list(self._squares.values())
+        device = parts[0].device
+        packed = torch.cat([*(part.to(device) for part in parts), torch.tensor(here, device=device)])
+        *totals, anywhere = collectives.sum_over_ranks(packed).split([*map(len, parts), len(here)])
+        torch._foreach_copy_(parts, totals)
+        return [item for item, present in zip(work, anywhere.tolist(), strict=True) if present]
+
+    def _update(self, work: list[Work]) -> None:
+        if not work:
+            return
+        for weight, _ in work:
+            weight.step += 1
+            weight.pool()
+        moments, scales = [weight.second_moment for weight, _ in work], [weight.squares for weight, _ in work]
+        corrections = [math.sqrt(1 - group["betas"][1] ** weight.step) for weight, group in work]
+        torch._foreach_div_(scales, [weight.block_size for weight, _ in work])
+        torch._foreach_lerp_(moments, scales, [1 - group["betas"][1] for _, group in work])
+        torch._foreach_copy_(scales, moments)
+        torch._foreach_sqrt_(scales)
+        torch._foreach_add_(scales, [group["eps"] * c for (_, group), c in zip(work, corrections, strict=True)])
+        torch._foreach_reciprocal_(scales)
+        for (weight, group), correction in zip(work, corrections, strict=True):
+            shard, lr = weight.shard, float(group["lr"])
+            if shard.holder.grad is None:
+                continue
+            values = shard.of(shard.holder)
+            weight.move(
+                values,
+                shard.of(self.state[shard.holder]["exp_avg"]),
+                decay=1 - lr * group["weight_decay"] * weight.partition.decays,
+                rate=lr * correction / (1 - group["betas"][0] ** weight.step),
+            )
+            if not shard.holder.is_contiguous():  # Such as channels-last: `values` is then a copy.
+                shard.write(shard.holder, values)
+
+    def _momentum_dtype_for(self, holder: Tensor) -> torch.dtype:
+        if holder.dtype == torch.float64:
+            return holder.dtype
+        return self._momentum_dtype or (holder.dtype if holder.dtype == torch.bfloat16 else torch.float32)
+
+    def _work(self) -> list[Work]:
+        """Pair each trained weight with its group. Wrapping or moving the model changes both, so look each time."""
+        now = [[(id(p), p.shape, p.device, p.requires_grad) for p in group["params"]] for group in self.param_groups]
+        if now != self._bound_to:
+            self._bind()
+            self._bound_to = now
+        return [(weight, self.param_groups[number]) for weight, number in self._trained]
+
+    def _bind(self) -> None:
+        shards, modules = layout.shards(self._model), dict(layout.named_modules(self._model))
+        group_of = {holder: number for number, group in enumerate(self.param_groups) for holder in group["params"]}
+        if group_of.keys() - {shard.holder for shard in shards}:
+            raise ConfigError("params: AdamMini was given a parameter that is not part of its model.")
+        trained = [s for s in shards if s.holder in group_of and s.holder.requires_grad and math.prod(s.shape)]
+        partitions = {shard: partition(shard, modules) for shard in trained}
+
+        self._squares: dict[torch.device, Tensor] = {}
+        for device in dict.fromkeys(shard.holder.device for shard in trained):
+            there = [shard for shard in trained if shard.holder.device == device]
+            sizes = [partitions[shard].moments for shard in there]
+            self._squares[device] = torch.zeros(sum(sizes), device=device)
+            for shard, squares in zip(there, self._squares[device].split(sizes), strict=True):
+                weight = Weight(shard, partitions[shard], torch.zeros_like(squares), squares)
+                if earlier := self._weights.get(shard.name):
+                    weight.step, weight.second_moment = earlier.step, earlier.second_moment.to(device)
+                self._weights[shard.name] = weight
+        self._trained = [(self._weights[shard.name], group_of[shard.holder]) for shard in trained]
+
+    def state_dict(self) -> dict[str, Any]:
+        blocks = {w.shard.name: {"step": w.step, "second_moment": w.second_moment} for w, _ in self._work()}
+        packed = super().state_dict()
+        packed["param_groups"][0][_BLOCKS] = {"version": _VERSION, "weights": blocks}
+        return packed
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        first, *others = (dict(group) for group in state_dict["param_groups"])
+        saved = first.pop(_BLOCKS, None)
+        if saved is None or saved["version"] > _VERSION:
+            raise ConfigError("optimizer: this state is not AdamMini's, or is from a newer composer-ext.")
+        weights = [weight for weight, _ in self._work()]
+        for weight in weights:
+            found = saved["weights"].get(weight.shard.name)
+            if found is None or found["second_moment"].shape != weight.second_moment.shape:
+                raise ConfigError(f"optimizer: the saved state does not fit the blocks of {weight.shard.name}.")
+
+        # torch would cast the momentum to its weight's dtype, so it is put in place here.
+        super().load_state_dict({"state": {}, "param_groups": [first, *others]})
+        for group, saved_group in zip(self.param_groups, (first, *others), strict=True):
+            for holder, key in zip(group["params"], saved_group["params"], strict=True):
+                if entries := state_dict["state"].get(key):
+                    dtype = self._momentum_dtype_for(holder)
+                    self.state[holder] = {"exp_avg": entries["exp_avg"].to(holder.device, dtype).contiguous()}
+        for weight in weights:
+            found = saved["weights"][weight.shard.name]
+            weight.step = int(found["step"])
+            weight.second_moment.copy_(found["second_moment"])
+
+
+def _waves(work: list[Work]) -> Iterator[list[Work]]:
+    wave: list[Work] = []
+    size = 0
+    for item in work:
+        wave.append(item)
+        shard = item[0].shard
+        size += shard.stop - shard.start
+        if size >= _WAVE and shard.holder.is_cpu:
+            yield wave
+            wave, size = [], 0
+    yield wave

@@ -1,0 +1,31 @@
+"""Stochastic rounding to bfloat16, so that an update too small for the format still counts on average."""
+
+import functools
+
+import torch
+import xxhash
+from torch import Tensor
+
+LONGEST = 1 << 22  # The most elements that one call may round.
+_PERIOD = LONGEST + 15  # A prime, so that the noise lines up with no row length.
+_NAN = 0x7FC00000
+
+
+@functools.cache
+def _noise(device: torch.device) -> Tensor:
+    table = torch.randint(1 << 16, (_PERIOD,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    return torch.cat([table, table[:LONGEST]]).to(device)
+
+
+def store(target: Tensor, exact: Tensor, key: str, position: int) -> None:
+    """Copy the float32 `exact` into `target`, destroying it.
+
+    The noise is a slice of a fixed table, chosen by `key` and by the `position` of the first element in its whole
+    weight. That is faster than drawing it, and the same after a resume and under any sharding.
+    """
+    if target.dtype == torch.bfloat16:
+        start = (xxhash.xxh3_64_intdigest(key.encode()) + position) % _PERIOD
+        bits = exact.view(-1).view(torch.int32)
+        bits.clamp_(max=_NAN)  # Or a NaN could carry into the sign bit and become zero.
+        bits.add_(_noise(exact.device)[start : start + len(bits)]).bitwise_and_(-1 << 16)
+    target.copy_(exact)
