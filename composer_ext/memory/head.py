@@ -1,0 +1,45 @@
+"""Run a stock causal model up to its output layer, so that the loss can do without the full logits."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from composer_ext.memory.loss import Logits
+
+_alters_its_logits: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Tensor]) -> Tensor:
+    """Return `use(logits)`. It runs in the output layer's place, which is while FSDP has that layer's weights whole."""
+    head = model.get_output_embeddings()
+    if type(head) is nn.Linear and head not in _alters_its_logits:
+        results: list[tuple[Tensor, int]] = []
+
+        def in_place_of_head(hidden: Tensor) -> Tensor:
+            result = use(Logits(hidden.flatten(0, -2), head.weight, head.bias))
+            results.append((result, result._version))
+            return result
+
+        head.forward = in_place_of_head
+        try:
+            output = model(**inputs, use_cache=False).logits
+        finally:
+            del head.forward
+        if results and output is results[0][0] and output._version == results[0][1]:
+            return output
+        _alters_its_logits.add(head)  # It scales or caps them, as Gemma 2 does, so they must be computed whole.
+    return use(Logits(model(**inputs, use_cache=False).logits.flatten(0, -2)))
+
+
+def logits_of(model: Any, inputs: Mapping[str, Tensor]) -> Logits:
+    """Return the logits of a model whose output layer is not sharded, not yet multiplied out."""
+    found: list[Logits] = []
+
+    def keep(logits: Logits) -> Tensor:
+        found.append(logits)
+        return logits.hidden.new_zeros(1, 1, 1).float()
+
+    at_head(model, inputs, keep)
+    return found[-1]

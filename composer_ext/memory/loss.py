@@ -1,0 +1,111 @@
+"""Next-token loss and distillation, computed from hidden states a few rows of logits at a time.
+
+Shapes: N tokens, D hidden channels, V vocabulary entries.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORE = -100
+_LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 26}  # A GPU needs bigger pieces to stay busy.
+
+
+class Logits(NamedTuple):
+    """Logits that have not been multiplied out: `hidden @ weight.T + bias`, or `hidden` itself with no weight."""
+
+    hidden: Tensor  # [N, D]
+    weight: Tensor | None = None  # [V, D]
+    bias: Tensor | None = None  # [V]
+
+    def to(self, dtype: torch.dtype) -> "Logits":
+        if self.weight is None:
+            return self
+        return Logits(self.hidden.to(dtype), self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype))
+
+    def rows(self, rows: Tensor) -> Tensor:
+        hidden = self.hidden[rows]
+        return hidden if self.weight is None else F.linear(hidden, self.weight, self.bias)
+
+
+def token_loss(
+    student: Logits, labels: Tensor, teacher: Logits | None = None, teacher_weight: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Return the sums over labelled tokens of the loss to train on, and of the plain cross-entropy.
+
+    The loss is `(1 - teacher_weight) * cross-entropy + teacher_weight * KL(teacher, student)`.
+    """
+    wants_gradient = torch.is_grad_enabled()
+    return _TokenLoss.apply(*student, labels, teacher, teacher_weight if teacher else 0.0, wants_gradient)
+
+
+class _TokenLoss(torch.autograd.Function):
+    """Takes each piece's gradient while its logits exist, so that they are neither kept nor recomputed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        labels: Tensor,
+        teacher: Logits | None,
+        teacher_weight: float,
+        wants_gradient: bool,
+    ) -> tuple[Tensor, Tensor]:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        student = Logits(hidden, weight, bias).to(dtype)
+        teacher = teacher and teacher.to(dtype)
+        d_hidden, d_weight, d_bias = (
+            torch.zeros_like(tensor) if wants_gradient and needed and tensor is not None else None
+            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        vocabulary = hidden.shape[1] if weight is None else len(weight)
+        cross_entropy, divergence = torch.zeros(2, device=hidden.device)
+        labelled = (labels != IGNORE).nonzero()[:, 0]
+        with torch.autocast(device, enabled=False):
+            for rows in labelled.split(max(1, _LOGITS_AT_ONCE[device] // vocabulary)):
+                answers = labels[rows, None]
+                log_p = student.rows(rows).log_softmax(-1, dtype=torch.float32)
+                cross_entropy -= log_p.gather(1, answers).sum()
+                if teacher is not None:
+                    log_q = teacher.rows(rows).log_softmax(-1, dtype=torch.float32)
+                    q = log_q.exp()
+                    divergence += log_q.sub_(log_p).mul_(q).sum()
+                if not wants_gradient:
+                    continue
+                d_logits = log_p.exp_()
+                if teacher is not None:
+                    d_logits.sub_(q, alpha=teacher_weight)
+                d_logits.scatter_add_(1, answers, d_logits.new_full(answers.shape, teacher_weight - 1))
+                if d_bias is not None:
+                    d_bias += d_logits.sum(0)
+                if student.weight is not None:
+                    d_logits = d_logits.to(dtype)
+                if d_weight is not None:
+                    _add_product(d_weight, d_logits.T, student.hidden[rows])
+                if d_hidden is not None:
+                    d_rows = d_logits if student.weight is None else d_logits @ student.weight
+                    d_hidden[rows] = d_rows.to(hidden.dtype)
+        ctx.gradients = [d_hidden, d_weight, d_bias]
+        loss, diagnostic = (1 - teacher_weight) * cross_entropy + teacher_weight * divergence, cross_entropy.clone()
+        ctx.mark_non_differentiable(diagnostic)
+        return loss, diagnostic
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 4)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, without a temporary as large as `total`."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+        return
+    step = max(1, _LOGITS_AT_ONCE[total.device.type] // 8 // total.shape[1])
+    for part, rows in zip(total.split(step), left.split(step), strict=True):
+        part += rows @ right

@@ -1,0 +1,1 @@
+"""Structured pruning: rank units, cut the model, repair what is left."""

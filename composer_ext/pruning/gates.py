@@ -1,0 +1,130 @@
+"""Hard-concrete gates, learned under Lagrangian constraints on the shape (Xia et al., arXiv 2310.06694)."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from composer_ext.architecture import Shape
+from composer_ext.pruning.selection import Selection, Units, select
+
+_TEMPERATURE = 2 / 3
+_LIMIT = math.log(100)
+
+
+def sample(logits: Tensor, uniform: Tensor) -> Tensor:
+    return (1.2 * torch.sigmoid((uniform.logit(1e-6) + logits) / _TEMPERATURE) - 0.1).clamp(0, 1)
+
+
+def open_probability(logits: Tensor) -> Tensor:
+    return torch.sigmoid(logits + _TEMPERATURE * math.log(11))
+
+
+def settled(logits: Tensor) -> Tensor:
+    """Return the value that a gate keeps once it is no longer sampled."""
+    return torch.sigmoid(0.8 * logits / _TEMPERATURE)
+
+
+class Gates:
+    """The gates of the axes that shrink. An axis is read as rows, each of which must keep a given number of units:
+    all layers, all hidden channels, one layer's groups or neurons, or one group's heads."""
+
+    def __init__(self, source: Shape, target: Shape, lr: float) -> None:
+        self.source, self.target, self.lr = source, target, lr
+        rows = {
+            "layers": (source.num_hidden_layers, target.num_hidden_layers),
+            "groups": (source.num_key_value_heads, target.num_key_value_heads),
+            "heads": (source.group_size, target.group_size),
+            "neurons": (source.intermediate_size, target.intermediate_size),
+            "hidden": (source.hidden_size, target.hidden_size),
+        }
+        self.keep = {axis: kept for axis, (size, kept) in rows.items() if kept < size}
+        self._ones = Units.full(source, 1.0)
+        self.logits = {
+            axis: (_LIMIT * getattr(self._ones, axis)).view(-1, rows[axis][0]).requires_grad_() for axis in self.keep
+        }
+        self.multipliers = {axis: torch.zeros(2, len(self.logits[axis]), requires_grad=True) for axis in self.keep}
+        groups = [{"params": list(self.logits.values())}, {"params": list(self.multipliers.values()), "maximize": True}]
+        self.optimizer = torch.optim.Adam(groups, lr, betas=(0.9, 0.95))
+
+    @torch.no_grad()
+    def start_from(self, scores: Units) -> None:
+        """Half close the gates that `scores` would cut, the lowest the most."""
+        for axis, logits in self.logits.items():
+            rank = getattr(scores, axis).reshape(logits.shape).argsort(stable=True).argsort()
+            surplus = logits.shape[1] - self.keep[axis]
+            logits.copy_(torch.where(rank < surplus, 2 * rank / surplus, _LIMIT))
+
+    def sample(self, seed: int) -> Units:
+        generator = torch.Generator().manual_seed(seed)
+        return self._units(
+            {axis: sample(a, torch.rand(a.shape, generator=generator)) for axis, a in self.logits.items()}
+        )
+
+    @torch.no_grad()
+    def expected(self) -> Units:
+        """Return fixed gates that close, in each row, as many units as are expected to be closed."""
+        values = {}
+        for axis, logits in self.logits.items():
+            closed = (1 - open_probability(logits)).sum(1, keepdim=True).round()
+            values[axis] = settled(logits) * (logits.argsort(stable=True).argsort() >= closed)
+        return self._units(values)
+
+    @torch.no_grad()
+    def choose(self) -> tuple[Selection, Units]:
+        """Return exactly the target's number of units, those with the widest gates, and the values to fold in."""
+        values = self._units({axis: settled(logits) for axis, logits in self.logits.items()})
+        return select(self._units(self.logits), self.source, self.target), values
+
+    def sparsity(self) -> dict[str, Tensor]:
+        """Return the expected share of closed gates in each row."""
+        return {axis: 1 - open_probability(logits).mean(1) for axis, logits in self.logits.items()}
+
+    def goal(self, axis: str) -> float:
+        return 1 - self.keep[axis] / self.logits[axis].shape[1]
+
+    def report(self, axis: str) -> dict[str, float]:
+        probability = open_probability(self.logits[axis].detach())
+        sparsity = 1 - probability.mean(1)
+        return {
+            "sparsity": float(sparsity.mean()),
+            "target": self.goal(axis),
+            "worst_gap": float((sparsity - self.goal(axis)).abs().max()),
+            "undecided": float(((probability - 0.5).abs() < 0.4).float().mean()),
+        }
+
+    def step(self, drawn: Units, gradients: dict[str, Tensor], ramp: float, rate: float) -> None:
+        """Descend the gates on the loss, whose `gradients` are with respect to `drawn`, and ascend the multipliers."""
+        objective = torch.zeros(())
+        for axis, sparsity in self.sparsity().items():
+            gap, (linear, quadratic) = sparsity - ramp * self.goal(axis), self.multipliers[axis]
+            objective = objective + (linear * gap + quadratic * gap**2).sum()
+            objective = objective + (getattr(drawn, axis) * gradients[axis]).sum()
+        self.optimizer.zero_grad()
+        objective.backward()
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.lr * rate
+        self.optimizer.step()
+        with torch.no_grad():
+            for logits in self.logits.values():
+                logits.clamp_(-_LIMIT, _LIMIT)
+
+    def _units(self, rows: dict[str, Tensor]) -> Units:
+        return Units(
+            *(rows[axis].view_as(ones) if axis in rows else ones for axis, ones in self._ones.by_axis().items())
+        )
+
+    def _tensors(self) -> dict[str, Tensor]:
+        named = {f"{axis}/logits": logits for axis, logits in self.logits.items()}
+        return named | {f"{axis}/multipliers": multipliers for axis, multipliers in self.multipliers.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = self._tensors().items()
+        return {name: {"value": tensor.detach(), **self.optimizer.state.get(tensor, {})} for name, tensor in tensors}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensor in self._tensors().items():
+            tensor.copy_(state[name]["value"])
+            self.optimizer.state[tensor] = {key: value.clone() for key, value in state[name].items() if key != "value"}

@@ -1,0 +1,94 @@
+"""From a score for every unit to the units that stay.
+
+Shapes: L layers, H heads, G key-value groups, F neurons, D hidden channels; lower case after the cut.
+"""
+
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from composer_ext.architecture import Shape
+
+
+@dataclass
+class Units:
+    """One number for each unit of a model: a score, or the value of a gate."""
+
+    layers: Tensor  # [L]
+    groups: Tensor  # [L, G]
+    heads: Tensor  # [L, H]
+    neurons: Tensor  # [L, F]
+    hidden: Tensor  # [D]
+
+    @classmethod
+    def full(cls, shape: Shape, value: float, device: torch.device | None = None) -> "Units":
+        depth = shape.num_hidden_layers
+        sizes = (
+            (depth,),
+            (depth, shape.num_key_value_heads),
+            (depth, shape.num_attention_heads),
+            (depth, shape.intermediate_size),
+            (shape.hidden_size,),
+        )
+        return cls(*(torch.full(size, value, device=device) for size in sizes))
+
+    def to(self, place: torch.device | torch.dtype | str) -> "Units":
+        return Units(*(tensor.to(place) for tensor in self.by_axis().values()))
+
+    def by_axis(self) -> dict[str, Tensor]:
+        return {axis.name: getattr(self, axis.name) for axis in fields(self)}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The source's indices of the units that stay, in the order that the cut model holds them."""
+
+    layers: Tensor  # [l]
+    groups: Tensor  # [l, g]
+    heads: Tensor  # [l, h], group by group
+    neurons: Tensor  # [l, f]
+    hidden: Tensor  # [d]
+
+    def gates(self, source: Shape, values: Units | None = None) -> Units:
+        """Return the gates under which the source computes what the cut model does: `values` or 1 if kept, else 0."""
+        values = values or Units.full(source, 1.0)
+        gates = Units.full(source, 0.0)
+        for axis, gate in gates.by_axis().items():
+            kept = getattr(self, axis)
+            where = (self.layers[:, None], kept) if kept.ndim == 2 else (kept,)
+            gate[where] = getattr(values, axis).cpu()[where].float()
+        return gates
+
+
+def top(scores: Tensor, count: int) -> Tensor:
+    """Return the indices of the `count` highest scores along the last axis, in ascending order."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count].sort().values
+
+
+def select(scores: Units, source: Shape, target: Shape) -> Selection:
+    scores = scores.to("cpu")
+    layers = top(scores.layers, target.num_hidden_layers)
+    groups = top(scores.groups[layers], target.num_key_value_heads)
+    heads = [_heads(scores.heads[layer], kept, source, target) for layer, kept in zip(layers, groups, strict=True)]
+    neurons = top(scores.neurons[layers], target.intermediate_size)
+    return Selection(layers, groups, torch.stack(heads), neurons, top(scores.hidden, target.hidden_size))
+
+
+def group_scores(heads: Tensor, source: Shape, target: Shape) -> Tensor:
+    """Score each key-value group by the heads that it would keep."""
+    by_group = heads.unflatten(-1, (-1, source.group_size))
+    return by_group.topk(min(source.group_size, target.group_size)).values.sum(-1)
+
+
+def _heads(scores: Tensor, groups: Tensor, source: Shape, target: Shape) -> Tensor:
+    members = torch.arange(source.num_attention_heads).view(-1, source.group_size)
+    own = members[groups].gather(1, top(scores[members[groups]], target.group_size))
+    vacancies = target.num_attention_heads - own.numel()
+    if not vacancies:
+        return own.flatten()
+    # Groups are to grow, so they adopt the best heads of the groups that go. Those heads' own group has a gate of 0,
+    # so they start silent, and a refit or training teaches them their new keys and values.
+    orphans = members.flatten()[~torch.isin(members.flatten(), own)]
+    adopted = orphans[top(scores[orphans], vacancies)]
+    return torch.cat([own, adopted.view(len(groups), -1)], dim=1).flatten()

@@ -1,0 +1,139 @@
+"""Learned masks as a Composer algorithm."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from composer import Algorithm, Event, State
+from composer.loggers import Logger
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from composer_ext.errors import CheckpointError, ConfigError
+from composer_ext.parallel import collectives, layout
+from composer_ext.pruning import gating, one_shot
+from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.cut import cut
+from composer_ext.pruning.gates import Gates
+from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.selection import Units, group_scores
+from composer_ext.pruning.target import shapes_for
+
+_VERSION = 1
+
+
+class Shearing(Algorithm):
+    """Learns which layers, heads, KV groups, neurons and hidden channels to keep, while the weights train.
+
+    The gates belong to the algorithm, not to the model, and have an optimizer of their own. So sharding, clipping
+    and the choice of optimizer do not touch them. Call `cut()` after training.
+
+    Args:
+        target: The shape to reach, as for `composer_ext.prune`.
+        start: Token ids from which the gates take activation scores as a start. By default all start open.
+        lr: The learning rate of the gates and their multipliers. It falls to zero as the run ends.
+        warmup: The share of the run over which the target sparsity rises from zero.
+    """
+
+    def __init__(
+        self,
+        target: Mapping[str, Any],
+        start: Tensor | Iterable[Tensor | Mapping[str, Tensor]] | Units | None = None,
+        *,
+        lr: float = 1.0,
+        warmup: float = 0.2,
+    ) -> None:
+        if not lr > 0 or not 0 <= warmup <= 1:
+            raise ConfigError(f"Shearing: lr ({lr}) must be above 0, and warmup ({warmup}) between 0 and 1.")
+        self._target, self._start, self._lr, self._warmup = dict(target), start, lr, warmup
+        self._current: Units | None = None
+
+    def match(self, event: Event, state: State) -> bool:
+        return event in (Event.INIT, Event.BEFORE_TRAIN_BATCH, Event.AFTER_TRAIN_BATCH)
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if event == Event.INIT:
+            self._attach(state)
+        elif self._gates.keep and event == Event.BEFORE_TRAIN_BATCH:
+            # The same noise on every rank, and again after a resume.
+            self._drawn = self._gates.sample(state.rank_zero_seed * 1_000_003 + int(state.timestamp.batch))
+            # As leaves, the gates gather their gradient over microbatches and through recomputed activations.
+            self._current = Units(*(gate.detach() for gate in self._drawn.by_axis().values())).to(self._device)
+            for axis in self._gates.keep:
+                getattr(self._current, axis).requires_grad_()
+        elif self._gates.keep:
+            self._learn(state, logger)
+
+    def _attach(self, state: State) -> None:
+        model = next((module for module in state.model.modules() if isinstance(module, PreTrainedModel)), None)
+        if model is None:
+            raise ConfigError("Shearing: the Trainer's model holds no Hugging Face model.")
+        self._trained, self._device = state.model, state.device._device
+        self._parts = parts = Parts(model)
+        shapes = shapes_for(parts.architecture, self._target)
+        scores, calibration = self._start, None
+        if scores is not None and not isinstance(scores, Units):
+            calibration = Calibration.of(scores)
+            scores = one_shot.activation_scores(parts, calibration)
+        if len(shapes) > 1 and calibration is None:
+            raise ConfigError("Shearing: to choose a shape for `parameters`, pass token ids as `start`.")
+        shape = one_shot.best_shape(parts, scores, shapes, calibration) if scores else shapes[0]
+        self._gates = Gates(parts.shape, shape, self._lr)
+        if scores is not None:
+            self._gates.start_from(replace(scores, groups=group_scores(scores.heads, parts.shape, shape)))
+        gating.gated(parts, self._values, self._gates.keep)
+
+    def _values(self) -> Units:
+        if self._current is None:
+            self._current = self._gates.expected().to(self._device)
+        return self._current
+
+    def _learn(self, state: State, logger: Logger) -> None:
+        leaves = [getattr(self._current, axis) for axis in self._gates.keep]
+        self._current = None
+        scale = collectives.world_size() * (state.scaler.get_scale() if state.precision == "amp_fp16" else 1)
+        flat = collectives.sum_over_ranks(torch.cat([leaf.grad.flatten() for leaf in leaves])).cpu() / scale
+        parts = flat.split([leaf.numel() for leaf in leaves])
+        gradients = {axis: part.view_as(leaf) for axis, part, leaf in zip(self._gates.keep, parts, leaves, strict=True)}
+        elapsed = float(state.get_elapsed_duration() or 0)
+        ramp = min(1.0, elapsed / self._warmup) if self._warmup else 1.0
+        if flat.isfinite().all():  # Under fp16, a step that overflows is skipped.
+            self._gates.step(self._drawn, gradients, ramp, rate=1 - elapsed)
+        for axis, report in self.convergence().items():
+            logger.log_metrics(
+                {f"shear/{axis}/sparsity": report["sparsity"], f"shear/{axis}/target": ramp * report["target"]}
+            )
+
+    @torch.no_grad()
+    def convergence(self) -> dict[str, dict[str, float]]:
+        """For each gated axis: the expected `sparsity`, its `target`, the `worst_gap` between the two in any layer or
+        group, and the share of gates still `undecided` (open with a probability from 0.1 to 0.9)."""
+        return {axis: self._gates.report(axis) for axis in self._gates.keep}
+
+    def cut(self) -> PreTrainedModel:
+        """Return the model in exactly the target shape, with the gates folded in. All ranks must call this."""
+        model = self._parts.model
+        with init_empty_weights():
+            whole = type(model)(copy.deepcopy(model.config))
+        whole.generation_config = model.generation_config
+        prefix = next(prefix for prefix, module in layout.named_modules(self._trained) if module is model)
+        weights = {}
+        for shard in layout.shards(self._trained):
+            if shard.name.startswith(prefix):
+                names = (name.removeprefix(prefix) for name in (shard.name, *shard.aliases))
+                weights.update(dict.fromkeys(names, layout.gather(shard)))
+        whole.load_state_dict(weights, assign=True)
+        whole.tie_weights()
+        return cut(whole.eval(), *self._gates.choose())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": _VERSION, "target": asdict(self._gates.target), "gates": self._gates.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["version"] > _VERSION or state["target"] != asdict(self._gates.target):
+            raise CheckpointError(f"its gates were learned for another target: {state['target']}.")
+        self._gates.load_state_dict(state["gates"])
+        self._current = None
