@@ -1,0 +1,75 @@
+"""The `composer-ext` command."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from composer_ext.cli import commands
+from composer_ext.errors import ComposerExtError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code."""
+    parser = _parser()
+    arguments, extra = parser.parse_known_args(argv)
+    if extra:  # argparse cannot take positional arguments on both sides of a flag.
+        if "items" not in arguments or any(item.startswith("-") for item in extra):
+            parser.error(f"unrecognized arguments: {' '.join(extra)}")
+        arguments.items += extra
+    _quieten()
+    try:
+        arguments.run(arguments)
+    except ComposerExtError as error:
+        print(error, file=sys.stderr)
+        return error.exit_code
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="composer-ext", description="Prune and train language models with Composer.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: object, recipe: bool = False, json: bool = False) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        if recipe:
+            command.add_argument("recipe", metavar="RECIPE", help="a YAML file or a bundled name, such as prune")
+            command.add_argument("items", metavar="key=value", nargs="*", default=[], help="overrides")
+        if json:
+            command.add_argument("--json", action="store_true", help="print JSON")
+        return command
+
+    add("train", commands.train, recipe=True)
+    add("check", commands.check, recipe=True, json=True).add_argument("--world-size", type=int, default=1, metavar="N")
+    add("verify", commands.verify).add_argument("checkpoint", metavar="CHECKPOINT")
+    export = add("export", commands.export)
+    export.add_argument("checkpoint", metavar="CHECKPOINT")
+    export.add_argument("out", metavar="OUT", help="a folder that is new or empty")
+    add("eval", commands.evaluate, json=True).add_argument(
+        "items", metavar="MODEL", nargs="+", help="models, then overrides such as data_local=FOLDER"
+    )
+    return parser
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def _quieten() -> None:
+    """Show our own messages once, on rank 0, and the libraries' only if they are errors or are asked for."""
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY"):
+        os.environ.setdefault(name, "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    for name in commands.LIBRARIES:
+        logging.getLogger(name).setLevel(logging.ERROR)
+    ours = logging.getLogger("composer_ext")
+    ours.handlers, ours.propagate = [_AboveTheBar()], False
+    ours.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

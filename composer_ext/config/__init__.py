@@ -1,0 +1,1 @@
+"""Load and check a recipe. Nothing here imports torch, so mistakes are reported at once."""

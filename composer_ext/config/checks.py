@@ -1,0 +1,123 @@
+"""Hold a config against itself, the model's config.json and the data's file names, before any long work."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from composer_ext import hub
+from composer_ext.architecture import Architecture, Shape
+from composer_ext.config.components import check_components
+from composer_ext.config.schema import Config, Mixture
+from composer_ext.data import sources
+from composer_ext.errors import ConfigError, suggest
+from composer_ext.parallel.shim import Resolution, resolve_fsdp_config
+from composer_ext.pruning.target import shapes_for
+
+_UNSUPPORTED_FSDP = {
+    "load_planner": "checkpoints are read without a planner",
+    "save_planner": "checkpoints are written without a planner",
+    "sharded_ckpt_prefix_dir": "checkpoints have Composer's default names",
+    "ignored_modules": "a YAML file cannot name modules",
+    "process_group": "use data_parallel_shard_degree",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A config that passed the checks, with what they found out."""
+
+    config: Config
+    fsdp: Resolution
+    source: Architecture | None  # Only when pruning.
+    targets: list[Shape]  # Several if `prune.target.parameters` leaves the choice to measurement.
+    domains: list[sources.Domain]  # Empty with a `train_loader`.
+
+
+def check(config: Config, world_size: int) -> Job:
+    check_components(config)
+    fsdp = resolve_fsdp_config(config.fsdp_config, world_size)
+    _check_fsdp(config, fsdp)
+    _check_keys_together(config)
+
+    model = hub.read_config(config.source)
+    longest = model.get("max_position_embeddings") or model.get("n_positions")
+    if longest and config.max_seq_len > longest:
+        raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
+    if config.teacher not in (None, config.source):
+        _check_teacher(config, model, hub.read_config(str(config.teacher), "distill.teacher"))
+    for name in config.mixture.reference_models or ():
+        hub.read_config(name, "mixture.reference_models")
+
+    source = Architecture.of(model) if config.prune else None
+    targets = shapes_for(source, config.prune.target.model_dump()) if source and config.prune else []
+    domains = [] if config.train_loader else sources.find_domains(config.data_local)
+    _check_mixture(config.mixture, [domain.name for domain in domains])
+    return Job(config, fsdp, source, targets, domains)
+
+
+def _check_teacher(config: Config, model: dict[str, Any], teacher: dict[str, Any]) -> None:
+    if teacher.get("vocab_size") != model.get("vocab_size"):
+        raise ConfigError(
+            f"distill.teacher: its vocabulary has {teacher.get('vocab_size')} entries and the model's "
+            f"{model.get('vocab_size')}.\nChoose a teacher with the same tokenizer."
+        )
+    if config.hidden_weight and teacher.get("hidden_size") != model.get("hidden_size"):
+        raise ConfigError(
+            "distill.hidden_weight: this teacher has another hidden size, so its hidden states cannot be matched.\n"
+            "Set distill.hidden_weight=0."
+        )
+
+
+def _check_fsdp(config: Config, fsdp: Resolution) -> None:
+    resolved = fsdp.config or {}
+    for key in resolved.keys() & _UNSUPPORTED_FSDP.keys():
+        if resolved[key] != "ep{epoch}-ba{batch}":
+            raise ConfigError(f"fsdp_config.{key}: remove this key: {_UNSUPPORTED_FSDP[key]}.")
+    if resolved.get("use_orig_params") is False:
+        for key in ("param_groups", "disable_grad"):
+            if config.optimizer.get(key):
+                raise ConfigError(f"optimizer.{key}: it needs fsdp_config.use_orig_params=true.")
+
+
+def _check_keys_together(config: Config) -> None:
+    if config.train_loader:
+        if config.data_local:
+            raise ConfigError("data_local: train_loader takes its place. Set one of them to null.")
+        if config.mixture.dynamic or isinstance(config.mixture.proportions, dict):
+            raise ConfigError("mixture: it mixes the domains of data_local. With a train_loader, use its streams.")
+    if config.distill and config.distill.weight and not config.teacher:
+        raise ConfigError("distill.teacher: name the model to distil from, or set distill=null.")
+    if config.mixture.dynamic and config.eval_loader:
+        raise ConfigError("mixture.dynamic: it needs the held-out loss of each domain, so remove eval_loader.")
+    named = config.mixture.reference_losses or config.mixture.reference_models
+    if config.mixture.dynamic and not (named or config.prune or config.teacher):
+        raise ConfigError(
+            "mixture.dynamic: there is no source model to take reference losses from.\n"
+            "Set mixture.reference_models, mixture.reference_losses or distill.teacher."
+        )
+    if config.model.master_weights_dtype.startswith("b") and config.optimizer["name"] != "adam_mini":
+        raise ConfigError(
+            "model.master_weights_dtype: bfloat16 weights lose small updates unless they are rounded stochastically.\n"
+            "Set optimizer.name=adam_mini, which does that."
+        )
+    if "{" in config.folder:
+        raise ConfigError(f"save_folder: {config.save_folder} has a placeholder other than {{run_name}}.")
+    path = config.load_path
+    if path and "://" not in path and "{" not in path and not Path(path).expanduser().exists():
+        raise ConfigError(f"load_path: there is no checkpoint {path}.")
+
+
+def _check_mixture(mixture: Mixture, domains: list[str]) -> None:
+    for key in ("proportions", "reference_losses"):
+        if isinstance(given := getattr(mixture, key), dict):
+            for name in given:
+                if name not in domains:
+                    raise ConfigError(f"mixture.{key}.{name}: the data has no such domain. {suggest(name, domains)}")
+            if missing := [name for name in domains if name not in given]:
+                raise ConfigError(f"mixture.{key}: give a number for every domain. Missing: {', '.join(missing)}.")
+            if not any(given.values()):
+                raise ConfigError(f"mixture.{key}: at least one must be above 0.")
+    if mixture.reference_losses and mixture.reference_models:
+        raise ConfigError("mixture.reference_models: set either this or mixture.reference_losses.")
+    if len(mixture.reference_models or ()) == 2:
+        raise ConfigError("mixture.reference_models: name one model to measure, or three or more to fit a curve to.")

@@ -1,0 +1,111 @@
+"""Check the names of optimizers, schedulers and the like without the seconds that importing llm-foundry takes.
+
+A test holds these tables equal to llm-foundry's registries.
+"""
+
+import importlib.metadata
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from composer_ext.config.schema import Config
+from composer_ext.errors import ConfigError, suggest
+
+_MOMENTUM = ("lr", "betas", "weight_decay")
+_WARMUP = ("t_warmup", "t_max", "scale_warmup")
+
+ARGUMENTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "optimizers": {
+        "adam_mini": (*_MOMENTUM, "eps", "momentum_dtype"),
+        "decoupled_adamw": (*_MOMENTUM, "eps", "amsgrad"),
+        "decoupled_lionw": _MOMENTUM,
+        "adalr_lion": (*_MOMENTUM, "outlier_threshold", "timeout", "lr_penalty", "min_scale"),
+        "clip_lion": (*_MOMENTUM, "outlier_threshold"),
+        "no_op": (),
+    },
+    "schedulers": {
+        "constant_with_warmup": _WARMUP,
+        "cosine_with_warmup": (*_WARMUP, "alpha_f"),
+        "linear_decay_with_warmup": (*_WARMUP, "alpha_i", "alpha_f"),
+        "inv_sqrt_with_warmup": ("t_warmup", "t_scale", "t_cooldown", "t_max", "alpha_f_decay", "alpha_f_cooldown"),
+    },
+    "algorithms": {"gradient_clipping": ("clipping_type", "clipping_threshold")},
+}
+NAMES = {
+    "optimizers": [*ARGUMENTS["optimizers"]],
+    "schedulers": [*ARGUMENTS["schedulers"]],
+    "algorithms": "gradient_clipping alibi gated_linear_units low_precision_layernorm".split(),
+    "loggers": "wandb tensorboard inmemory in_memory_logger mlflow mosaicml".split(),
+    "callbacks": """system_metrics_monitor lr_monitor memory_monitor memory_snapshot speed_monitor runtime_estimator
+        optimizer_monitor generate_callback early_stopper fdiff_metrics hf_checkpointer global_lr_scaling
+        layer_freezing mono_checkpoint_saver scheduled_gc oom_observer eval_output_logging mbmoe_tok_per_expert
+        run_timeout loss_perp_v_len env_logging nan_monitor kill_loss_spike load_checkpoint async_eval
+        curriculum_learning dataset_swap""".split(),
+}
+_REFUSED_CALLBACKS = {
+    "hf_checkpointer": "the run exports to huggingface/ itself, and `composer-ext export` converts any checkpoint",
+    "mono_checkpoint_saver": "set fsdp_config.state_dict_type=full; any format also loads without FSDP",
+    "load_checkpoint": "set load_path",
+    "loss_perp_v_len": "it needs all the logits, which training never holds at once",
+}
+
+
+def check_components(config: Config) -> None:
+    _check_named("optimizer", config.optimizer, always=("param_groups", "disable_grad"))
+    for name in ("lr", "eps", "weight_decay"):
+        _check_number(f"optimizer.{name}", config.optimizer.get(name, 0))
+    if config.scheduler is not None:
+        _check_named("scheduler", config.scheduler)
+        _check_times(config.scheduler, config.max_duration)
+    for kind in ("algorithms", "callbacks", "loggers"):
+        for name, arguments in enabled(getattr(config, kind)).items():
+            _check(kind, f"{kind}.{name}", name, arguments, f"{kind}.{name}")
+    for name in enabled(config.callbacks).keys() & _REFUSED_CALLBACKS.keys():
+        raise ConfigError(f"callbacks.{name}: remove this callback: {_REFUSED_CALLBACKS[name]}.")
+
+    if (clipping := enabled(config.algorithms).get("gradient_clipping")) is not None:
+        key = "algorithms.gradient_clipping"
+        _check_number(f"{key}.clipping_threshold", clipping.get("clipping_threshold"))
+        kind, kinds = clipping.get("clipping_type"), ("norm", "value", "adaptive")
+        if kind not in kinds:
+            raise ConfigError(f"{key}.clipping_type: {kind!r} is not known. {suggest(kind, kinds)}")
+        if kind == "adaptive" and config.fsdp_config is not None:
+            raise ConfigError(f"{key}.clipping_type: adaptive needs whole weights. Use norm, or fsdp_config=null.")
+
+
+def enabled(components: Mapping[str, dict[str, Any] | None]) -> dict[str, dict[str, Any]]:
+    """Leave out those set to null, which is how an override removes one. `{}` means no arguments."""
+    return {name: arguments for name, arguments in components.items() if arguments is not None}
+
+
+def _check_named(key: str, values: Mapping[str, Any], always: Collection[str] = ()) -> None:
+    arguments = [name for name, value in values.items() if name not in ("name", *always) and value is not None]
+    _check(f"{key}s", f"{key}.name", values.get("name"), arguments, key)
+
+
+def _check(kind: str, name_key: str, name: Any, arguments: Collection[str], section: str) -> None:
+    if name not in NAMES[kind]:
+        groups = (f"llmfoundry_{kind}", f"llmfoundry_{kind}_with_config")
+        plugins = [entry.name for group in groups for entry in importlib.metadata.entry_points(group=group)]
+        if name not in plugins:
+            raise ConfigError(f"{name_key}: {name!r} is not known. {suggest(name, NAMES[kind] + plugins)}")
+    known = ARGUMENTS.get(kind, {}).get(name)
+    for argument in arguments:
+        if known is not None and argument not in known:
+            raise ConfigError(f"{section}.{argument}: {name} has no such key. {suggest(argument, known or ['name'])}")
+
+
+def _check_number(key: str, value: Any) -> None:
+    if type(value) not in (int, float) or not value >= 0:
+        raise ConfigError(f"{key}: {value!r} is not a number of at least 0.")
+
+
+def _check_times(scheduler: Mapping[str, Any], max_duration: str) -> None:
+    own = max_duration.lstrip("0123456789")
+    units = ("dur", "ba", "ep") if own in ("ba", "ep") else ("dur", own)
+    for key, value in scheduler.items():
+        if key.startswith("t_") and value is not None and not re.fullmatch(rf"[\d.e]+({'|'.join(units)})", str(value)):
+            raise ConfigError(
+                f"scheduler.{key}: {value!r} does not go with a max_duration of {max_duration}.\n"
+                f"Give it in {' or '.join(units)}, such as 0.05dur for a twentieth of the run."
+            )

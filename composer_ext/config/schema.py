@@ -1,0 +1,170 @@
+"""Every key of a recipe, with its type and default. docs/config.md describes them."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
+
+
+def _time(*units: str, bare: str | None = None) -> BeforeValidator:
+    def check(value: Any) -> str:
+        if type(value) is int and bare:
+            return f"{value}{bare}"
+        text = str(value).strip().lower().replace(" ", "").replace("_", "")
+        match = re.fullmatch(r"(\d*\.?\d+(?:e\d+)?)([a-z]+)", text)
+        number, unit = (float(match[1]), match[2]) if match and match[2] in units else (0.0, "")
+        if unit == "dur" and 0 < number <= 1:
+            return text
+        if unit != "dur" and number > 0 and number.is_integer():
+            return f"{int(number)}{unit}"
+        raise ValueError(f"it needs a positive amount and a unit ({', '.join(units)}), such as 100ba for 100 batches")
+
+    return BeforeValidator(check)
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Duration = Annotated[str, _time("ba", "ep", "sp", "tok")]
+Interval = Annotated[str, _time("ba", "ep", "sp", "tok", "dur", "sec", bare="ep")]
+Components = dict[str, dict[str, Any] | None]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False)
+
+
+class Model(Section):
+    pretrained_model_name_or_path: Text
+    name: Literal["hf_causal_lm"] = "hf_causal_lm"
+    pretrained: Literal[True] = True
+    use_auth_token: Literal[True] = True
+    trust_remote_code: bool = False
+    attn_implementation: Literal["sdpa", "eager", "flash_attention_2"] | None = None
+    use_flash_attention_2: bool = False
+    master_weights_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = "fp32"
+
+
+class Tokenizer(Section):
+    name: Text | None = None
+    kwargs: dict[str, Any] = {}
+
+
+class Target(Section):
+    hidden_size: Count | None = None
+    num_hidden_layers: Count | None = None
+    num_attention_heads: Count | None = None
+    num_key_value_heads: Count | None = None
+    intermediate_size: Count | None = None
+    parameters: Text | None = None
+
+
+class Shear(Section):
+    lr: PositiveFloat = 1.0
+    warmup: Share = 0.2
+    start: Literal["activation", "published"] = "activation"
+
+
+class Prune(Section):
+    method: Literal["activation", "shear", "magnitude"] = "activation"
+    target: Target = Target()
+    calibration_sequences: Count = 96
+    refit: bool = True
+    shear: Shear = Shear()
+
+
+class Distill(Section):
+    teacher: Text | None = None
+    weight: Share = 1.0
+    hidden_weight: NonNegativeFloat = 0.0
+
+
+class Mixture(Section):
+    proportions: Literal["size", "equal"] | dict[Text, NonNegativeFloat] = "size"
+    dynamic: bool = False
+    reference_losses: dict[Text, PositiveFloat] | None = None
+    reference_models: list[Text] | None = None
+    eta: NonNegativeFloat = 1.0
+    floor: Share = 0.2
+    cap: Annotated[float, Field(ge=1)] = 3.0
+
+
+class Memory(Section):
+    activation_checkpointing: bool = False
+
+
+class Config(Section):
+    model: Model
+    tokenizer: Tokenizer = Tokenizer()
+    prune: Prune | None = None
+    distill: Distill | None = None
+    memory: Memory = Memory()
+
+    data_local: Text | None = None
+    mixture: Mixture = Mixture()
+    train_loader: dict[str, Any] | None = None
+    eval_loader: dict[str, Any] | list[dict[str, Any]] | None = None
+    max_seq_len: Annotated[Count, Field(ge=2)]
+
+    max_duration: Duration
+    global_train_batch_size: Count
+    device_train_microbatch_size: Count | Literal["auto"] = "auto"
+    precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 17
+    optimizer: dict[str, Any]
+    scheduler: dict[str, Any] | None = None
+    algorithms: Components = {}
+    callbacks: Components = {}
+    loggers: Components = {}
+    fsdp_config: dict[str, Any] | None = None
+    dist_timeout: PositiveFloat = 600.0
+
+    eval_interval: Interval = "1dur"
+    eval_sequences: Count = 8
+    eval_subset_num_batches: Count | Literal[-1] = -1
+    device_eval_batch_size: Count = 4
+    icl_tasks: list[dict[str, Any]] | None = None
+    icl_seq_len: Count | None = None
+    icl_subset_num_batches: Count | None = None
+
+    run_name: Text = "run"
+    save_folder: Text
+    save_interval: Interval = "1000ba"
+    save_num_checkpoints_to_keep: Count | Literal[-1] = -1
+    autoresume: bool = True
+    load_path: Text | None = None
+    load_weights_only: bool = False
+    load_strict_model_weights: bool = True
+    load_ignore_keys: list[str] | None = None
+
+    python_log_level: Literal["debug", "info", "warning", "error"] | None = None
+    variables: dict[str, Any] = {}
+
+    @property
+    def source(self) -> str:
+        return self.model.pretrained_model_name_or_path
+
+    @property
+    def teacher(self) -> str | None:
+        """The model to distil from. When pruning it is the source, unless another is named."""
+        if self.distill is None or self.distill.weight == 0:
+            return None
+        return self.distill.teacher or (self.source if self.prune else None)
+
+    @property
+    def hidden_weight(self) -> float:
+        return self.distill.hidden_weight if self.distill and self.teacher else 0.0
+
+    @property
+    def folder(self) -> str:
+        return self.save_folder.replace("{run_name}", self.run_name)

@@ -1,0 +1,75 @@
+"""summary.json: what a run is, how far it has come, and what it has measured."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from composer_ext import hub
+from composer_ext.config.schema import Config
+from composer_ext.errors import ConfigError, InputError
+
+NAME = "summary.json"
+VERSION = 1
+
+# The keys that decide which model is trained. Hardware, logging, saving and the duration may change on a resume.
+_IDENTITY = {
+    "prune": True,
+    "mixture": True,
+    "distill": {"weight", "hidden_weight"},
+    "model": {"master_weights_dtype"},
+    **dict.fromkeys(("max_seq_len", "global_train_batch_size", "seed", "optimizer", "scheduler", "algorithms"), True),
+}
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        summary = json.loads(path.read_bytes())
+        newer = summary["version"] > VERSION
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path}: this is not a run's summary. Restore it, or choose another save_folder.") from None
+    if newer:
+        raise InputError(f"{path}: it has format version {summary['version']}. Upgrade composer-ext to read it.")
+    return dict(summary)
+
+
+def identity(config: Config) -> dict[str, Any]:
+    """Return the settings that must not change within a run, by their dotted keys."""
+    found = {
+        hub.MODEL_KEY: hub.identify(config.source),
+        "distill.teacher": config.teacher and hub.identify(config.teacher),
+    }
+    found["prune.method"] = None
+    _flatten(config.model_dump(mode="json", include=_IDENTITY), "", found)
+    return found
+
+
+def _flatten(value: Any, key: str, found: dict[str, Any]) -> None:
+    if not isinstance(value, dict):
+        found[key] = value
+        return
+    for name, inner in value.items():
+        _flatten(inner, f"{key}.{name}" if key else name, found)
+
+
+def refuse_changes(summary: dict[str, Any], now: dict[str, Any], folder: str) -> None:
+    """Refuse to go on with a run under other settings than those it began with."""
+    before = summary["identity"]
+    # A key that a later release added is absent from `before`. Only free-form sections can gain keys by a user's hand.
+    free_form = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")
+    keys = [key for key in {**before, **now} if key in before or key.startswith(free_form)]
+    for key in keys:
+        if key == "data_local" and key not in now:  # The data has not been read yet.
+            continue
+        if before.get(key) != now.get(key):
+            change = "on other data" if key == "data_local" else f"with {before.get(key)}, not {now.get(key)}"
+            raise ConfigError(
+                f"{key}: the run in {folder} was started {change}.\n"
+                f"Undo the change to resume it. For a new run, set save_folder to another folder, or delete {folder}."
+            )
+
+
+def holds_work(summary: dict[str, Any]) -> bool:
+    """Whether a run has left more than measurements, even if it has no checkpoint."""
+    return "kept" in summary or "finished" in summary

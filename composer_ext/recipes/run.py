@@ -1,0 +1,153 @@
+"""Run a recipe: do whatever an earlier start left undone, then export the model."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from composer import Callback, Trainer
+
+from composer_ext import files, machine
+from composer_ext.architecture import Shape
+from composer_ext.checkpoint import reader
+from composer_ext.checkpoint.export import export
+from composer_ext.checkpoint.folder import open_folder
+from composer_ext.config.checks import Job
+from composer_ext.data.mixture import predict_loss
+from composer_ext.parallel import collectives
+from composer_ext.recipes import builders, pruning
+from composer_ext.recipes.callbacks import DynamicLoading, HeldOutLoss
+from composer_ext.recipes.model import Teacher
+from composer_ext.recipes.runtime import Runtime, load_model
+from composer_ext.recipes.stage import RESULT, Stage
+from composer_ext.recipes.trainer import build_trainer
+
+log = logging.getLogger(__name__)
+
+_UNCUT = ".uncut"
+
+
+def run(job: Job) -> dict[str, Any]:
+    """Return the finished run's summary."""
+    config = job.config
+    runtime = Runtime.start(config.precision, config.dist_timeout)
+    components = builders.Components(config)
+    folder = open_folder(config.folder)
+    collectives.on_first_rank(folder.lock)
+    try:
+        stage = Stage(job, runtime, folder)
+        has_result = collectives.on_first_rank(lambda: folder.has(RESULT))
+        if stage.summary.get("finished") == config.max_duration and has_result:
+            log.info("This run is already finished. To train on, raise max_duration.")
+        else:
+            log.info(
+                "Running on %d %s rank(s) in %s.", collectives.world_size(), runtime.device.type, runtime.precision
+            )
+            stage.write_config()
+            _train(stage, components)
+            stage.note(finished=config.max_duration, peak_host_bytes=machine.peak_memory())
+        return stage.summary
+    finally:
+        if collectives.rank() == 0:
+            folder.unlock()
+
+
+def _train(stage: Stage, components: builders.Components) -> None:
+    config, settings = stage.config, stage.config.prune
+    start: str | Path = config.source
+    shearing = None
+    first, last = "start", "trained"
+    if settings is not None:
+        if "source" not in stage.summary["models"]:
+            log.info("Measuring %s.", config.source)
+            stage.note_model("source", **stage.measure(config.source))
+        if settings.method == "shear":
+            fresh = not collectives.on_first_rank(stage.folder.checkpoints)
+            shearing, first, last = pruning.build_shearing(stage, settings, fresh), "", "gated"
+        else:
+            start, first, last = pruning.cut_source(stage, settings), "cut", "recovered"
+
+    held_out = HeldOutLoss(stage.held_out)
+    callbacks: list[Callback] = [held_out]
+    if config.mixture.dynamic and stage.data.order is not None:
+        callbacks.append(DynamicLoading(stage.data.order, held_out, _reference_losses(stage), config.mixture))
+    teacher = _teacher(stage, narrowed=start != config.source)
+    stage.release_frozen()
+    model = load_model(start, builders.dtype_named(config.model.master_weights_dtype), config.model)
+    parameters = model.num_parameters()
+    evaluators = [*stage.held_out.values(), *stage.data.tasks()]
+    trainer = build_trainer(stage, components, model, teacher, evaluators, [shearing] if shearing else [], callbacks)
+
+    def note_losses(name: str) -> None:
+        if evaluators and held_out.batch != int(trainer.state.timestamp.batch):
+            trainer.eval()
+        stage.note_model(name, parameters, held_out.losses)
+
+    try:
+        if first and first not in stage.summary["models"]:
+            note_losses(first)
+        _fit(stage, trainer)
+        note_losses(last)
+    finally:
+        trainer.engine.close()  # Trainer.close() adds a barrier, at which a rank that failed alone would hang.
+        if collectives.rank() == 0:
+            stage.folder.push("metrics.jsonl")
+    checkpoint = reader.newest_good(stage.folder)[0]
+    assert checkpoint is not None
+
+    if shearing is None:
+        collectives.on_first_rank(lambda: export(checkpoint, stage.folder.root / RESULT))
+        collectives.on_first_rank(lambda: stage.folder.push(RESULT))
+    else:
+        uncut = stage.folder.root / _UNCUT
+        collectives.on_first_rank(lambda: export(checkpoint, uncut))
+        pruning.cut_sheared(stage, shearing, uncut)
+        collectives.on_first_rank(lambda: files.remove(uncut))
+        stage.note_model("cut", **stage.measure(stage.fetch(RESULT)))
+
+
+def _teacher(stage: Stage, narrowed: bool) -> Teacher | None:
+    config = stage.config
+    if config.distill is None or config.teacher is None:
+        return None
+    channels = torch.tensor(stage.summary["kept"]["hidden"], device=stage.runtime.device) if narrowed else None
+    return Teacher(
+        stage.frozen(config.teacher, "distill.teacher"), config.distill.weight, config.hidden_weight, channels
+    )
+
+
+def _fit(stage: Stage, trainer: Trainer) -> None:
+    state = trainer.state
+    assert state.max_duration is not None
+    if state.timestamp < state.max_duration:
+        trainer.fit()
+    else:
+        log.info("Batch %d is at or past max_duration, so there is nothing to train.", int(state.timestamp.batch))
+        if not collectives.on_first_rank(stage.folder.checkpoints):
+            trainer.save_checkpoint_to_save_folder()
+
+
+def _reference_losses(stage: Stage) -> dict[str, float]:
+    """Return the loss that dynamic loading aims at in each domain, measuring it once for the whole run."""
+    config, models = stage.config, stage.config.mixture.reference_models
+    if "reference_losses" in stage.summary:
+        return dict(stage.summary["reference_losses"])
+    if config.mixture.reference_losses:
+        losses = config.mixture.reference_losses
+    elif config.prune and not models:
+        losses = stage.summary["models"]["source"]["loss"]
+    else:
+        family = [stage.measure(name, "mixture.reference_models") for name in models or [str(config.teacher)]]
+        losses = family[0]["loss"]
+        if len(family) > 1:
+            sizes, size = [member["parameters"] for member in family], _final_size(stage)
+            losses = {name: predict_loss(sizes, [member["loss"][name] for member in family], size) for name in losses}
+    log.info("Reference losses: %s", ", ".join(f"{name} {loss:.3f}" for name, loss in losses.items()))
+    stage.note(reference_losses=losses)
+    return losses
+
+
+def _final_size(stage: Stage) -> int:
+    if stage.job.source is not None:
+        return stage.job.source.resized(Shape(**stage.summary["shape"])).parameters
+    return int(load_model(stage.config.source, "auto", stage.config.model).num_parameters())

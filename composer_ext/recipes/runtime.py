@@ -1,0 +1,92 @@
+"""Choose the device and the precision, once, and put frozen models on it."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from composer.devices import Device
+from composer.utils import dist, get_device
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import PreTrainedModel
+
+from composer_ext import hub
+from composer_ext.config.schema import Model
+from composer_ext.errors import ConfigError
+from composer_ext.parallel import collectives
+
+_DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    composer_device: Device
+    precision: str
+
+    @classmethod
+    def start(cls, precision: str, dist_timeout: float = 600) -> "Runtime":
+        device = get_device(None)
+        on_cpu = device.name == "cpu"
+        if on_cpu and precision == "amp_fp16":
+            raise ConfigError("precision: amp_fp16 needs a GPU. Use auto, amp_bf16 or fp32.")
+        dist.initialize_dist(device, dist_timeout)
+        if on_cpu and dist.get_local_world_size() > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, (os.cpu_count() or 1) // dist.get_local_world_size()))
+        if precision == "auto":
+            precision = "amp_bf16" if all(collectives.gather(_has_bfloat16(on_cpu))) else "fp32"
+        return cls(device, precision)
+
+    @property
+    def device(self) -> torch.device:
+        return self.composer_device._device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def composer_precision(self) -> str:
+        """Composer refuses mixed precision on a CPU, so there it is told fp32 and the model autocasts itself."""
+        return "fp32" if self.device.type == "cpu" else self.precision
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        # The cache would hold a second copy of every weight until the forward pass ends.
+        return (
+            torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+            if self.precision != "fp32"
+            else nullcontext()
+        )
+
+    def load_frozen(self, name: str | Path, options: Model, sharded: bool, key: str = hub.MODEL_KEY) -> PreTrainedModel:
+        """Load a model that only runs forward. If `sharded`, each rank keeps one part of each of its blocks."""
+        model = load_model(name, self.dtype, options, key).eval().requires_grad_(False)
+        if sharded and collectives.world_size() > 1:
+            mesh = init_device_mesh(self.device.type, (collectives.world_size(),))
+            # The embedding and the head stay whole: the loss reads the head after the forward pass has ended.
+            blocks = blocks_of(model)
+            outside = set(model.parameters()) - {weight for block in blocks for weight in block.parameters()}
+            for block in blocks:
+                fully_shard(block, mesh=mesh)
+            fully_shard(model.base_model, mesh=mesh, ignored_params=outside)
+        return model.to(self.device)
+
+
+def load_model(name: str | Path, dtype: torch.dtype | str, options: Model, key: str = hub.MODEL_KEY) -> PreTrainedModel:
+    attention = "flash_attention_2" if options.use_flash_attention_2 else options.attn_implementation
+    return hub.load_model(name, dtype, key, trust_remote_code=options.trust_remote_code, attn_implementation=attention)
+
+
+def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the transformer blocks, which are the units of sharding and of activation checkpointing."""
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
+def _has_bfloat16(on_cpu: bool) -> bool:
+    """Emulated bfloat16 is slower than float32, so only native support counts."""
+    if on_cpu:
+        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return torch.cuda.is_bf16_supported(including_emulation=False)

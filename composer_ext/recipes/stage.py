@@ -1,0 +1,114 @@
+"""What the steps of a run share: its config, hardware, data, folder and summary."""
+
+import functools
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+from transformers import PreTrainedModel
+
+from composer_ext import files, hub
+from composer_ext.checkpoint import reader
+from composer_ext.checkpoint.folder import Folder
+from composer_ext.config.checks import Job
+from composer_ext.errors import ConfigError
+from composer_ext.parallel import collectives
+from composer_ext.recipes import evaluation, record
+from composer_ext.recipes.data import Data
+from composer_ext.recipes.runtime import Runtime
+from composer_ext.tensor_files import LazyTensor, write_weights
+
+log = logging.getLogger(__name__)
+
+CUT, RESULT = "cut", "huggingface"
+
+
+class Stage:
+    def __init__(self, job: Job, runtime: Runtime, folder: Folder) -> None:
+        self.job, self.config, self.runtime, self.folder = job, job.config, runtime, folder
+        self.data = Data(job)
+        self.summary = collectives.on_first_rank(self._open)
+        self._frozen: dict[str, PreTrainedModel] = {}
+
+    def _open(self) -> dict[str, Any]:
+        identity = {**record.identity(self.config), "data_local": self.data.identity()}
+        summary = record.read(self.folder.pull(record.NAME))
+        checkpoints = self.folder.checkpoints()
+        if checkpoints and not self.config.autoresume:
+            raise ConfigError(
+                f"autoresume: it is false, but {self.folder.location} holds {checkpoints[0]}.\n"
+                "Set autoresume=true to go on from it, or choose another save_folder."
+            )
+        if summary is None and (checkpoints or self.folder.has(RESULT)):
+            raise ConfigError(
+                f"save_folder: {self.folder.location} holds a model but no {record.NAME}, so it is another run's.\n"
+                "Choose another folder. To start from one of its checkpoints, name that in load_path."
+            )
+        if summary is not None and (checkpoints or record.holds_work(summary)):
+            record.refuse_changes(summary, identity, self.folder.location)
+            self.folder.pull("metrics.jsonl")
+            return summary
+        return {"version": record.VERSION, "identity": identity, "models": {}}
+
+    def note(self, **entries: Any) -> None:
+        """Add to the summary and write it."""
+        self.summary.update(entries)
+
+        def write() -> None:
+            files.write_json(self.folder.root / record.NAME, self.summary)
+            self.folder.push(record.NAME)
+
+        collectives.on_first_rank(write)
+
+    def note_model(self, name: str, parameters: int, loss: dict[str, float], **_: Any) -> None:
+        self.note(models={**self.summary["models"], name: {"parameters": parameters, "loss": loss}})
+
+    def write_config(self) -> None:
+        def write() -> None:
+            resolved = self.config.model_dump(mode="json", exclude={"variables"})
+            files.write_text(self.folder.root / "config.yaml", OmegaConf.to_yaml(resolved))
+            self.folder.push("config.yaml")
+
+        collectives.on_first_rank(write)
+        changes = [str(change) for change in self.job.fsdp.changes]
+        self.note(
+            world_size=collectives.world_size(),
+            device=self.runtime.device.type,
+            precision=self.runtime.precision,
+            fsdp={"config": self.job.fsdp.config, "changes": changes},
+        )
+
+    @functools.cached_property
+    def held_out(self) -> dict[str, Any]:
+        return self.data.held_out()
+
+    def frozen(self, name: str | Path, key: str = hub.MODEL_KEY) -> PreTrainedModel:
+        """Return a model to run forward, sharded if the run is. Only the latest one is kept in memory."""
+        if str(name) not in self._frozen:
+            self._frozen.clear()
+            sharded = (self.job.fsdp.config or {}).get("sharding_strategy", "NO_SHARD") != "NO_SHARD"
+            self._frozen[str(name)] = self.runtime.load_frozen(name, self.config.model, sharded, key)
+        return self._frozen[str(name)]
+
+    def release_frozen(self) -> None:
+        self._frozen.clear()
+
+    def measure(self, name: str | Path, key: str = hub.MODEL_KEY) -> dict[str, Any]:
+        model = self.frozen(name, key)
+        return evaluation.measure(model, self.held_out, self.runtime, self.config.eval_subset_num_batches)
+
+    def write_model(self, name: str, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        """Write a Hugging Face folder. Call it on rank 0 only."""
+        with files.atomic(self.folder.root / name) as folder:
+            folder.mkdir()
+            write_weights(folder, {key: LazyTensor.of(weight, dtype) for key, weight in model.named_parameters()})
+            model.config.torch_dtype = dtype
+            model.config.save_pretrained(folder)
+            model.generation_config.to_json_file(folder / "generation_config.json")
+            self.data.tokenizer.save_pretrained(folder)
+        self.folder.push(name)
+
+    def fetch(self, name: str) -> Path:
+        return reader.pull(self.folder, name)

@@ -1,0 +1,54 @@
+"""Write everything that a run logs to metrics.jsonl, one line a batch."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from composer import State
+from composer.loggers import Logger, LoggerDestination
+
+from composer_ext import files
+from composer_ext.parallel import collectives
+
+VERSION = 1
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Return the whole lines of a metrics file. A killed run may leave half of one."""
+    rows = []
+    for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue
+    return rows
+
+
+class MetricsFile(LoggerDestination):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.row: dict[str, float | None] = {}
+
+    def after_load(self, state: State, logger: Logger) -> None:
+        """Forget the batches after the checkpoint, which are about to be trained again."""
+        if collectives.rank() == 0:
+            done = int(state.timestamp.batch)
+            rows = [row for row in read_metrics(self.path) if done and row["batch"] <= done]
+            files.write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        for name, value in metrics.items():
+            try:
+                number = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                continue
+            self.row[name] = number if math.isfinite(number) else None
+
+    def flush(self, state: State, logger: Logger) -> None:
+        if self.row and collectives.rank() == 0:
+            with self.path.open("a") as file:
+                file.write(json.dumps({"version": VERSION, "batch": int(state.timestamp.batch), **self.row}) + "\n")
+        self.row = {}
+
+    batch_end = batch_checkpoint = eval_after_all = eval_standalone_end = fit_end = flush

@@ -1,0 +1,53 @@
+"""Show training's progress: a bar on a terminal, and a line now and then in a log."""
+
+import logging
+import sys
+import time
+
+from composer import Callback, State
+from composer.loggers import Logger
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class Progress(Callback):
+    def __init__(self) -> None:
+        self.bar: tqdm | None = None
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self.started, self.last_line = time.monotonic(), 0.0
+        self.done_at_start, self.tokens_at_start = _done(state), int(state.timestamp.token)
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            self.bar = tqdm(total=1, initial=self.done_at_start, bar_format="{percentage:3.0f}% |{bar:20}| {desc}")
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        now, done = time.monotonic(), _done(state)
+        elapsed = now - self.started
+        left = elapsed * (1 - done) / max(done - self.done_at_start, 1e-9)
+        text = (
+            f"batch {int(state.timestamp.batch)}, loss {state.total_loss_dict['loss/train/total']:.3f}, "
+            f"{(int(state.timestamp.token) - self.tokens_at_start) / elapsed:,.0f} tokens/s, "
+            f"{tqdm.format_interval(left)} left"
+        )
+        if self.bar is not None:
+            self.bar.n = done
+            self.bar.set_description_str(text)
+        elif done == 1 or now - self.last_line >= _SECONDS_BETWEEN_LINES:
+            log.info("%3.0f%%  %s", 100 * done, text)
+            self.last_line = now
+
+    def close(self, state: State, logger: Logger) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+    fit_end = close
+
+
+def _done(state: State) -> float:
+    assert state.max_duration is not None
+    if state.max_duration.unit == "ep" and state.dataloader_len:
+        return min(1.0, int(state.timestamp.batch) / (state.max_duration.value * int(state.dataloader_len)))
+    return min(1.0, float(state.get_elapsed_duration() or 0))

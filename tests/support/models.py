@@ -1,0 +1,96 @@
+"""Tiny stock models, a tokenizer and a corpus, all made on the spot."""
+
+import json
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+VOCABULARY = 300
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 8,
+    "intermediate_size": 48,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.1,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+FAMILIES = {
+    "llama": {**_GROUPED, "tie_word_embeddings": True, "rope_theta": 5000.0},
+    "mistral": {**_GROUPED, "sliding_window": 8},
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED,
+    "gpt_neox": {"num_attention_heads": 4},
+}
+
+
+def tiny_model(family="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES.get(family, {}), **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # Norms of one and biases of zero would hide a wrong slice.
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.1 * torch.randn_like(weight)
+    return model.eval()
+
+
+def token_ids(rows=4, length=16, seed=0):
+    return torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def documents(domain, count, seed=0):
+    rng = random.Random(f"{domain}{seed}")
+    if domain == "sums":
+        pairs = [[(rng.randrange(30), rng.randrange(30)) for _ in range(6)] for _ in range(count)]
+        return [" ".join(f"{a} + {b} = {a + b}." for a, b in row) for row in pairs]
+    parts = (["the cat", "a dog", "my owl"], ["sees", "likes", "chases"], ["the ball.", "a tree.", "the moon."])
+    return [" ".join(rng.choice(words) for _ in range(6) for words in parts) for _ in range(count)]
+
+
+def tiny_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<eos>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(documents("pets", 50) + documents("sums", 50), trainer)
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<eos>",
+        chat_template=template,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def save_model(folder, family="llama", **changes):
+    model = tiny_model(family, **changes)
+    model.generation_config.update(do_sample=True, temperature=0.7)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_jsonl(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def save_corpus(folder):
+    for domain in ("pets", "sums"):
+        write_jsonl(folder / domain / "train.jsonl", documents(domain, 100))
+        write_jsonl(folder / domain / "val.jsonl", documents(domain, 10, seed=1))
+    return folder
+
+
+def largest_difference(first, second):
+    assert first.keys() == second.keys()
+    return max(float((first[name].double() - second[name].double()).abs().max()) for name in first)

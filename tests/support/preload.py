@@ -1,0 +1,16 @@
+"""What the fork server imports, so that no rank has to."""
+
+import gc
+import os
+import warnings
+
+warnings.simplefilter("ignore")
+os.environ.update(TOKENIZERS_PARALLELISM="false", PYTORCH_NVML_BASED_CUDA_CHECK="1")
+
+import transformers.models.llama.modeling_llama  # noqa: E402, F401
+from composer.utils import get_composer_env_dict  # noqa: E402
+
+import composer_ext.recipes.run  # noqa: E402, F401
+
+get_composer_env_dict()  # Takes a second, once.
+gc.freeze()

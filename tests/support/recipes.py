@@ -1,0 +1,41 @@
+"""Run the bundled recipes on a tiny model, as the command line does."""
+
+import json
+
+from safetensors.torch import load_file
+
+from composer_ext.cli import main
+
+TINY_TARGET = ["num_hidden_layers=2", "num_attention_heads=4", "num_key_value_heads=2", "intermediate_size=32"]
+
+
+def tiny(recipe, model, corpus, folder, *overrides):
+    """Return the command line of a short fp32 run."""
+    settings = [
+        f"model.pretrained_model_name_or_path={model}",
+        f"data_local={corpus}",
+        f"save_folder={folder}",
+        "max_seq_len=16",
+        "max_duration=6ba",
+        "save_interval=2ba",
+        "precision=fp32",
+        "eval_sequences=5",
+        "optimizer.lr=1e-3",
+        "algorithms.gradient_clipping.clipping_threshold=0.5",
+    ]
+    if recipe != "continue_pretrain":
+        settings += [f"prune.target.{size}" for size in TINY_TARGET]
+    return ["train", recipe, *settings, *overrides]
+
+
+def run_all(*commands):
+    for command in commands:
+        assert main(command) == 0, command
+
+
+def weights(folder):
+    return load_file(folder / "huggingface" / "model.safetensors")
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())

@@ -1,0 +1,55 @@
+# Cut a model to a smaller shape, then recover it by distilling from the source.
+#
+#   composer train.py yamls/prune.yaml [key=value ...]
+#
+# The budget suits two CPU cores. With a GPU, raise max_seq_len, global_train_batch_size and max_duration.
+
+model:
+  pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M
+
+prune:
+  method: activation
+  target:  # null keeps the source's size
+    num_hidden_layers: 26
+    num_attention_heads: 6
+    num_key_value_heads: 3
+    intermediate_size: 1024
+    hidden_size: null
+
+distill:
+  weight: 1.0  # the teacher's share of the loss; the text has the rest
+  hidden_weight: 2.0  # also match the teacher's last hidden states
+
+data_local: null  # a file or folder; null is the built-in corpus
+mixture:
+  proportions: equal
+max_seq_len: 256
+
+max_duration: 40ba
+global_train_batch_size: 4
+device_train_microbatch_size: auto
+precision: auto
+seed: 17
+
+optimizer:
+  name: adam_mini
+  lr: 4.0e-4
+  betas: [0.9, 0.95]
+
+scheduler:
+  name: linear_decay_with_warmup
+  t_warmup: 0.05dur
+
+algorithms:
+  gradient_clipping:
+    clipping_type: norm
+    clipping_threshold: 1.0
+
+fsdp_config:
+  sharding_strategy: FULL_SHARD
+  state_dict_type: full
+
+run_name: prune
+save_folder: runs/${run_name}
+save_interval: 20ba
+save_num_checkpoints_to_keep: 2
