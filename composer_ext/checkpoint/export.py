@@ -50,8 +50,11 @@ def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTr
     content = dict(described["content"])
     try:
         config = transformers.AutoConfig.for_model(content.pop("model_type"), **content)
-        model_class = getattr(transformers, described["class"].rpartition(".")[2].removeprefix("FSDP"))
-    except (ValueError, AttributeError) as error:
+        # Composer records the class that it sees, which under FSDP is the wrapper.
+        names = [described["class"].rpartition(".")[2].removeprefix("FSDP"), *(config.architectures or ())]
+        known = [getattr(transformers, name) for name in names if hasattr(transformers, name)]
+        model_class = known[0] if known else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    except (ValueError, KeyError) as error:
         raise CheckpointError(f"{checkpoint}: its model is no stock transformers class: {first_line(error)}") from None
     with init_empty_weights():
         skeleton = model_class(config)

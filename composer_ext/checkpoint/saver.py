@@ -168,7 +168,7 @@ class SafeCheckpointSaver(CheckpointSaver):
     def _find_latest(self) -> str | None:
         with self._release_on_error():
             self._resumed_from, self._passed_over = reader.newest_good(self._store)
-        return self._resumed_from and str(self._resumed_from)
+        return None if self._resumed_from is None else str(self._resumed_from)
 
     def _load(
         self,

@@ -24,7 +24,7 @@ ARGUMENTS: dict[str, dict[str, tuple[str, ...]]] = {
         "no_op": (),
     },
     "schedulers": {
-        "constant_with_warmup": _WARMUP,
+        "constant_with_warmup": (*_WARMUP, "alpha"),
         "cosine_with_warmup": (*_WARMUP, "alpha_f"),
         "linear_decay_with_warmup": (*_WARMUP, "alpha_i", "alpha_f"),
         "inv_sqrt_with_warmup": ("t_warmup", "t_scale", "t_cooldown", "t_max", "alpha_f_decay", "alpha_f_cooldown"),
@@ -66,10 +66,10 @@ def check_components(config: Config) -> None:
     if (clipping := enabled(config.algorithms).get("gradient_clipping")) is not None:
         key = "algorithms.gradient_clipping"
         _check_number(f"{key}.clipping_threshold", clipping.get("clipping_threshold"))
-        kind, kinds = clipping.get("clipping_type"), ("norm", "value", "adaptive")
-        if kind not in kinds:
-            raise ConfigError(f"{key}.clipping_type: {kind!r} is not known. {suggest(kind, kinds)}")
-        if kind == "adaptive" and config.fsdp_config is not None:
+        given, known = clipping.get("clipping_type"), ("norm", "value", "adaptive")
+        if given not in known:
+            raise ConfigError(f"{key}.clipping_type: {given!r} is not known. {suggest(given, known)}")
+        if given == "adaptive" and config.fsdp_config is not None:
             raise ConfigError(f"{key}.clipping_type: adaptive needs whole weights. Use norm, or fsdp_config=null.")
 
 

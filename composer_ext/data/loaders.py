@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from composer import DataSpec
 from torch import Tensor
@@ -19,33 +18,40 @@ _IGNORE = -100
 _VERSION = 1
 
 
-def _my_part(samples: list[tuple[Windows, int]]) -> Batch:
-    ranks = collectives.world_size()
-    mine = samples[collectives.rank() :: ranks]
-    ids = torch.zeros(len(samples[::ranks]), samples[0][0].length, dtype=torch.long)
-    labels = torch.full_like(ids, _IGNORE)
-    if mine:
-        ids[: len(mine)] = labels[: len(mine)] = torch.from_numpy(np.stack([rows[index] for rows, index in mine]))
-    return {"input_ids": ids, "labels": labels}
+class _Rows(IterableDataset[Batch]):
+    device_batch_size: int
+
+    def _mine(self, samples: list[tuple[Windows, int]]) -> Iterator[Batch]:
+        """Yield this rank's rows of one global batch."""
+        for position in range(collectives.rank(), self._padded(len(samples)), collectives.world_size()):
+            rows, index = samples[position % len(samples)]
+            ids = torch.from_numpy(rows[index])
+            yield {"input_ids": ids, "labels": ids if position < len(samples) else torch.full_like(ids, _IGNORE)}
+
+    def _padded(self, count: int) -> int:
+        return count + -count % collectives.world_size()
 
 
-class TrainingBatches(IterableDataset[Batch]):
+class TrainingRows(_Rows):
     """Reads in the training process, with nothing ahead, so that its state is exact at every batch boundary."""
 
     def __init__(self, order: SampleOrder, batch_size: int) -> None:
         self.order, self.batch_size = order, batch_size
+        self.device_batch_size = self._padded(batch_size) // collectives.world_size()
+        # An epoch draws as many samples as the domains in use hold.
+        self._epoch = max(
+            1, sum(len(rows) for name, rows in order.domains.items() if order.initial[name]) // batch_size
+        )
         self._done_in_epoch = 0
 
     def __len__(self) -> int:
-        """An epoch draws as many samples as the domains in use hold."""
-        samples = sum(len(rows) for name, rows in self.order.domains.items() if self.order.initial[name])
-        return max(1, samples // self.batch_size)
+        return self._epoch * self.device_batch_size
 
     def __iter__(self) -> Iterator[Batch]:
         done, self._done_in_epoch = self._done_in_epoch, 0
-        for _ in range(done, len(self)):
+        for _ in range(done, self._epoch):
             drawn = [self.order.draw() for _ in range(self.batch_size)]
-            yield _my_part([(self.order.domains[name], index) for name, index in drawn])
+            yield from self._mine([(self.order.domains[name], index) for name, index in drawn])
 
     def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
         return {"version": _VERSION, "done_in_epoch": num_samples // self.batch_size, **self.order.state_dict()}
@@ -59,23 +65,22 @@ class TrainingBatches(IterableDataset[Batch]):
         self.order.load_state_dict(state)
 
 
-class HeldOutBatches(IterableDataset[Batch]):
+class HeldOutRows(_Rows):
     """The same evenly spaced sequences of a domain every time, whatever the number of ranks."""
 
     def __init__(self, rows: Windows, sequences: int, device_batch_size: int) -> None:
         count = min(sequences, len(rows))
-        samples = [(rows, number * len(rows) // count) for number in range(count)]
-        step = device_batch_size * collectives.world_size()
-        self.batches = [samples[start : start + step] for start in range(0, count, step)]
+        self.samples = [(rows, number * len(rows) // count) for number in range(count)]
+        self.device_batch_size = device_batch_size
 
     def __len__(self) -> int:
-        return len(self.batches)
+        return self._padded(len(self.samples)) // collectives.world_size()
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(_my_part, self.batches)
+        return self._mine(self.samples)
 
 
-def data_spec(batches: IterableDataset[Batch]) -> DataSpec:
+def data_spec(rows: _Rows) -> DataSpec:
     def samples(batch: Batch) -> int:
         return int((batch["labels"] != _IGNORE).any(1).sum())
 
@@ -84,5 +89,5 @@ def data_spec(batches: IterableDataset[Batch]) -> DataSpec:
         return {"total": total, "loss_generating": int((batch["labels"][:, 1:] != _IGNORE).sum())}
 
     # With no generator of its own, a loader draws from the global one, and evaluating would change dropout.
-    loader = DataLoader(batches, batch_size=None, generator=torch.Generator())
+    loader = DataLoader(rows, rows.device_batch_size, generator=torch.Generator())
     return DataSpec(loader, get_num_samples_in_batch=samples, get_num_tokens_in_batch=tokens)

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from composer_ext.data import builtin, records
+from composer_ext.data import builtin, mds, records
+from composer_ext.data.mirror import mirror
 from composer_ext.errors import ConfigError, DataError, first_line
 
 _HELD_OUT = ("val", "test", "eval")
@@ -46,7 +47,7 @@ def find_domains(data_local: str | None) -> list[Domain]:
         ]
     if is_hub_name(data_local):
         return [_hub_domain(data_local)]
-    root = Path(data_local).expanduser().resolve()
+    root = mirror(data_local) if "://" in data_local else Path(data_local).expanduser().resolve()
     if not root.exists():
         raise ConfigError(f"data_local: there is no file or folder {data_local}.")
     if root.is_file():
@@ -55,16 +56,32 @@ def find_domains(data_local: str | None) -> list[Domain]:
         return [Domain(root.name.split(".")[0], [_file_source(root)], [])]
 
     by_domain: dict[str, list[Path]] = {}
+    merged: list[Path] = []  # LLM-Shearing keeps every domain's held-out samples in one folder, eval_merge.
     for path in _data_files(root):
         top = path.relative_to(root).parts[0]
         is_split = path.parent == root or top.lower() == "train" or _is_held_out_folder(top)
-        by_domain.setdefault(root.name if is_split else top, []).append(path)
+        if (
+            is_split
+            and top.lower().startswith(_HELD_OUT)
+            and path.name == mds.INDEX
+            and mds.names_its_domains(path.parent)
+        ):
+            merged.append(path)
+        else:
+            by_domain.setdefault(root.name if is_split else top, []).append(path)
     if not by_domain:
-        raise DataError(f"{root}: this folder holds no data files. {records.FORMATS}")
-    return [_folder_domain(name, root, paths) for name, paths in sorted(by_domain.items())]
+        raise DataError(f"{root}: this folder holds no data files to train on. {records.FORMATS}")
+    domains = [_folder_domain(name, root, paths) for name, paths in sorted(by_domain.items())]
+    for domain in domains:
+        domain.held_out.extend(_file_source(path, None if domain.name == root.name else domain.name) for path in merged)
+    return domains
 
 
 def _data_files(folder: Path) -> Iterator[Path]:
+    """Yield the files to read. An MDS folder is stood for by its index."""
+    if mds.is_mds(folder):
+        yield folder / mds.INDEX
+        return
     for path in sorted(folder.iterdir()):
         if _NOT_DATA.fullmatch(path.name):
             continue
@@ -75,7 +92,8 @@ def _data_files(folder: Path) -> Iterator[Path]:
 
 
 def _is_held_out_folder(name: str) -> bool:
-    return name.lower() in (*_HELD_OUT, "valid", "validation", "evaluation")
+    """Stricter than for files, since `testimony` or `values` may well name a domain."""
+    return bool(re.fullmatch(r"(val|valid|validation|test|eval|evaluation)([_.-].*)?", name.lower()))
 
 
 def _folder_domain(name: str, root: Path, paths: list[Path]) -> Domain:
@@ -92,11 +110,16 @@ def _folder_domain(name: str, root: Path, paths: list[Path]) -> Domain:
     return domain
 
 
-def _file_source(path: Path) -> Source:
+def _file_source(path: Path, domain: str | None = None) -> Source:
     if not path.exists():
         raise DataError(f"{path}: this link leads nowhere.")
     status = path.stat()
-    return Source(str(path), (status.st_size, status.st_mtime_ns), partial(records.read, path))
+    version = (status.st_size, status.st_mtime_ns)
+    if path.name == mds.INDEX and mds.is_mds(path.parent):
+        return Source(
+            f"{path.parent}{f', set {domain}' if domain else ''}", version, partial(mds.read, path.parent, domain)
+        )
+    return Source(str(path), version, partial(records.read, path))
 
 
 def _hub_domain(data_local: str) -> Domain:

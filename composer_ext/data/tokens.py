@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ import xxhash
 from filelock import FileLock
 
 from composer_ext import files
+from composer_ext.data.records import Record
 from composer_ext.data.sources import Domain, Source
 from composer_ext.errors import DataError
 
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger(__name__)
+
+Ids = list[int] | np.ndarray
 
 _VERSION = 1
 _TOKEN, _OFFSET = np.dtype("<u4"), np.dtype("<i8")
@@ -141,14 +145,35 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> str:
     return files.fingerprint([rules, tokenizer.eos_token_id, tokenizer("A probe.")["input_ids"]])
 
 
-def _documents(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
+def _documents(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Ids]:
     empty = True
-    for texts in _batches(text for record in source.read() if (text := record.text()).strip()):
-        empty = False
-        for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]:
-            yield ids if ids[-1:] == [tokenizer.eos_token_id] else [*ids, tokenizer.eos_token_id]
+    for ready, records in itertools.groupby(source.read(), _is_tokenized):
+        for ids in (_checked if ready else _tokenized)(records, tokenizer):
+            empty = False
+            yield ids
     if empty:
         raise DataError(f"{source.name}, line 1: there is no text in it. Fill it or remove it.")
+
+
+def _is_tokenized(record: Record) -> bool:
+    return isinstance(record.value, dict) and isinstance(record.value.get("tokens"), np.ndarray)
+
+
+def _checked(records: Iterable[Record], tokenizer: PreTrainedTokenizerBase) -> Iterator[Ids]:
+    vocabulary = len(tokenizer)
+    for record in records:
+        ids = record.value["tokens"]
+        if ids.size and not 0 <= ids.min() <= ids.max() < vocabulary:
+            raise DataError(
+                f"{record.where}: its token ids do not fit a vocabulary of {vocabulary}. Another tokenizer made them."
+            )
+        yield ids.ravel()
+
+
+def _tokenized(records: Iterable[Record], tokenizer: PreTrainedTokenizerBase) -> Iterator[Ids]:
+    for texts in _batches(text for record in records if (text := record.text()).strip()):
+        for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]:
+            yield ids if ids[-1:] == [tokenizer.eos_token_id] else [*ids, tokenizer.eos_token_id]
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -164,7 +189,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
-def _write(folder: Path, documents: Iterable[list[int]]) -> None:
+def _write(folder: Path, documents: Iterable[Ids]) -> None:
     folder.mkdir()
     size, count, digest = 0, 0, xxhash.xxh3_64()
     with (folder / "tokens").open("wb") as tokens, (folder / "offsets").open("wb") as offsets:

@@ -22,7 +22,7 @@ def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Te
             results.append((result, result._version))
             return result
 
-        head.forward = in_place_of_head
+        vars(head)["forward"] = in_place_of_head
         try:
             output = model(**inputs, use_cache=False).logits
         finally:

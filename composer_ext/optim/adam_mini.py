@@ -1,11 +1,11 @@
 """Adam-mini as a torch optimizer."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from composer_ext.errors import ConfigError
 from composer_ext.optim.partition import partition
@@ -17,6 +17,7 @@ _VERSION = 1
 # per weight, and torch would cast them to the weights' dtype.
 _BLOCKS = "adam_mini"
 _WAVE = 1 << 20  # Elements. On an unsharded CPU model, this many are updated while their momentum is still in cache.
+_WORTH_COMPILING = 1 << 24  # Elements. The kernel takes a second or two to compile.
 
 Work = tuple[Weight, dict[str, Any]]  # A weight and its parameter group.
 
@@ -79,36 +80,62 @@ class AdamMini(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         work = self._work()
-        for squares in self._squares.values():
-            squares.zero_()
         if any(weight.shard.sharded for weight, _ in work):
             self._update(self._absorb_across_ranks(work))
         else:
-            for wave in _waves([item for item in work if item[0].shard.holder.grad is not None]):
+            for wave in _waves(self._fused([item for item in work if item[0].shard.holder.grad is not None])):
                 self._absorb(wave)
                 self._update(wave)
         return loss
 
+    def _momentum(self, holder: Tensor) -> Tensor:
+        state = self.state[holder]
+        if not state:
+            dtype = self._momentum_dtype_for(holder)
+            state["exp_avg"] = torch.zeros_like(holder, dtype=dtype, memory_format=torch.contiguous_format)
+        return state["exp_avg"]
+
+    def _fused(self, work: list[Work]) -> list[Work]:
+        """Update the weights that the one-pass kernel can take, and return the others."""
+        if sum(weight.shard.stop for weight, _ in work if weight.shard.holder.is_cpu) < _WORTH_COMPILING:
+            return work
+        places, numbers, holders, others = [], [], [], []
+        for weight, group in work:
+            shard, blocks = weight.shard, weight.partition
+            tensors = shard.holder, shard.holder.grad, self._momentum(shard.holder)
+            if blocks.by_column or blocks.pooled or not all(map(_is_plain_float32, tensors)):
+                others.append((weight, group))
+                continue
+            weight.step += 1
+            addresses = (tensor.data_ptr() + 4 * shard.offset for tensor in tensors if tensor is not None)
+            places.append((*addresses, weight.second_moment.data_ptr(), blocks.moments, blocks.width))
+            numbers.append((1 - group["betas"][0], 1 - group["betas"][1], *weight.coefficients(group)))
+            holders.append(shard.holder)
+        if holders:
+            from composer_ext.optim import kernel
+
+            kernel.update(places, numbers)
+            torch.autograd.graph.increment_version(holders)
+        return others
+
     def _absorb(self, work: list[Work]) -> None:
+        if work:
+            torch._foreach_zero_([weight.squares for weight, _ in work])
         for weight, group in work:
             shard = weight.shard
             gradient = shard.holder.grad
             assert gradient is not None
             if gradient.is_sparse:
                 raise ConfigError(f"{shard.name}: AdamMini does not take sparse gradients.")
-            state = self.state[shard.holder]
-            if not state:
-                dtype = self._momentum_dtype_for(shard.holder)
-                state["exp_avg"] = torch.zeros_like(shard.holder, dtype=dtype, memory_format=torch.contiguous_format)
-            weight.absorb(shard.of(gradient), shard.of(state["exp_avg"]), group["betas"][0])
+            weight.absorb(shard.of(gradient), shard.of(self._momentum(shard.holder)), group["betas"][0])
 
     def _absorb_across_ranks(self, work: list[Work]) -> list[Work]:
         """Total the squares in the step's one collective, and return the weights that have a gradient on any rank."""
         here = [weight.shard.holder.grad is not None for weight, _ in work]
         self._absorb([item for item, present in zip(work, here, strict=True) if present])
-        replicas = [weight.squares for weight, _ in work if not weight.shard.primary]
-        if replicas:
-            torch._foreach_zero_(replicas)
+        silent = [w.squares for (w, _), present in zip(work, here, strict=True) if not (present and w.shard.primary)]
+        if silent:
+            torch._foreach_zero_(silent)
         parts = list(self._squares.values())
         device = parts[0].device
         packed = torch.cat([*(part.to(device) for part in parts), torch.tensor(here, device=device)])
@@ -123,24 +150,19 @@ class AdamMini(torch.optim.Optimizer):
             weight.step += 1
             weight.pool()
         moments, scales = [weight.second_moment for weight, _ in work], [weight.squares for weight, _ in work]
-        corrections = [math.sqrt(1 - group["betas"][1] ** weight.step) for weight, group in work]
+        coefficients = [weight.coefficients(group) for weight, group in work]
         torch._foreach_div_(scales, [weight.block_size for weight, _ in work])
         torch._foreach_lerp_(moments, scales, [1 - group["betas"][1] for _, group in work])
         torch._foreach_copy_(scales, moments)
         torch._foreach_sqrt_(scales)
-        torch._foreach_add_(scales, [group["eps"] * c for (_, group), c in zip(work, corrections, strict=True)])
+        torch._foreach_add_(scales, [eps for eps, _, _ in coefficients])
         torch._foreach_reciprocal_(scales)
-        for (weight, group), correction in zip(work, corrections, strict=True):
-            shard, lr = weight.shard, float(group["lr"])
+        for (weight, _), (_, decay, rate) in zip(work, coefficients, strict=True):
+            shard = weight.shard
             if shard.holder.grad is None:
                 continue
             values = shard.of(shard.holder)
-            weight.move(
-                values,
-                shard.of(self.state[shard.holder]["exp_avg"]),
-                decay=1 - lr * group["weight_decay"] * weight.partition.decays,
-                rate=lr * correction / (1 - group["betas"][0] ** weight.step),
-            )
+            weight.move(values, shard.of(self._momentum(shard.holder)), decay, rate)
             if not shard.holder.is_contiguous():  # Such as channels-last: `values` is then a copy.
                 shard.write(shard.holder, values)
 
@@ -162,7 +184,7 @@ class AdamMini(torch.optim.Optimizer):
         group_of = {holder: number for number, group in enumerate(self.param_groups) for holder in group["params"]}
         if group_of.keys() - {shard.holder for shard in shards}:
             raise ConfigError("params: AdamMini was given a parameter that is not part of its model.")
-        trained = [s for s in shards if s.holder in group_of and s.holder.requires_grad and math.prod(s.shape)]
+        trained = [s for s in shards if s.holder in group_of and s.holder.requires_grad and all(s.shape)]
         partitions = {shard: partition(shard, modules) for shard in trained}
 
         self._squares: dict[torch.device, Tensor] = {}
@@ -199,12 +221,20 @@ class AdamMini(torch.optim.Optimizer):
         for group, saved_group in zip(self.param_groups, (first, *others), strict=True):
             for holder, key in zip(group["params"], saved_group["params"], strict=True):
                 if entries := state_dict["state"].get(key):
+                    if entries["exp_avg"].shape != holder.shape:
+                        raise ConfigError("optimizer: the saved momentum does not fit the shapes of these weights.")
                     dtype = self._momentum_dtype_for(holder)
                     self.state[holder] = {"exp_avg": entries["exp_avg"].to(holder.device, dtype).contiguous()}
         for weight in weights:
             found = saved["weights"][weight.shard.name]
             weight.step = int(found["step"])
             weight.second_moment.copy_(found["second_moment"])
+
+
+def _is_plain_float32(tensor: Tensor | None) -> bool:
+    if tensor is None or not tensor.is_cpu or tensor.is_sparse or isinstance(tensor, DTensor):
+        return False
+    return tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
 def _waves(work: list[Work]) -> Iterator[list[Work]]:

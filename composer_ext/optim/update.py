@@ -1,7 +1,8 @@
 """Adam-mini's arithmetic on one rank's run of one weight, in tiles small enough to stay in cache."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,6 +49,13 @@ class Weight:
         self.tiles = list(tiles(partition, shard.start, shard.stop, limit))
         self._square_views = [squares[tile.moments].unsqueeze(self.axis) for tile in self.tiles]
         self._pooled = torch.tensor(partition.pooled, device=squares.device)[:, None] if partition.pooled else None
+
+    def coefficients(self, group: dict[str, Any]) -> tuple[float, float, float]:
+        """Return this step's eps, decay and rate, with both of Adam's bias corrections folded in."""
+        (beta1, beta2), lr = group["betas"], float(group["lr"])
+        correction = math.sqrt(1 - beta2**self.step)
+        decay = 1 - lr * group["weight_decay"] * self.partition.decays
+        return group["eps"] * correction, decay, lr * correction / (1 - beta1**self.step)
 
     def absorb(self, gradient: Tensor, momentum: Tensor, beta1: float) -> None:
         """Add the flat gradient to the momentum and to `squares`, reading it from memory once."""

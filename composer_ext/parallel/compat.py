@@ -45,7 +45,7 @@ def _offload_without_accelerator(root: FullyShardedDataParallel) -> None:
     """Offload pins memory and waits on a stream. A CPU rank can do neither, and needs neither."""
     stream = SimpleNamespace(wait_stream=lambda other: None, synchronize=lambda: None)
     for module in FullyShardedDataParallel.fsdp_modules(root):
-        module._device_handle.current_stream = lambda: stream
+        vars(module._device_handle)["current_stream"] = lambda: stream
         if (handle := module._handle) is not None:
             unpinned = patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor)
             handle.init_flat_param_attributes = unpinned(handle.init_flat_param_attributes)

@@ -115,6 +115,7 @@ def _placement(name: str, weight: Tensor) -> tuple[int, bool, bool]:
 
 def _flat_shards(wrapper: FullyShardedDataParallel, prefixes: dict[nn.Module, list[str]]) -> Iterator[Shard]:
     handle = wrapper._handle
+    assert handle is not None
     flat, sharded = handle.flat_param, handle.uses_sharded_strategy
     primary = 0 in dist.get_process_group_ranks(handle.process_group) if sharded else collectives.rank() == 0
     for index, (info, shape, place) in enumerate(

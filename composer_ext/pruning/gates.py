@@ -11,6 +11,9 @@ from composer_ext.pruning.selection import Selection, Units, select
 
 _TEMPERATURE = 2 / 3
 _LIMIT = math.log(100)
+# How much faster the quadratic multiplier grows than the linear one. At equal rates, as published, the linear one
+# swings the sparsity around its target for longer than a short run lasts.
+_STIFFNESS = 10
 
 
 def sample(logits: Tensor, uniform: Tensor) -> Tensor:
@@ -45,7 +48,10 @@ class Gates:
             axis: (_LIMIT * getattr(self._ones, axis)).view(-1, rows[axis][0]).requires_grad_() for axis in self.keep
         }
         self.multipliers = {axis: torch.zeros(2, len(self.logits[axis]), requires_grad=True) for axis in self.keep}
-        groups = [{"params": list(self.logits.values())}, {"params": list(self.multipliers.values()), "maximize": True}]
+        groups: list[dict[str, Any]] = [
+            {"params": list(self.logits.values())},
+            {"params": list(self.multipliers.values()), "maximize": True},
+        ]
         self.optimizer = torch.optim.Adam(groups, lr, betas=(0.9, 0.95))
 
     @torch.no_grad()
@@ -99,7 +105,7 @@ class Gates:
         objective = torch.zeros(())
         for axis, sparsity in self.sparsity().items():
             gap, (linear, quadratic) = sparsity - ramp * self.goal(axis), self.multipliers[axis]
-            objective = objective + (linear * gap + quadratic * gap**2).sum()
+            objective = objective + (linear * gap + _STIFFNESS * quadratic * gap**2).sum()
             objective = objective + (getattr(drawn, axis) * gradients[axis]).sum()
         self.optimizer.zero_grad()
         objective.backward()

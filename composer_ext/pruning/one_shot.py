@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,8 +96,8 @@ def best_shape(running: Parts, scores: Units, shapes: list[Shape], calibration: 
     device = running.embedding.weight.device
     losses = torch.zeros(len(shapes), dtype=torch.float64)
     for number, shape in enumerate(shapes):
-        gates = _select(scores, running.shape, shape).gates(running.shape).to(device)
-        with gating.gated(running, lambda gates=gates: gates):
+        gates = _select(scores, running.shape, shape).gates(running.shape)
+        with gating.gated(running, partial(gates.to, device)):
             for ids, weight in calibration.mine(device):
                 hidden = running.model.base_model(ids, use_cache=False).last_hidden_state
                 losses[number] += weight * ranking.summed_loss(running, hidden, ids)

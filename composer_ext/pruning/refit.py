@@ -17,7 +17,7 @@ from composer_ext.pruning.parts import Layer, Parts
 from composer_ext.pruning.selection import Selection
 
 # Pulls each weight towards its old value, relative to its feature's own energy.
-RIDGE = 0.5
+_RIDGE = 0.5
 _INPUT_RIDGE = 0.03
 
 
@@ -38,7 +38,8 @@ def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, c
     kept_layers = selection.layers.tolist()
 
     for index, source in enumerate(running.layers):
-        after_attention, normed = [], []
+        after_attention: list[Tensor] = []
+        normed: list[tuple[Tensor, ...]] = []
         with recording(source.attention_out, source.attention_norm, source.mlp_norm) as seen:
             for number, hidden in enumerate(theirs):
                 theirs[number] = source.module(hidden, **arguments)[0]
@@ -119,8 +120,8 @@ class _Fitter:
             error = (target - streams[number] - linear(x)) * scale
             return _with_constant(x, linear.bias is not None) * scale.to(x.dtype), error.to(x.dtype)
 
-        change = _ridge(*self.moments(pair), RIDGE).T
-        linear.weight += change[:, : linear.in_features]
+        change = _ridge(*self.moments(pair), _RIDGE).T
+        linear.weight.add_(change[:, : linear.in_features])
         if linear.bias is not None:
             linear.bias += change[:, -1]
         return [stream + linear(x) for stream, x in zip(streams, features, strict=True)]
@@ -143,7 +144,7 @@ class _Fitter:
         change = _ridge(*self.moments(pair), _INPUT_RIDGE).float()
         for linear, original, kept_rows in zip(linears, originals, rows, strict=True):
             update = (original.weight[kept_rows].to(change) @ change.T).to(linear.weight.device)
-            linear.weight += update[:, : linear.in_features]
+            linear.weight.add_(update[:, : linear.in_features])
             if has_bias:
                 linear.bias += update[:, -1]
 
@@ -156,7 +157,7 @@ class _Fitter:
         error = (metric * cross).sum(1) - gram.sum(1)
         scale = 1 + _ridge(gram, error[:, None], _INPUT_RIDGE)[:, 0]
         for weight in norm.parameters():
-            weight *= scale.to(weight.device)
+            weight.mul_(scale.to(weight.device))
 
 
 def _with_constant(features: Tensor, wanted: bool) -> Tensor:

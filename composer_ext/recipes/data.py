@@ -61,7 +61,7 @@ class Data:
         if self.order is not None:
             if size % ranks:
                 log.warning("global_train_batch_size: %d ranks cannot share %d evenly, so some idle.", ranks, size)
-            return loaders.data_spec(loaders.TrainingBatches(self.order, size))
+            return loaders.data_spec(loaders.TrainingRows(self.order, size))
         if size % ranks:
             raise ConfigError(f"global_train_batch_size: a train_loader needs a multiple of the {ranks} ranks.")
         from llmfoundry.data.dataloader import build_dataloader
@@ -91,7 +91,7 @@ class Data:
         return {
             name: Evaluator(
                 label=f"eval/{name}",
-                dataloader=loaders.data_spec(loaders.HeldOutBatches(domain.held_out, self.config.eval_sequences, size)),
+                dataloader=loaders.data_spec(loaders.HeldOutRows(domain.held_out, self.config.eval_sequences, size)),
                 metric_names=metrics,
                 device_eval_microbatch_size=size,
             )

@@ -59,7 +59,7 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None) -> T
     labels = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE).flatten()
     labelled = labels != IGNORE
     with torch.no_grad():
-        taught = teacher and logits_of(teacher.model, inputs)
+        taught = logits_of(teacher.model, inputs) if teacher else None
 
     def losses(logits: Logits) -> Tensor:
         total, cross_entropy = token_loss(logits, labels, taught, teacher.weight if teacher else 0.0)
@@ -112,7 +112,7 @@ class CausalLM(HuggingFaceModel):
     def get_metadata(self) -> dict[str, Any]:
         """Describe the model for `export`, with the tokenizer's files unparsed. Composer parses them, and its sharded
         format then stores each vocabulary entry as an object of its own."""
-        model = getattr(self.model, "_fsdp_wrapped_module", self.model)
+        model: Any = getattr(self.model, "_fsdp_wrapped_module", self.model)
         with tempfile.TemporaryDirectory() as folder:
             self.tokenizer.save_pretrained(folder)
             model.generation_config.to_json_file(Path(folder) / "generation_config.json")

@@ -12,7 +12,7 @@ NAME = "summary.json"
 VERSION = 1
 
 # The keys that decide which model is trained. Hardware, logging, saving and the duration may change on a resume.
-_IDENTITY = {
+_IDENTITY: dict[str, Any] = {
     "prune": True,
     "mixture": True,
     "distill": {"weight", "hidden_weight"},

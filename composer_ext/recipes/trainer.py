@@ -18,7 +18,7 @@ from composer_ext.recipes.stage import Stage
 from composer_ext.report.metrics import MetricsFile
 from composer_ext.report.progress import Progress
 
-_CPU_MICROBATCH_TOKENS = 1024  # More is no faster on a CPU.
+_MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
 def build_trainer(
@@ -91,9 +91,11 @@ def _microbatch_size(job: Job, runtime: Runtime) -> int | str:
     per_rank = -(-config.global_train_batch_size // collectives.world_size())
     if config.device_train_microbatch_size != "auto":
         return min(per_rank, config.device_train_microbatch_size)
-    if runtime.device.type == "cpu":
-        return min(per_rank, max(1, _CPU_MICROBATCH_TOKENS // config.max_seq_len))
-    return "auto"
+    # Composer's `auto` halves the size when a GPU runs out of memory. It keeps only its own model's collectives in
+    # step when it does, so it cannot be used with a teacher on several ranks.
+    if runtime.device.type == "cuda" and not (config.teacher and collectives.world_size() > 1):
+        return "auto"
+    return min(per_rank, max(1, _MICROBATCH_TOKENS[runtime.device.type] // config.max_seq_len))
 
 
 def _task_metrics() -> tuple[Any, ...]:

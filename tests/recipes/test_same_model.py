@@ -53,9 +53,15 @@ def test_pruning_gives_the_same_weights(ranks, reference, source, corpus, tmp_pa
     ("recipe", "settings"),
     [
         ("prune", ["optimizer.name=decoupled_adamw", "optimizer.eps=1e-6", "prune.target.hidden_size=24"]),
-        ("prune", ["prune.method=magnitude", "algorithms.gradient_clipping={clipping_type: value, clipping_threshold: 0.01}"]),
+        (
+            "prune",
+            ["prune.method=magnitude", "algorithms.gradient_clipping={clipping_type: value, clipping_threshold: 0.01}"],
+        ),
         ("shear", ["prune.target.hidden_size=24", "eval_interval=2ba", "prune.shear.lr=0.3"]),
-        ("continue_pretrain", ["eval_interval=2ba", "mixture.dynamic=true", "mixture.reference_losses={pets: 5, sums: 9}"]),
+        (
+            "continue_pretrain",
+            ["eval_interval=2ba", "mixture.dynamic=true", "mixture.reference_losses={pets: 5, sums: 9}"],
+        ),
     ],
 )
 def test_other_recipes_give_the_same_weights(recipe, settings, source, corpus, tmp_path):

@@ -1,5 +1,6 @@
 """Run a function on real gloo ranks. They are forked from a server that has done the slow imports once."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -26,7 +27,7 @@ def _rank_main(function, arguments, environment, result, initialize):
     from composer.core.engine import sigterm_handler  # noqa: F401  Installs Composer's signal handlers.
     from composer.utils import dist
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     if initialize:
         dist.initialize_dist(None, 60)
     try:
@@ -40,11 +41,13 @@ def _rank_main(function, arguments, environment, result, initialize):
 
 
 class Ranks:
-    def __init__(self, count, function, *arguments, initialize=True, gpu=False):
+    def __init__(self, count, function, *arguments, initialize=True, gpu=False, threads=1):
         self._folder = tempfile.TemporaryDirectory()
         self._results = [Path(self._folder.name) / str(rank) for rank in range(count)]
         shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NODE_RANK": "0"}
-        shared.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count), OMP_NUM_THREADS="1")
+        shared.update(
+            WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count), OMP_NUM_THREADS=str(threads or os.cpu_count())
+        )
         if not gpu:
             shared["CUDA_VISIBLE_DEVICES"] = ""
         self.processes = []
@@ -74,3 +77,20 @@ def on_ranks(count, function, *arguments, **options):
     codes, results = Ranks(count, function, *arguments, **options).wait()
     assert codes == [0] * count, f"{codes}\n" + "\n".join(result for result in results if isinstance(result, str))
     return results
+
+
+@functools.cache
+def teach_gloo_to_average():
+    """FSDP2 reduces with AVG. Gloo's all-reduce refuses that, and its reduce-scatter sums. Call this in a rank."""
+    import torch.distributed as dist
+
+    def averaging(collective):
+        def call(*arguments, op=dist.ReduceOp.SUM, **options):
+            if op != dist.ReduceOp.AVG:
+                return collective(*arguments, op=op, **options)
+            collective(*arguments, **options)
+            (arguments[0] if arguments else options["output"]).div_(dist.get_world_size(options["group"]))
+
+        return call
+
+    dist.all_reduce, dist.reduce_scatter_tensor = averaging(dist.all_reduce), averaging(dist.reduce_scatter_tensor)

@@ -17,6 +17,7 @@ def tiny(recipe, model, corpus, folder, *overrides):
         f"save_folder={folder}",
         "max_seq_len=16",
         "max_duration=6ba",
+        "global_train_batch_size=4",
         "save_interval=2ba",
         "precision=fp32",
         "eval_sequences=5",

@@ -1,0 +1,99 @@
+"""Other projects' pruning, put in the place of ours within the prune recipe, so that all get the same recovery."""
+
+import subprocess
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import torch_pruning as tp
+from torch_pruning.dependency import Group
+
+from composer_ext import hub
+from composer_ext.pruning import one_shot, ranking
+from composer_ext.pruning.cut import cut
+from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.selection import Selection, Units
+
+IMPORTANCES = {
+    "magnitude": tp.importance.GroupMagnitudeImportance(),
+    "LAMP": tp.importance.LAMPImportance(),
+    "Taylor": tp.importance.GroupTaylorImportance(),
+    "Taylor, multivariable": tp.importance.GroupTaylorImportance(multivariable=True),
+    "Hessian": tp.importance.GroupHessianImportance(),
+}
+
+
+def _importance(measure, readers, writers):
+    """Score the channels that the `writers` produce and the `readers` consume."""
+    group, channels = Group(), list(range(readers[0].in_features))
+    for handler, linears in ((tp.prune_linear_in_channels, readers), (tp.prune_linear_out_channels, writers)):
+        for linear in linears:
+            link = SimpleNamespace(
+                layer=linear, pruning_fn=handler, target=SimpleNamespace(module=linear), handler=handler
+            )
+            group.add_dep(link, channels)
+            group[-1].root_idxs = channels
+    return measure(group)
+
+
+def _scores(parts, measure):
+    scores = Units.full(parts.shape, 0.0)
+    for index, layer in enumerate(parts.layers):
+        queries = [] if parts.family.fused else layer.attention_in[:1]
+        channels = _importance(measure, [layer.attention_out], queries)
+        scores.heads[index] = channels.view(parts.shape.num_attention_heads, -1).sum(1)
+        scores.neurons[index] = _importance(measure, [layer.mlp_out], layer.mlp_in)
+    readers = [linear for layer in parts.layers for linear in (*layer.attention_in, *layer.mlp_in)]
+    writers = [linear for layer in parts.layers for linear in (layer.attention_out, layer.mlp_out)]
+    scores.hidden = _importance(measure, [*readers, parts.head], writers)
+    return scores
+
+
+def torch_pruning(running, stored, shapes, calibration, *_):
+    """Cut by whichever of torch-pruning's importances leaves the lowest loss on calibration text.
+
+    Its pruner removes no layers, and no query heads from within a group. So it is given our choice of layers, and its
+    scores go through our cut, which reaches the same shape as ours.
+    """
+    [shape] = shapes
+    layers = one_shot.activation_scores(running, calibration).layers
+    layers = ranking.layers_by_loss(running, calibration.part(one_shot._MEASURING_SHARE), layers, shape)
+    parts = Parts(hub.load_model(stored.model.name_or_path, torch.float32))
+    for ids in calibration.part(one_shot._RANKING_SHARE).batches:
+        parts.model.zero_grad()
+        with torch.autocast("cpu", running.model.dtype):
+            loss = parts.model(ids, labels=ids).loss
+        loss.backward()
+        IMPORTANCES["Hessian"].accumulate_grad(parts.model)
+        for weight in parts.model.parameters():
+            weight.total = getattr(weight, "total", 0) + weight.grad
+    for weight in parts.model.parameters():
+        weight.grad = weight.total
+
+    results = []
+    for name, measure in IMPORTANCES.items():
+        selection = one_shot._select(replace(_scores(parts, measure), layers=layers), parts.shape, shape)
+        student = cut(stored.model, selection)
+        with torch.no_grad():
+            loss = sum(float(student(ids, labels=ids).loss) for ids in calibration.batches[-2:]) / 2
+        print(f"torch-pruning, {name}: calibration loss {loss:.2f}", flush=True)
+        results.append((loss, student, selection))
+    return min(results, key=lambda result: result[0])[1:]
+
+
+def fmchisel(python, scratch, running, stored, shapes, calibration, *_):
+    """Cut with fmchisel's OSSCAR, run by the interpreter `python`. It removes only neurons and whole key-value groups,
+    so it gets the target's parameter count and not its shape: it drops one group, and neurons for the rest."""
+    source, budget = stored.shape, stored.architecture.resized(shapes[0]).parameters
+    shape = replace(source, num_key_value_heads=source.num_key_value_heads - 1)
+    shape = replace(shape, num_attention_heads=shape.num_key_value_heads * source.group_size)
+    while stored.architecture.resized(shape).parameters > budget:
+        shape = replace(shape, intermediate_size=shape.intermediate_size - 1)
+    torch.save(torch.cat(calibration.batches), f"{scratch}/calibration.pt")
+    neurons = str(source.intermediate_size - shape.intermediate_size)
+    subprocess.run([python, "benchmarks/osscar.py", stored.model.name_or_path, neurons, scratch], check=True)
+    unknown = torch.empty(0)
+    selection = Selection(
+        torch.arange(source.num_hidden_layers), unknown, unknown, unknown, torch.arange(source.hidden_size)
+    )
+    return hub.load_model(f"{scratch}/packed", torch.float32), selection

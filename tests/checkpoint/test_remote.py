@@ -1,0 +1,58 @@
+import pytest
+
+from composer_ext.cli import main
+from tests.support.models import largest_difference
+from tests.support.ranks import on_ranks
+from tests.support.recipes import run_all, tiny, weights
+from tests.support.trainers import FULL_SHARD, build, train, train_each
+
+
+def keys(bucket):
+    return {item.key for item in bucket.objects.all()}
+
+
+@pytest.mark.parametrize("format_", ["full", "sharded", "local"])
+def test_a_run_saves_rotates_and_resumes_in_a_bucket(bucket, format_, tmp_path):
+    folder, saver = (
+        f"s3://{bucket.name}/runs/a",
+        {"format": format_, "num_checkpoints_to_keep": 2, "save_interval": "1ba"},
+    )
+    on_ranks(2, train_each, {"folder": folder, "fsdp": FULL_SHARD, "saver": saver, "max_duration": "3ba"})
+    assert {key.split("/")[2][:7] for key in keys(bucket) if "/ep" in key} == {"ep0-ba2", "ep0-ba3"}
+    assert main(["export", f"{folder}/latest-rank0.pt", str(tmp_path / "out")]) == 0
+
+    victim = max(key for key in keys(bucket) if "ba3" in key and "manifest" not in key)
+    bucket.put_object(Key=victim, Body=b"torn")
+    bucket.put_object(Key="runs/a/ep1-ba5/rank0.safetensors", Body=b"an upload that was never committed")
+    trainer = build(folder, saver=saver, autoresume=True)
+    assert trainer.state.timestamp.batch == 2
+    with pytest.raises(ValueError, match="another run is using"):
+        build(folder, autoresume=True)
+    trainer.fit()
+    [earlier] = {
+        "/".join(key.split("/")[:3])
+        for key in keys(bucket)
+        if "ba5" in key and "json" not in key and (format_ != "full" or ".pt" in key)
+    }
+    assert largest_difference(train(tmp_path / "next", load_path=f"s3://{bucket.name}/{earlier}"), train()) < 1e-5
+
+
+def test_stock_composer_follows_our_remote_link(bucket):
+    train(f"s3://{bucket.name}/run", max_duration="2ba")
+    assert largest_difference(train(load_path=f"s3://{bucket.name}/run/latest-rank0.pt.symlink"), train()) == 0
+
+
+def test_a_missing_bucket_is_a_clear_error(bucket):
+    with pytest.raises(ValueError, match="s3://absent/run: this remote folder cannot be used"):
+        build("s3://absent/run")
+
+
+def test_a_recipe_moves_between_machines_through_a_bucket(bucket, source, corpus, tmp_path, monkeypatch):
+    folder, constant = f"s3://{bucket.name}/run", "scheduler=null"
+    on_ranks(2, run_all, tiny("prune", source, corpus, folder, constant, "max_duration=4ba"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    on_ranks(1, run_all, *(tiny("prune", source, corpus, where, constant) for where in (folder, tmp_path / "local")))
+    assert {"run/summary.json", "run/config.yaml", "run/metrics.jsonl", "run/huggingface/config.json"} <= keys(bucket)
+    (tmp_path / "huggingface").mkdir()
+    bucket.download_file("run/huggingface/model.safetensors", tmp_path / "huggingface" / "model.safetensors")
+    assert largest_difference(weights(tmp_path), weights(tmp_path / "local")) < 1e-5

@@ -1,0 +1,115 @@
+import inspect
+import json
+import subprocess
+import sys
+
+import pytest
+from llmfoundry import registry
+
+from composer_ext.cli import main
+from composer_ext.config import components
+from composer_ext.config.load import bundled_recipes, load
+from tests.support.models import save_model
+from tests.support.recipes import tiny
+
+
+@pytest.fixture
+def command(source, corpus, tmp_path):
+    return tiny("prune", source, corpus, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("max_durration=5ba", "max_durration: unknown key. Did you mean max_duration?"),
+        ("max_duration=100", "max_duration: 100 is not valid: it needs a positive amount and a unit"),
+        ("prune.target.layers=3", "prune.target.layers: unknown key."),
+        ("prune.method=activations", "prune.method: 'activations' is not known. Did you mean activation?"),
+        ("prune.target.num_attention_heads=7", "Use 6 or 8"),
+        ("prune=3", "prune: 3 is not valid: it should hold keys and values"),
+        ("global_train_batch_size=0", "global_train_batch_size: 0 is not valid"),
+        ("max_seq_len=65", "max_seq_len: 65 is more than the model's limit of 64"),
+        ("fsdp_config.sharding_strategy=FUL_SHARD", "Did you mean FULL_SHARD?"),
+        ("fsdp_config.fallback=error", "conflicts with NO_SHARD"),
+        ("fsdp_config.save_planner=x", "fsdp_config.save_planner: remove this key"),
+        ("optimizer.name=adam_minni", "optimizer.name: 'adam_minni' is not known. Did you mean adam_mini?"),
+        ("optimizer.weight_decy=0.1", "optimizer.weight_decy: adam_mini has no such key. Did you mean weight_decay?"),
+        ("optimizer.lr=fast", "optimizer.lr: 'fast' is not a number"),
+        ("scheduler.t_warmup=5", "scheduler.t_warmup: 5 does not go with"),
+        ("callbacks.speed_moniter={}", "Did you mean speed_monitor?"),
+        ("callbacks.hf_checkpointer={}", "the run exports to huggingface/ itself"),
+        ("save_overwrite=true", "save_overwrite: remove this key"),
+        ("data_local=/no/such/data", "data_local: there is no file or folder /no/such/data"),
+        ("model.pretrained_model_name_or_path=/no/such/model", "there is no folder /no/such/model"),
+        (
+            "mixture.proportions={pets: 1, sum: 1}",
+            "mixture.proportions.sum: the data has no such domain. Did you mean sums?",
+        ),
+        ("load_path=/no/such.pt", "load_path: there is no checkpoint"),
+        ("seed=${variables.absent}", "seed: Interpolation key 'variables.absent' not found"),
+        ("seed", "seed: an override is written key=value"),
+    ],
+)
+def test_a_mistake_names_its_key_and_writes_nothing(command, override, message, tmp_path, capsys):
+    assert main([*command, override]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_mistake_is_found_before_the_slow_imports(command):
+    code = (
+        "import sys; from composer_ext.cli import main; code = main(sys.argv[1:]);"
+        "assert not {'torch', 'transformers', 'composer', 'datasets'} & set(sys.modules); sys.exit(code)"
+    )
+    last_check = "mixture.proportions={pets: 1}"
+    result = subprocess.run([sys.executable, "-c", code, *command, last_check], capture_output=True, text=True)
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
+
+
+def test_a_teacher_must_match(command, tmp_path, capsys):
+    assert main([*command, f"distill.teacher={save_model(tmp_path / 'a', vocab_size=310)}"]) == 2
+    assert main([*command, f"distill.teacher={save_model(tmp_path / 'b', hidden_size=16)}"]) == 2
+    errors = capsys.readouterr().err
+    assert "distill.teacher: its vocabulary" in errors
+    assert "Set distill.hidden_weight=0" in errors
+
+
+def test_yaml_as_people_save_it(tmp_path):
+    text = bundled_recipes()["prune"].read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "a.yaml").write_bytes(text.replace(": null", ": None").replace("\n", "\r\n").encode(encoding))
+        assert load(str(tmp_path / "a.yaml")) == load("prune")
+    for spelling in ("null", "None", "False", ""):
+        assert load("prune", [f"fsdp_config={spelling}"]).fsdp_config is None
+    for broken, line in (("a: 1\nb: [\nc: 2\n", 4), ("a: 1\n\tb: 2\n", 2), ("a: 1\nb: 2\na: 3\n", 3)):
+        (tmp_path / "a.yaml").write_text(broken)
+        with pytest.raises(ValueError, match=f"a.yaml, line {line}: "):
+            load(str(tmp_path / "a.yaml"))
+
+
+def test_check_shows_the_shims_result(command, capsys):
+    degrees = "fsdp_config.data_parallel_shard_degree=2"
+    assert main(["check", *command[1:], "--world-size", "4", degrees, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["fsdp_config"]["sharding_strategy"] == "HYBRID_SHARD"
+    assert [change["key"] for change in result["changes"]] == ["sharding_strategy", "data_parallel_replicate_degree"]
+    assert main(["check", *command[1:]]) == 0
+    assert "state_dict_type: full -> sharded" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", bundled_recipes())
+def test_every_bundled_recipe_loads(recipe):
+    config = load(recipe, ["data_local=anything"])
+    components.check_components(config)
+    assert config.folder == f"runs/{recipe}"
+
+
+@pytest.mark.parametrize("kind", components.NAMES)
+def test_our_tables_match_llm_foundrys_registries(kind):
+    registered = getattr(registry, kind).get_all() | (
+        registry.callbacks_with_config.get_all() if kind == "callbacks" else {}
+    )
+    assert set(components.NAMES[kind]) - {"adam_mini"} == set(registered)
+    for name, arguments in components.ARGUMENTS.get(kind, {}).items():
+        if name != "adam_mini":
+            assert set(arguments) == set(inspect.signature(registered[name]).parameters) - {"params"}

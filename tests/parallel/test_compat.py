@@ -1,0 +1,135 @@
+"""Each failure of the stock stack, beside its cure. When a stock half here fails, its patch can go."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from composer.utils import FSDPConfig
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from composer_ext import resolve_fsdp_config
+from composer_ext.parallel import compat
+from tests.support.models import largest_difference
+from tests.support.ranks import Ranks, on_ranks
+from tests.support.trainers import FULL_SHARD, build, train, train_each
+
+
+def failure(ranks, function, *arguments):
+    codes, errors = Ranks(ranks, function, *arguments).wait()
+    assert any(codes)
+    return errors[0]
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return on_ranks(1, train_each, {"plain": True, "optimizer": "sgd"})[0][0]
+
+
+def gather_with_offload():
+    model = build(fsdp=FULL_SHARD).state.model.model
+    with FullyShardedDataParallel.summon_full_params(model, offload_to_cpu=True, writeback=False):
+        pass
+
+
+def test_no_shard_with_offload(tmp_path):
+    assert "offload_to_cpu=True and NO_SHARD is not supported yet" in failure(1, gather_with_offload)
+    on_ranks(1, train, tmp_path / "shim", resolve_fsdp_config(FULL_SHARD, 1).config)
+    on_ranks(1, train, tmp_path / "saver", FULL_SHARD)
+    assert (tmp_path / "shim" / "ep1-ba6").is_dir()
+    assert (tmp_path / "saver" / "ep1-ba6-rank0.pt").is_file()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"data_parallel_shard_degree": 1, "data_parallel_replicate_degree": 2},
+        {"sharding_strategy": "NO_SHARD", "data_parallel_shard_degree": 2, "data_parallel_replicate_degree": 1},
+    ],
+)
+def test_replicas_that_drift_apart(given, plain):
+    cases = [
+        {"fsdp": fsdp, "plain": True, "optimizer": "sgd"} for fsdp in (given, resolve_fsdp_config(given, 2).config)
+    ]
+    (stock_first, cured_first), (stock_second, cured_second) = on_ranks(2, train_each, *cases)
+    assert largest_difference(stock_first, stock_second) > 1e-3
+    assert largest_difference(cured_first, cured_second) == 0
+    assert largest_difference(cured_first, plain) < 1e-5
+
+
+def test_a_misspelt_key():
+    assert FSDPConfig(sharding_stratgy="NO_SHARD").sharding_strategy == "FULL_SHARD"
+    with pytest.raises(ValueError, match="Did you mean sharding_strategy"):
+        resolve_fsdp_config({"sharding_stratgy": "NO_SHARD"}, 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"state_dict_type": "local"}, "no longer support"),
+        ({"cpu_offload": True}, "FSDP CPU Offload not supported yet"),
+        ({"device_mesh": [2]}, "deprecated"),
+        ({"data_parallel_shard_degree": 8}, "does not equal the product"),
+        ({"activation_cpu_offload": True, "use_orig_params": False}, "is not supported with use_orig_params"),
+        ({"load_monolith_rank0_only": True}, "requires parallelism_config"),
+        (FULL_SHARD, "current_device"),
+    ],
+)
+def test_configs_that_composer_refuses(given, message, plain, tmp_path):
+    case = {"plain": True, "optimizer": "sgd"}
+    assert message in failure(2, train_each, {**case, "fsdp": given, "patched": False})
+    cured = {**case, "folder": tmp_path, "fsdp": resolve_fsdp_config(given, 2).config}
+    assert largest_difference(on_ranks(2, train_each, cured)[0][0], plain) < 1e-5
+
+
+def test_stock_saving_crashes_on_cpu_ranks(tmp_path):
+    codes, _ = Ranks(2, train_each, {"fsdp": FULL_SHARD, "save_folder": str(tmp_path / "stock")}).wait()
+    assert any(codes)
+    on_ranks(2, train, tmp_path / "ours", FULL_SHARD)
+
+
+def test_stock_loading_goes_by_the_config_and_not_the_files(tmp_path):
+    train(tmp_path, saver={"format": "sharded"}, max_duration="2ba")
+    with pytest.raises(IsADirectoryError):
+        build(load_path=str(tmp_path / "ep0-ba2"))
+    assert train(tmp_path / "next", load_path=str(tmp_path / "ep0-ba2"))
+
+
+def offload_without(cure, case):
+    with patch.object(compat, cure):
+        return train(**case)
+
+
+def test_offload_needs_an_accelerator():
+    assert "pin_memory" in failure(2, offload_without, "_offload_without_accelerator", {"fsdp": {"cpu_offload": True}})
+
+
+def test_offloaded_gradients_outlive_zero_grad(plain):
+    case = {"fsdp": {"cpu_offload": True}, "plain": True, "optimizer": "sgd", "microbatch": 6}
+    stock = on_ranks(2, offload_without, "_accumulate_offloaded_gradients", case)[0]
+    assert largest_difference(stock, plain) > 1e-3
+
+
+def offload_cases():
+    return [
+        {
+            "fsdp": {"cpu_offload": True, "sharding_strategy": strategy, "use_orig_params": original},
+            "plain": True,
+            "optimizer": "sgd",
+            "microbatch": microbatch,
+        }
+        for strategy in ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")
+        for original in (True, False)
+        for microbatch in (6, 2)
+    ]
+
+
+def test_offload_gives_the_same_weights_with_one_microbatch_or_several(plain):
+    for case, weights in zip(offload_cases(), on_ranks(2, train_each, *offload_cases())[0], strict=True):
+        assert largest_difference(weights, plain) < 1e-5, case
+
+
+@pytest.mark.gpu
+def test_offload_on_a_gpu_gives_the_same_weights(plain, tmp_path):
+    cases = [{**case, "folder": tmp_path / str(number)} for number, case in enumerate(offload_cases())]
+    for weights in on_ranks(min(2, torch.cuda.device_count()), train_each, *cases, gpu=True)[0]:
+        assert largest_difference(weights, plain) < 1e-4

@@ -1,0 +1,141 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+from composer_ext import prune
+from composer_ext.architecture import Architecture
+from composer_ext.config.load import load
+from composer_ext.pruning import gating
+from composer_ext.pruning.cut import cut
+from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.selection import Units, select
+from composer_ext.pruning.target import shapes_for
+from tests.support.models import FAMILIES, largest_difference, tiny_model, token_ids
+
+GROUPED = [
+    {"num_hidden_layers": 2},
+    {"num_attention_heads": 4},
+    {"num_key_value_heads": 1},
+    {"num_attention_heads": 3, "num_key_value_heads": 1},
+    {"intermediate_size": 20},
+    {"hidden_size": 20},
+    {
+        "num_hidden_layers": 1,
+        "num_attention_heads": 5,
+        "num_key_value_heads": 1,
+        "intermediate_size": 7,
+        "hidden_size": 24,
+    },
+]
+FUSED = [GROUPED[0], GROUPED[4], {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2}]
+CASES = [(family, {}, target) for family in FAMILIES for target in (FUSED if family == "gpt_neox" else GROUPED)]
+CASES += [
+    ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}, GROUPED[-1]),
+    ("gpt_neox", {"use_parallel_residual": False}, FUSED[-1]),
+]
+
+
+@pytest.mark.parametrize(("family", "changes", "target"), CASES, ids=str)
+@torch.no_grad()
+def test_the_cut_model_computes_what_the_masked_one_does(family, changes, target, tmp_path):
+    model, ids = tiny_model(family, **changes), token_ids()
+    parts = Parts(model)
+    [shape] = shapes_for(parts.architecture, target)
+    scores, values = (
+        Units(*(0.5 + torch.rand_like(t) / 2 for t in Units.full(parts.shape, 0.0).by_axis().values()))
+        for _ in range(2)
+    )
+    selection = select(scores, parts.shape, shape)
+    with gating.gated(parts, lambda: selection.gates(parts.shape, values)):
+        masked = model(ids).logits
+    smaller = cut(model, selection, values)
+    smaller.save_pretrained(tmp_path)
+    for result in (smaller, AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert (result(ids).logits - masked).abs().max() < 1e-4
+        assert Parts(result).shape == shape
+        assert result.num_parameters() == parts.architecture.resized(shape).parameters
+    assert (model(ids).logits - masked).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("method", ["activation", "magnitude"])
+def test_a_target_equal_to_the_source_changes_nothing(family, method):
+    model = tiny_model(family)
+    assert largest_difference(prune(model, {}, token_ids(), method=method).state_dict(), model.state_dict()) == 0
+
+
+@pytest.mark.parametrize("method", ["activation", "magnitude"])
+@torch.no_grad()
+def test_units_that_do_nothing_are_the_ones_cut(method):
+    model, ids = tiny_model(), token_ids()
+    parts = Parts(model)
+    for layer in parts.layers:
+        for weight in (layer.mlp_out.weight[:, ::3], layer.mlp_in[0].weight[::3], layer.mlp_in[1].weight[::3]):
+            weight.zero_()
+        layer.attention_out.weight[:, :32] = layer.attention_in[0].weight[:32] = 0
+    parts.layers[1].mlp_out.weight.zero_()
+    parts.layers[1].attention_out.weight.zero_()
+    target = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 1, "intermediate_size": 32}
+    ids = model.generate(ids[:, :2], max_length=16, min_length=16)  # Text that the model, whole, predicts best.
+    assert (prune(model, target, ids, method=method)(ids).logits - model(ids).logits).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(("family", "changes", "target"), [CASES[6], CASES[5], CASES[2], *CASES[-3:]], ids=str)
+@torch.no_grad()
+def test_refitting_brings_the_cut_model_closer_on_unseen_text(family, changes, target):
+    model, unseen = tiny_model(family, **changes).train(), token_ids(16, seed=1)
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    errors = [
+        (prune(model, target, token_ids(256), refit=refit)(unseen).logits - model(unseen).logits).square().mean()
+        for refit in (False, True)
+    ]
+    assert errors[1] < 0.95 * errors[0]
+    assert model.training
+    assert largest_difference(model.state_dict(), before) == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_a_parameter_count_is_met_from_just_below(family):
+    model = tiny_model(family)
+    budget = int(0.7 * model.num_parameters())
+    assert (
+        0.97 * budget
+        < prune(model, {"parameters": f"{budget / 1000}k", "hidden_size": 1}, token_ids()).num_parameters()
+        <= budget
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "target", "message"),
+    [
+        ("llama", {"num_attention_heads": 7}, "not a multiple of the 2 key-value heads.\nUse 6 or 8, or set .*=1"),
+        ("llama", {"num_hidden_layers": 4}, "from 1 to 3"),
+        ("llama", {"layers": 2}, "unknown key"),
+        ("llama", {"parameters": "1B"}, "more than the source's"),
+        ("llama", {"parameters": 10}, "cannot go below"),
+        ("llama", {"parameters": "many"}, "not a count"),
+        ("gpt_neox", {"num_attention_heads": 3}, "Set prune.target.hidden_size=24"),
+        (
+            "gemma2",
+            {},
+            "gemma2 models cannot be pruned.\nThe families that can: llama, mistral, qwen2, qwen3, gpt_neox",
+        ),
+    ],
+)
+def test_an_impossible_target_is_refused_with_a_possible_one(family, target, message):
+    with pytest.raises(ValueError, match=message):
+        prune(tiny_model(family), target, token_ids())
+
+
+@pytest.mark.parametrize(("name", "count"), [("2.7b", 2_701_560_320), ("1.3b", 1_345_423_360), ("370m", 373_867_520)])
+def test_the_published_shapes_have_the_published_sizes(name, count):
+    with torch.device("meta"):
+        source = transformers.LlamaForCausalLM(transformers.LlamaConfig())
+    architecture = Architecture.of(source.config.to_dict())
+    assert source.num_parameters() == architecture.parameters == 6_738_415_616
+    [shape] = shapes_for(architecture, load(f"sheared_llama_{name}", ["data_local=unused"]).prune.target.model_dump())
+    selection = select(Units.full(architecture.shape, 0.0), architecture.shape, shape)
+    assert cut(source, selection).num_parameters() == replace(architecture, shape=shape).parameters == count
