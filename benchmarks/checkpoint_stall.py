@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from composer import Trainer
 from composer.callbacks import CheckpointSaver
 from composer.models import HuggingFaceModel
+from composer.utils import dist
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.utils.data import DataLoader
 
@@ -41,7 +42,7 @@ def main(folder):
     )
     trainer.fit()
     state, logger = trainer.state, trainer.logger
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    dist.initialize_dist("cpu")  # async_save needs a process group.
     moments = [entry[name] for entry in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
     tensors = [weight.detach() for weight in model.parameters()] + moments
     copies = [torch.empty_like(tensor) for tensor in tensors]

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,10 +33,13 @@ def format_of(path: Path) -> str:
     if not path.exists():
         problem = "it is a link that leads nowhere" if path.is_symlink() else "there is no such checkpoint"
         raise CheckpointError(f"{path}: {problem}.")
+    # In an object store, a sharded save that failed may have left files beside the local one that replaced it.
+    if (path / "index.json").exists() or any(path.glob("rank*.safetensors")):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return "sharded" if json.loads((path / NAME).read_bytes())["format"] == "sharded" else "local"
+        return "local"
     if (path / ".metadata").exists() or any(path.glob("*.distcp")):
         return "sharded"
-    if (path / "index.json").exists() or any(path.glob("rank*.safetensors")):
-        return "local"
     raise CheckpointError(f"{path}: this folder holds no checkpoint files.")
 
 

@@ -34,6 +34,8 @@ def restore(tree: dict[str, Any], state: State, logger: Logger, weights_only: bo
 
     small = materialize({key: value for key, value in saved.items() if key not in ("model", "optimizers")})
     current = compat.state_without_weights(state, {})
+    if not any(small.get("scaler", {}).values()):  # It is off on a CPU, and one that is on refuses that empty state.
+        small.pop("scaler", None)
     state.load_state_dict({key: _like(current.get(key), value) for key, value in small.items()}, logger)
     return materialize(tree.get("rng"))
 

@@ -53,7 +53,7 @@ _REFUSED_CALLBACKS = {
 def check_components(config: Config) -> None:
     _check_named("optimizer", config.optimizer, always=("param_groups", "disable_grad"))
     for name in ("lr", "eps", "weight_decay"):
-        _check_number(f"optimizer.{name}", config.optimizer.get(name, 0))
+        _check_number(f"optimizer.{name}", config.optimizer.get(name) or 0)
     if config.scheduler is not None:
         _check_named("scheduler", config.scheduler)
         _check_times(config.scheduler, config.max_duration)

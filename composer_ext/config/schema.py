@@ -32,6 +32,15 @@ def _as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
+def _unquoted(value: Any) -> Any:
+    """Read "1e-4" as a number where no type says what a value is."""
+    if isinstance(value, dict):
+        return {key: _unquoted(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_unquoted(inner) for inner in value]
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d*\.\d+(e-?\d+)?|\d+e-\d+", value) else value
+
+
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
@@ -121,9 +130,9 @@ class Config(Section):
     device_train_microbatch_size: Count | Literal["auto"] = "auto"
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 17
-    optimizer: dict[str, Any]
-    scheduler: dict[str, Any] | None = None
-    algorithms: Components = {}
+    optimizer: Annotated[dict[str, Any], BeforeValidator(_unquoted)]
+    scheduler: Annotated[dict[str, Any] | None, BeforeValidator(_unquoted)] = None
+    algorithms: Annotated[Components, BeforeValidator(_unquoted)] = {}
     callbacks: Components = {}
     loggers: Components = {}
     fsdp_config: dict[str, Any] | None = None

@@ -58,9 +58,9 @@ class SampleOrder:
         return np.stack([self.domains[name][index] for name, index in (self.draw() for _ in range(count))])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": dict(self.weights), "drawn": dict(self.drawn), "owed": dict(self.owed)}
+        return {part: dict(getattr(self, part)) for part in ("initial", "weights", "drawn", "owed")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.weights, self.drawn, self.owed = (
-            {name: state[part][name] for name in self.domains} for part in ("weights", "drawn", "owed")
-        )
+        """Go on from a saved position. The saved weights are taken only if they began from the same proportions."""
+        for part in ("weights", "drawn", "owed") if state["initial"] == self.initial else ("drawn",):
+            setattr(self, part, {name: state[part][name] for name in self.domains})

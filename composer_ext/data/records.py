@@ -21,6 +21,8 @@ MAX_RECORD = 1 << 24  # Characters. Bounds the memory that one record can take.
 _TOO_LONG = f"this record is longer than {MAX_RECORD:,} characters. Split it."
 _PASSAGE = 4096  # Characters.
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
+_MOST_TITLE_ROWS = 20
+_HEADER = re.compile(r'(^|[,;\t|]) *"? *(text|content) *"? *([,;\t|]|$)', re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
 
 
@@ -89,7 +91,12 @@ def _text(path: Path, take: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
             while part := take(file):
                 if bad := _UNDECODED.search(part):
                     line += part.count("\n", 0, bad.start())
-                    raise DataError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+                    problem = (
+                        "it has a NUL character, so it is binary or UTF-16"
+                        if bad[0] == "\0"
+                        else "this is not UTF-8 text"
+                    )
+                    raise DataError(f"{path}, line {line}: {problem}. Save the file as UTF-8.")
                 yield part
                 line += part.count("\n")
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
@@ -173,18 +180,14 @@ def _json(path: Path) -> Iterator[Record]:
 
 def _csv(path: Path) -> Iterator[Record]:
     lines = _lines(path)
-    skipped, header, hint = 0, "", None
-    for header in lines:
-        if re.fullmatch(r"sep=.\n", header):  # Excel's way to name the separator.
-            hint = header[4]
-        elif header.strip(",;| \t\n"):
-            break
-        skipped += 1
-    else:
+    top = list(itertools.islice(lines, _MOST_TITLE_ROWS))
+    if not "".join(top).strip():
         return
-    separator = hint or max(",;\t|", key=header.count)
+    # Spreadsheets put titles and notes above the row that names the columns.
+    skipped = next((number for number, line in enumerate(top) if _HEADER.search(line)), 0)
+    separator = max(",;\t|", key=top[skipped].count)
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    rows = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True)
+    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True)
     where = f"{path}, line {skipped + 1}"
     try:
         names = next(rows)
@@ -197,7 +200,7 @@ def _csv(path: Path) -> Iterator[Record]:
             if any(row[len(names) :]):
                 raise DataError(
                     f"{where}: {len(row)} cells under a header of {len(names)}. "
-                    f"The first row must name the columns, and text with {separator!r} in it must be quoted."
+                    f"A row must name a text column, and text with {separator!r} in it must be quoted."
                 )
             yield Record(where, dict(itertools.zip_longest(names, row[: len(names)])))
     except csv.Error as error:

@@ -27,7 +27,8 @@ def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Te
             output = model(**inputs, use_cache=False).logits
         finally:
             del head.forward
-        if results and output is results[0][0] and output._version == results[0][1]:
+        # Backward hooks, which Composer's automatic microbatching adds, return a view of the result.
+        if results and output.is_set_to(results[0][0]) and results[0][0]._version == results[0][1]:
             return output
         _alters_its_logits.add(head)  # It scales or caps them, as Gemma 2 does, so they must be computed whole.
     return use(Logits(model(**inputs, use_cache=False).logits.flatten(0, -2)))

@@ -18,6 +18,7 @@ _VERSION = 1
 _BLOCKS = "adam_mini"
 _WAVE = 1 << 20  # Elements. On an unsharded CPU model, this many are updated while their momentum is still in cache.
 _WORTH_COMPILING = 1 << 24  # Elements. The kernel takes a second or two to compile.
+_BATCHING_DEVICES = ("cuda",)
 
 Work = tuple[Weight, dict[str, Any]]  # A weight and its parameter group.
 
@@ -121,13 +122,21 @@ class AdamMini(torch.optim.Optimizer):
     def _absorb(self, work: list[Work]) -> None:
         if work:
             torch._foreach_zero_([weight.squares for weight, _ in work])
+        batch = []
         for weight, group in work:
             shard = weight.shard
             gradient = shard.holder.grad
             assert gradient is not None
             if gradient.is_sparse:
                 raise ConfigError(f"{shard.name}: AdamMini does not take sparse gradients.")
-            weight.absorb(shard.of(gradient), shard.of(self._momentum(shard.holder)), group["betas"][0])
+            gradient, momentum, beta1 = shard.of(gradient), shard.of(self._momentum(shard.holder)), group["betas"][0]
+            batched = _is_batched(gradient) and _is_batched(momentum)
+            weight.absorb(gradient, None if batched else momentum, beta1)
+            if batched:
+                batch.append((momentum, gradient, 1 - beta1))
+        if batch:
+            momenta, gradients, gains = zip(*batch, strict=True)
+            torch._foreach_lerp_(momenta, gradients, gains)
 
     def _absorb_across_ranks(self, work: list[Work]) -> list[Work]:
         """Total the squares in the step's one collective, and return the weights that have a gradient on any rank."""
@@ -157,12 +166,19 @@ class AdamMini(torch.optim.Optimizer):
         torch._foreach_sqrt_(scales)
         torch._foreach_add_(scales, [eps for eps, _, _ in coefficients])
         torch._foreach_reciprocal_(scales)
+        decays = {
+            weight: decay
+            for (weight, _), (_, decay, _) in zip(work, coefficients, strict=True)
+            if decay != 1 and _is_batched(weight.shard.holder)
+        }
+        if decays:
+            torch._foreach_mul_([weight.shard.of(weight.shard.holder) for weight in decays], list(decays.values()))
         for (weight, _), (_, decay, rate) in zip(work, coefficients, strict=True):
             shard = weight.shard
             if shard.holder.grad is None:
                 continue
             values = shard.of(shard.holder)
-            weight.move(values, shard.of(self._momentum(shard.holder)), decay, rate)
+            weight.move(values, shard.of(self._momentum(shard.holder)), 1 if weight in decays else decay, rate)
             if not shard.holder.is_contiguous():  # Such as channels-last: `values` is then a copy.
                 shard.write(shard.holder, values)
 
@@ -229,6 +245,11 @@ class AdamMini(torch.optim.Optimizer):
             found = saved["weights"][weight.shard.name]
             weight.step = int(found["step"])
             weight.second_moment.copy_(found["second_moment"])
+
+
+def _is_batched(tensor: Tensor) -> bool:
+    """On a GPU, launches cost more than cache misses, so whatever needs no per-block scale is done for all at once."""
+    return tensor.device.type in _BATCHING_DEVICES and tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
 def _is_plain_float32(tensor: Tensor | None) -> bool:

@@ -44,8 +44,8 @@ class Weight:
         self.block_size = torch.Size(shard.shape).numel() // partition.moments
         self.axis = 0 if partition.by_column else 1
         self.step = 0
-        on_cpu, is_float32 = second_moment.is_cpu, shard.holder.dtype == torch.float32
-        limit = _CPU_TILE // (1 if is_float32 else 4) if on_cpu else rounding.LONGEST
+        is_float32 = shard.holder.dtype == torch.float32
+        limit = _CPU_TILE // (1 if is_float32 else 4) if second_moment.is_cpu else rounding.LONGEST
         self.tiles = list(tiles(partition, shard.start, shard.stop, limit))
         self._square_views = [squares[tile.moments].unsqueeze(self.axis) for tile in self.tiles]
         self._pooled = torch.tensor(partition.pooled, device=squares.device)[:, None] if partition.pooled else None
@@ -57,12 +57,15 @@ class Weight:
         decay = 1 - lr * group["weight_decay"] * self.partition.decays
         return group["eps"] * correction, decay, lr * correction / (1 - beta1**self.step)
 
-    def absorb(self, gradient: Tensor, momentum: Tensor, beta1: float) -> None:
-        """Add the flat gradient to the momentum and to `squares`, reading it from memory once."""
+    def absorb(self, gradient: Tensor, momentum: Tensor | None, beta1: float) -> None:
+        """Add the flat gradient to `squares`, and to the momentum if given, reading it from memory once."""
         for tile, squares in zip(self.tiles, self._square_views, strict=True):
-            g, m = _exact(_cut(gradient, tile)), _cut(momentum, tile)
+            g = _exact(_cut(gradient, tile))
             norms = torch.linalg.vector_norm(g, dim=self.axis, keepdim=True)
             squares.addcmul_(norms, norms)
+            if momentum is None:
+                continue
+            m = _cut(momentum, tile)
             exact = _exact(m).lerp_(g, 1 - beta1)
             if exact is not m:
                 rounding.store(m, exact, f"{self.shard.name}/momentum/{self.step}", tile.position)

@@ -136,3 +136,11 @@ def state_without_weights(state: State, integrations: dict[str, Any]) -> dict[st
         patch.object(state, "_get_integrations_state_dict", lambda: integrations),
     ):
         return state.state_dict()
+
+
+def elapsed(state: State) -> float:
+    """Return the share of the run that is done. Composer's own figure moves only once an epoch if it counts epochs."""
+    if state.max_duration.unit == "ep" and state.dataloader_len:
+        epochs = int(state.timestamp.epoch) + int(state.timestamp.batch_in_epoch) / int(state.dataloader_len)
+        return min(1.0, epochs / state.max_duration.value)
+    return min(1.0, float(state.get_elapsed_duration()))

@@ -74,7 +74,7 @@ def prune_source(
     if method == "activation" and calibration is not None:
         scores.layers = ranking.layers_by_loss(running, calibration.part(_MEASURING_SHARE), scores.layers, shape)
     selection = _select(scores, running.shape, shape)
-    student = cut(stored.model, selection, dtype=running.model.dtype)
+    student = cut(stored.model, selection, dtype=torch.promote_types(stored.model.dtype, running.model.dtype))
     if refit and method == "activation" and calibration is not None and shape != running.shape:
         log.info("Refitting the projections that stay.")
         refitting.refit(Parts(student), running, stored, selection, calibration)

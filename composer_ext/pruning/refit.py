@@ -4,6 +4,7 @@ The source and the cut model are stepped through side by side. Each output proje
 model's residual stream lands on the source's, which also makes up for dropped layers and for all earlier errors.
 """
 
+import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -28,7 +29,7 @@ class _Reached(Exception):
 @torch.no_grad()
 def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, calibration: Calibration) -> None:
     """Update `student` in place. The source is run as `running`, which may be sharded, and read as `stored`."""
-    device, home = running.embedding.weight.device, student.embedding.weight.device
+    device, dtype = running.embedding.weight.device, running.embedding.weight.dtype
     batches, weights = zip(*calibration.mine(device), strict=True)
     arguments = layer_arguments(running, batches[0])
     fitter = _Fitter(calibration, weights, selection.hidden.to(device), arguments)
@@ -48,8 +49,8 @@ def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, c
         if index not in kept_layers:
             continue
         position = kept_layers.index(index)
-        layer, original = student.layers[position], stored.layers[index]
-        layer.module.to(device)
+        result, original = student.layers[position], stored.layers[index]
+        layer = Layer.of(copy.deepcopy(result.module).to(device, dtype), student.family)
         if narrower:
             rows = attention_rows(stored, selection, position)
             inputs = [layer.attention_norm(hidden) for hidden in ours]
@@ -62,16 +63,20 @@ def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, c
             fitter.readers(layer.mlp_in, original.mlp_in, rows, inputs, [pair[1] for pair in normed])
         features = fitter.inputs_of(layer.mlp_out, layer, ours)
         ours = fitter.writer(layer.mlp_out, features, middle, [fitter.kept(hidden) for hidden in theirs])
-        layer.module.to(home)
+        for fitted, kept in zip(_fitted(layer, narrower), _fitted(result, narrower), strict=True):
+            kept.load_state_dict(fitted.state_dict())
 
     if narrower:
-        inputs = [student.final_norm.to(device)(hidden) for hidden in ours]
-        student.final_norm.to(home)
+        inputs = list(map(copy.deepcopy(student.final_norm).to(device, dtype), ours))
         wanted = [running.final_norm(hidden) for hidden in theirs]
         if student.head.weight is student.embedding.weight:
             fitter.rescale(student.final_norm, running.head.weight, inputs, wanted)
         else:
             fitter.readers([student.head], [stored.head], [slice(None)], inputs, wanted)
+
+
+def _fitted(layer: Layer, narrower: bool) -> list[nn.Linear]:
+    return [layer.attention_out, layer.mlp_out, *(layer.attention_in + layer.mlp_in if narrower else [])]
 
 
 class _Fitter:

@@ -12,8 +12,9 @@ from composer.loggers import Logger
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from composer_ext.architecture import Shape
 from composer_ext.errors import CheckpointError, ConfigError
-from composer_ext.parallel import collectives, layout
+from composer_ext.parallel import collectives, compat, layout
 from composer_ext.pruning import gating, one_shot
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.cut import cut
@@ -74,13 +75,18 @@ class Shearing(Algorithm):
         self._trained, self._device = state.model, state.device._device
         self._parts = parts = Parts(model)
         shapes = shapes_for(parts.architecture, self._target)
-        scores, calibration = self._start, None
-        if scores is not None and not isinstance(scores, Units):
-            calibration = Calibration.of(scores)
-            scores = one_shot.activation_scores(parts, calibration)
+        start = self._start
+        calibration = None if start is None or isinstance(start, Units) else Calibration.of(start)
         if len(shapes) > 1 and calibration is None:
             raise ConfigError("Shearing: to choose a shape for `parameters`, pass token ids as `start`.")
-        shape = one_shot.best_shape(parts, scores, shapes, calibration) if scores else shapes[0]
+
+        def measure() -> tuple[Units | None, Shape]:
+            if calibration is None:
+                return start if isinstance(start, Units) else None, shapes[0]
+            scores = one_shot.activation_scores(parts, calibration)
+            return scores, one_shot.best_shape(parts, scores, shapes, calibration)
+
+        scores, shape = collectives.on_first_rank(measure)  # The ranks may have been given different text.
         self._gates = Gates(parts.shape, shape, self._lr)
         if scores is not None:
             self._gates.start_from(replace(scores, groups=group_scores(scores.heads, parts.shape, shape)))
@@ -98,7 +104,7 @@ class Shearing(Algorithm):
         flat = collectives.sum_over_ranks(torch.cat([leaf.grad.flatten() for leaf in leaves])).cpu() / scale
         parts = flat.split([leaf.numel() for leaf in leaves])
         gradients = {axis: part.view_as(leaf) for axis, part, leaf in zip(self._gates.keep, parts, leaves, strict=True)}
-        elapsed = float(state.get_elapsed_duration() or 0)
+        elapsed = compat.elapsed(state)
         ramp = min(1.0, elapsed / self._warmup) if self._warmup else 1.0
         if flat.isfinite().all():  # Under fp16, a step that overflows is skipped.
             self._gates.step(self._drawn, gradients, ramp, rate=1 - elapsed)

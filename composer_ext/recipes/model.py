@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from composer_ext.errors import ConfigError
 from composer_ext.memory.head import at_head, logits_of
 from composer_ext.memory.loss import IGNORE, Logits, token_loss
 from composer_ext.recipes.runtime import Runtime, blocks_of
@@ -64,6 +65,10 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None) -> T
     def losses(logits: Logits) -> Tensor:
         total, cross_entropy = token_loss(logits, labels, taught, teacher.weight if teacher else 0.0)
         if teacher and taught and teacher.hidden_weight:
+            if logits.weight is None or taught.weight is None:
+                raise ConfigError(
+                    "distill.hidden_weight: a model that alters its logits cannot be matched. Set it to 0."
+                )
             wanted = (taught.hidden if teacher.channels is None else taught.hidden[:, teacher.channels]).float()
             distance = (logits.hidden - wanted).square().sum(1) / wanted.square().sum(1).clamp_min(1e-12)
             total = total + teacher.hidden_weight * (distance * labelled).sum()

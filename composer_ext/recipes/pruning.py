@@ -26,9 +26,7 @@ def cut_source(stage: Stage, settings: Prune) -> Path:
         return path
     config = stage.config
     running = Parts(stage.frozen(config.source))
-    # A sharded or distant source is read from its files, which costs no memory.
-    whole = collectives.world_size() == 1 and stage.runtime.device.type == "cpu"
-    stored = running if whole else Parts(load_model(config.source, "auto", config.model))
+    stored = Parts(load_model(config.source, "auto", config.model))  # Mapped from its files, in their precision.
     student, selection = one_shot.prune_source(
         running, stored, stage.job.targets, _calibration(stage, settings), settings.method, settings.refit
     )

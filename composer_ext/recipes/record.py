@@ -17,6 +17,8 @@ _IDENTITY: dict[str, Any] = {
     "mixture": True,
     "distill": {"weight", "hidden_weight"},
     "model": {"master_weights_dtype"},
+    # The losses that the summary holds must stay comparable with those to come.
+    **dict.fromkeys(("eval_sequences", "eval_subset_num_batches", "eval_loader"), True),
     **dict.fromkeys(("max_seq_len", "global_train_batch_size", "seed", "optimizer", "scheduler", "algorithms"), True),
 }
 

@@ -73,10 +73,12 @@ def _train(stage: Stage, components: builders.Components) -> None:
         callbacks.append(DynamicLoading(stage.data.order, held_out, _reference_losses(stage), config.mixture))
     teacher = _teacher(stage, narrowed=start != config.source)
     stage.release_frozen()
-    model = load_model(start, builders.dtype_named(config.model.master_weights_dtype), config.model)
-    parameters = model.num_parameters()
     evaluators = [*stage.held_out.values(), *stage.data.tasks()]
-    trainer = build_trainer(stage, components, model, teacher, evaluators, [shearing] if shearing else [], callbacks)
+    with stage.trainable(start) as model:
+        parameters = model.num_parameters()
+        trainer = build_trainer(
+            stage, components, model, teacher, evaluators, [shearing] if shearing else [], callbacks
+        )
 
     def note_losses(name: str) -> None:
         if evaluators and held_out.batch != int(trainer.state.timestamp.batch):
@@ -90,8 +92,6 @@ def _train(stage: Stage, components: builders.Components) -> None:
         note_losses(last)
     finally:
         trainer.engine.close()  # Trainer.close() adds a barrier, at which a rank that failed alone would hang.
-        if collectives.rank() == 0:
-            stage.folder.push("metrics.jsonl")
     checkpoint = reader.newest_good(stage.folder)[0]
     assert checkpoint is not None
 

@@ -1,6 +1,7 @@
 """Choose the device and the precision, once, and put frozen models on it."""
 
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,16 +64,24 @@ class Runtime:
 
     def load_frozen(self, name: str | Path, options: Model, sharded: bool, key: str = hub.MODEL_KEY) -> PreTrainedModel:
         """Load a model that only runs forward. If `sharded`, each rank keeps one part of each of its blocks."""
-        model = load_model(name, self.dtype, options, key).eval().requires_grad_(False)
-        if sharded and collectives.world_size() > 1:
+        # Mapped in its stored dtype and converted block by block, so that no rank ever holds all of it.
+        model = load_model(name, "auto", options, key).eval().requires_grad_(False)
+        blocks = blocks_of(model) if sharded and collectives.world_size() > 1 else []
+        # The embedding and the head stay whole: the loss reads the head after the forward pass has ended.
+        outside = set(model.parameters()) - {weight for block in blocks for weight in block.parameters()}
+        self._convert(outside)
+        if blocks:
             mesh = init_device_mesh(self.device.type, (collectives.world_size(),))
-            # The embedding and the head stay whole: the loss reads the head after the forward pass has ended.
-            blocks = blocks_of(model)
-            outside = set(model.parameters()) - {weight for block in blocks for weight in block.parameters()}
             for block in blocks:
+                self._convert(block.parameters())
                 fully_shard(block, mesh=mesh)
             fully_shard(model.base_model, mesh=mesh, ignored_params=outside)
         return model.to(self.device)
+
+    def _convert(self, weights: Iterable[nn.Parameter]) -> None:
+        """`Module.to` would convert the rotary frequencies too."""
+        for weight in weights:
+            weight.data = weight.data.to(self.device, self.dtype)
 
 
 def load_model(name: str | Path, dtype: torch.dtype | str, options: Model, key: str = hub.MODEL_KEY) -> PreTrainedModel:

@@ -1,11 +1,13 @@
 """What the steps of a run share: its config, hardware, data, folder and summary."""
 
 import functools
-import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from composer.utils import dist
 from omegaconf import OmegaConf
 from transformers import PreTrainedModel
 
@@ -16,11 +18,10 @@ from composer_ext.config.checks import Job
 from composer_ext.errors import ConfigError
 from composer_ext.parallel import collectives
 from composer_ext.recipes import evaluation, record
+from composer_ext.recipes.builders import dtype_named
 from composer_ext.recipes.data import Data
-from composer_ext.recipes.runtime import Runtime
+from composer_ext.recipes.runtime import Runtime, load_model
 from composer_ext.tensor_files import LazyTensor, write_weights
-
-log = logging.getLogger(__name__)
 
 CUT, RESULT = "cut", "huggingface"
 
@@ -88,8 +89,7 @@ class Stage:
         """Return a model to run forward, sharded if the run is. Only the latest one is kept in memory."""
         if str(name) not in self._frozen:
             self._frozen.clear()
-            sharded = (self.job.fsdp.config or {}).get("sharding_strategy", "NO_SHARD") != "NO_SHARD"
-            self._frozen[str(name)] = self.runtime.load_frozen(name, self.config.model, sharded, key)
+            self._frozen[str(name)] = self.runtime.load_frozen(name, self.config.model, self.sharded, key)
         return self._frozen[str(name)]
 
     def release_frozen(self) -> None:
@@ -100,15 +100,52 @@ class Stage:
         return evaluation.measure(model, self.held_out, self.runtime, self.config.eval_subset_num_batches)
 
     def write_model(self, name: str, model: PreTrainedModel, dtype: torch.dtype) -> None:
-        """Write a Hugging Face folder. Call it on rank 0 only."""
-        with files.atomic(self.folder.root / name) as folder:
+        """Add a Hugging Face folder to the run. Call it on rank 0 only."""
+        self._write_model(self.folder.root / name, model, dtype)
+        self.folder.push(name)
+
+    def _write_model(self, path: Path, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        tied = set(dict(model.named_parameters(remove_duplicate=False))) - set(dict(model.named_parameters()))
+        weights = {
+            name: LazyTensor.of(tensor, dtype if tensor.is_floating_point() else None)
+            for name, tensor in model.state_dict().items()
+            if name not in tied
+        }
+        with files.atomic(path) as folder:
             folder.mkdir()
-            write_weights(folder, {key: LazyTensor.of(weight, dtype) for key, weight in model.named_parameters()})
+            write_weights(folder, weights)
             model.config.torch_dtype = dtype
             model.config.save_pretrained(folder)
             model.generation_config.to_json_file(folder / "generation_config.json")
             self.data.tokenizer.save_pretrained(folder)
-        self.folder.push(name)
+
+    @contextmanager
+    def trainable(self, name: str | Path) -> Iterator[PreTrainedModel]:
+        """Yield the model to train, for FSDP to wrap before this closes.
+
+        Weights in another dtype are converted as they load, whole, on every rank. So a sharded run converts them
+        once, to a file from which each rank copies only its shard.
+        """
+        options, copy = self.config.model, self.folder.root / ".converted"
+        dtype = dtype_named(options.master_weights_dtype)
+        if (
+            not self.sharded
+            or options.trust_remote_code
+            or (stored := load_model(name, "auto", options)).dtype == dtype
+        ):
+            yield load_model(name, dtype, options)
+            return
+        writes = (dist.get_local_rank() if self.folder.is_remote else collectives.rank()) == 0
+        collectives.together(lambda: self._write_model(copy, stored, dtype) if writes else None)
+        stored.to("meta")  # Unmaps the files.
+        yield load_model(copy, dtype, options)
+        collectives.gather(None)
+        if writes:
+            files.remove(copy)
+
+    @property
+    def sharded(self) -> bool:
+        return bool((self.job.fsdp.config or {}).get("sharding_strategy", "NO_SHARD") != "NO_SHARD")
 
     def fetch(self, name: str) -> Path:
         return reader.pull(self.folder, name)

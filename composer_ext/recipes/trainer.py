@@ -35,10 +35,12 @@ def build_trainer(
     fsdp = _fsdp(job, runtime)
     if config.memory.activation_checkpointing and not (fsdp and fsdp.get("activation_checkpointing")):
         trained.checkpoint_activations()
+    if fsdp and fsdp["activation_checkpointing_reentrant"]:
+        model.enable_input_require_grads()
     saver = SafeCheckpointSaver(
         folder, config.save_interval, num_checkpoints_to_keep=config.save_num_checkpoints_to_keep
     )
-    loggers: list[LoggerDestination] = [MetricsFile(folder.root / "metrics.jsonl"), *components.loggers]
+    loggers: list[LoggerDestination] = [MetricsFile(folder.root, folder.push), *components.loggers]
     return Trainer(
         model=trained,
         run_name=config.run_name,
@@ -78,6 +80,8 @@ def _fsdp(job: Job, runtime: Runtime) -> dict[str, Any] | None:
     if job.fsdp.config is None:
         return None
     fsdp = dict(job.fsdp.config)
+    # Composer's default form gives the blocks no gradient at all when the embedding is frozen.
+    fsdp.setdefault("activation_checkpointing_reentrant", False)
     mode = fsdp.get("mixed_precision", "DEFAULT")
     if mode in ("DEFAULT", "PURE"):
         # Composer would cast the buffers too, and rotary frequencies in 16 bits make another model.

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from composer.loggers import Logger, LoggerDestination
 from composer_ext import files
 from composer_ext.parallel import collectives
 
+NAME = "metrics.jsonl"
 VERSION = 1
 
 
@@ -26,8 +28,10 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 class MetricsFile(LoggerDestination):
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """`publish(name)` is called at each checkpoint and at the end, to copy the file to a remote folder."""
+
+    def __init__(self, folder: Path, publish: Callable[[str], None]) -> None:
+        self.path, self.publish = folder / NAME, publish
         self.row: dict[str, float | None] = {}
 
     def after_load(self, state: State, logger: Logger) -> None:
@@ -49,6 +53,13 @@ class MetricsFile(LoggerDestination):
         if self.row and collectives.rank() == 0:
             with self.path.open("a") as file:
                 file.write(json.dumps({"version": VERSION, "batch": int(state.timestamp.batch), **self.row}) + "\n")
+            if "checkpoint/stall_seconds" in self.row:
+                self.publish(NAME)
         self.row = {}
+
+    def close(self, state: State, logger: Logger) -> None:
+        self.flush(state, logger)
+        if collectives.rank() == 0:
+            self.publish(NAME)
 
     batch_end = batch_checkpoint = eval_after_all = eval_standalone_end = fit_end = flush

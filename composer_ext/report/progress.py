@@ -8,6 +8,8 @@ from composer import Callback, State
 from composer.loggers import Logger
 from tqdm import tqdm
 
+from composer_ext.parallel import compat
+
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 15
@@ -19,12 +21,12 @@ class Progress(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self.started, self.last_line = time.monotonic(), 0.0
-        self.done_at_start, self.tokens_at_start = _done(state), int(state.timestamp.token)
+        self.done_at_start, self.tokens_at_start = compat.elapsed(state), int(state.timestamp.token)
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             self.bar = tqdm(total=1, initial=self.done_at_start, bar_format="{percentage:3.0f}% |{bar:20}| {desc}")
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        now, done = time.monotonic(), _done(state)
+        now, done = time.monotonic(), compat.elapsed(state)
         elapsed = now - self.started
         left = elapsed * (1 - done) / max(done - self.done_at_start, 1e-9)
         text = (
@@ -44,10 +46,3 @@ class Progress(Callback):
             self.bar.close()
 
     fit_end = close
-
-
-def _done(state: State) -> float:
-    assert state.max_duration is not None
-    if state.max_duration.unit == "ep" and state.dataloader_len:
-        return min(1.0, int(state.timestamp.batch) / (state.max_duration.value * int(state.dataloader_len)))
-    return min(1.0, float(state.get_elapsed_duration() or 0))

@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from composer import Callback
 from composer.core import state as composer_state
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 
@@ -156,3 +157,14 @@ def test_weights_alone_can_be_loaded(saved, tmp_path):
     trainer.close()
     assert trainer.state.timestamp.batch == 0
     assert largest_difference(whole_weights(trainer.state.model), train(max_duration="2ba")) < 1e-5
+
+
+def test_a_checkpoint_from_a_cpu_loads_where_the_gradient_scaler_is_on(saved, tmp_path):
+    class AsOnAGpu(Callback):
+        def before_load(self, state, logger):
+            state.scaler = torch.amp.GradScaler("cpu")
+
+    trainer = build(tmp_path, callbacks=[AsOnAGpu()], load_path=middle(saved[0][1, "full", "adamw"], "full"))
+    trainer.close()
+    assert trainer.state.scaler.is_enabled()
+    assert trainer.state.timestamp.batch == 2

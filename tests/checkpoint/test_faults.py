@@ -255,3 +255,9 @@ def test_training_goes_on_while_a_save_is_written_and_does_not_alter_it(module, 
     [saved] = [path for path in (tmp_path / "run").glob("ep0-ba3*") if path.suffix != ".json"]
     assert manifest.format_of(saved) == saver["format"]
     assert largest_difference(train(tmp_path / "next", load_path=str(saved)), weights) == 0
+
+
+def test_leftovers_of_a_failed_format_do_not_mislead(runs, tmp_path):
+    checkpoint = shutil.copytree(newest(runs / "local"), tmp_path / "ep0-ba4")
+    shutil.copy(newest(runs / "sharded") / "__0_0.distcp", checkpoint)
+    assert largest_difference(train(tmp_path / "next", load_path=str(checkpoint)), train()) < 1e-5

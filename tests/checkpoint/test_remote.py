@@ -19,7 +19,7 @@ def test_a_run_saves_rotates_and_resumes_in_a_bucket(bucket, format_, tmp_path):
     )
     on_ranks(2, train_each, {"folder": folder, "fsdp": FULL_SHARD, "saver": saver, "max_duration": "3ba"})
     assert {key.split("/")[2][:7] for key in keys(bucket) if "/ep" in key} == {"ep0-ba2", "ep0-ba3"}
-    assert main(["export", f"{folder}/latest-rank0.pt", str(tmp_path / "out")]) == 0
+    assert main(["verify", f"{folder}/latest-rank0.pt"]) == 0
 
     victim = max(key for key in keys(bucket) if "ba3" in key and "manifest" not in key)
     bucket.put_object(Key=victim, Body=b"torn")

@@ -79,6 +79,7 @@ def test_yaml_as_people_save_it(tmp_path):
     for encoding in ("utf-8-sig", "utf-16"):
         (tmp_path / "a.yaml").write_bytes(text.replace(": null", ": None").replace("\n", "\r\n").encode(encoding))
         assert load(str(tmp_path / "a.yaml")) == load("prune")
+    assert load("prune", ["optimizer.lr='4.0e-4'"]) == load("prune")
     for spelling in ("null", "None", "False", ""):
         assert load("prune", [f"fsdp_config={spelling}"]).fsdp_config is None
     for broken, line in (("a: 1\nb: [\nc: 2\n", 4), ("a: 1\n\tb: 2\n", 2), ("a: 1\nb: 2\na: 3\n", 3)):
@@ -112,4 +113,7 @@ def test_our_tables_match_llm_foundrys_registries(kind):
     assert set(components.NAMES[kind]) - {"adam_mini"} == set(registered)
     for name, arguments in components.ARGUMENTS.get(kind, {}).items():
         if name != "adam_mini":
-            assert set(arguments) == set(inspect.signature(registered[name]).parameters) - {"params"}
+            constructor = registered[name].__init__
+            hidden = [cell.cell_contents for cell in constructor.__closure__ or ()]  # Behind a warning decorator.
+            constructor = next(filter(inspect.isfunction, hidden), constructor)
+            assert set(arguments) == set(inspect.signature(constructor).parameters) - {"self", "params"}

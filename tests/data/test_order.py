@@ -61,3 +61,10 @@ def test_the_scaling_fit_gives_the_published_losses():
     sizes, losses = [6_738_415_616, 13_015_864_320, 68_976_648_192], [1.7520, 1.6680, 1.4621]
     predicted = [mixture.predict_loss(sizes, losses, size) for size in (2_701_560_320, 1_345_423_360, 373_867_520)]
     assert predicted == pytest.approx([1.8712, 1.9643, 2.1401], abs=1e-4)
+
+
+def test_new_proportions_outrank_saved_weights():
+    old, new = (SampleOrder({"a": range(50), "b": range(70)}, {"a": 1, "b": b}, 0) for b in (1, 3))
+    old.draw()
+    new.load_state_dict(old.state_dict())
+    assert (new.weights, new.drawn) == ({"a": 0.25, "b": 0.75}, {"a": 1, "b": 0})

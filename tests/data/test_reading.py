@@ -44,6 +44,7 @@ def texts(path):
         ("a.json", json.dumps(TEXTS).encode()),
         ("a.csv", as_csv(",").encode("utf-8-sig")),
         ("a.csv", ("sep=;\n" + as_csv(";") + ";\n").encode()),
+        ("a.csv", ("Report for May,\n,\n" + as_csv(",")).encode()),
         ("a.tsv", as_csv("\t").encode("utf-16")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from composer_ext.memory import loss
-from composer_ext.recipes.model import summed_losses
+from composer_ext.memory import head, loss
+from composer_ext.recipes.model import Teacher, summed_losses
 from tests.support.models import tiny_model, token_ids
 
 
@@ -38,3 +38,14 @@ def test_a_model_gives_its_own_loss_even_if_it_alters_its_logits(family, changes
     model, ids = tiny_model(family, **changes), token_ids()
     total, _, count = summed_losses(model, {"input_ids": ids, "labels": ids})
     torch.testing.assert_close(total / count, model(ids, labels=ids, use_cache=False).loss)
+
+
+def test_a_backward_hook_on_the_head_does_not_bring_back_the_full_logits():
+    model, ids = tiny_model(), token_ids()
+    model.lm_head.register_full_backward_hook(lambda *_: None)
+    total, _, _ = summed_losses(
+        model, {"input_ids": ids, "labels": ids}, Teacher(tiny_model(seed=1), 1.0, hidden_weight=1.0)
+    )
+    total.backward()
+    assert model.lm_head not in head._alters_its_logits
+    assert model.lm_head.weight.grad.any()

@@ -40,9 +40,10 @@ def fit(model, optimizer, steps, microbatches=1):
 
 
 @pytest.mark.parametrize("changes", [{}, {"attention_bias": True, "tie_word_embeddings": False}])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_it_matches_the_published_package(changes, compiled, monkeypatch):
-    monkeypatch.setattr(adam_mini, "_WORTH_COMPILING", 0 if compiled else 10**9)
+@pytest.mark.parametrize("path", ["tiled", "compiled", "batched"])
+def test_it_matches_the_published_package(changes, path, monkeypatch):
+    monkeypatch.setattr(adam_mini, "_WORTH_COMPILING", 0 if path == "compiled" else 10**9)
+    monkeypatch.setattr(adam_mini, "_BATCHING_DEVICES", ("cpu",) if path == "batched" else ())
     ours = tiny_model(head_dim=4, **changes)
     theirs = copy.deepcopy(ours)
     mine = AdamMini(ours, **SETTINGS)
@@ -75,6 +76,7 @@ def wrapped(model, how, **options):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")) if "HYBRID" in how else None
     if how.startswith("fsdp2"):
         teach_gloo_to_average()
+        torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()  # With replicas, FSDP2 insists on an event.
         for module in (*blocks, model):
             fully_shard(module, mesh=mesh or init_device_mesh("cpu", (dist.get_world_size(),)))
         return model
@@ -288,6 +290,20 @@ def test_it_trains_saves_and_resumes_under_the_hugging_face_trainer(weights, mom
     unbroken = run(str(tmp_path / "a"))
     assert largest_difference(unbroken, run(str(tmp_path / "b"), str(tmp_path / "a" / "checkpoint-3"))) == 0
     assert largest_difference(unbroken, tiny_model().to(weights).state_dict()) > 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "gpt_neox", "gpt2"])
+def test_a_gpu_takes_the_same_steps(name):
+    models = family(name), family(name).cuda()
+    optimizers = [AdamMini(model, **SETTINGS) for model in models]
+    for _ in range(5):
+        for weight, twin in zip(*(model.parameters() for model in models), strict=True):
+            weight.grad = torch.randn_like(weight)
+            twin.grad = weight.grad.cuda()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert largest_difference(*map(whole_weights, models)) < 1e-6
 
 
 def test_mistakes_are_refused():

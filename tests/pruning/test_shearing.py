@@ -1,7 +1,9 @@
 import pytest
 import torch
+from composer.loggers import InMemoryLogger
 
 from composer_ext import Shearing
+from composer_ext.parallel import collectives
 from composer_ext.pruning import gates
 from composer_ext.pruning.parts import Parts
 from tests.support.models import largest_difference, token_ids
@@ -71,3 +73,23 @@ def test_expected_sparsity_reaches_the_target_on_every_axis(start):
     report = shearing.convergence()
     assert report.keys() == {"layers", "groups", "heads", "neurons", "hidden"}
     assert max(axis["worst_gap"] for axis in report.values()) < 0.02, report
+
+
+def test_the_target_rises_within_an_epoch():
+    logger = InMemoryLogger()
+    trainer = build(
+        algorithms=[Shearing({"intermediate_size": 24}, warmup=0.5)],
+        max_duration="1ep",
+        schedulers=None,
+        loggers=logger,
+    )
+    trainer.fit()
+    assert [value for _, value in logger.data["shear/neurons/target"]] == [0, 0.25, 0.5, 0.5]
+
+
+def started_from_own_text():
+    return sheared(start=token_ids(seed=collectives.rank()), max_duration="1ba").state_dict()
+
+
+def test_ranks_with_different_text_start_from_the_same_gates():
+    assert largest_difference(*on_ranks(2, started_from_own_text)) == 0

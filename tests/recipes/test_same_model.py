@@ -1,8 +1,9 @@
 """One YAML trains the same model on one rank or many, under any fsdp_config."""
 
 import pytest
+from safetensors.torch import load_file
 
-from tests.support.models import largest_difference
+from tests.support.models import largest_difference, save_model, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, summary, tiny, weights
 
@@ -69,6 +70,23 @@ def test_other_recipes_give_the_same_weights(recipe, settings, source, corpus, t
     sharded = [*settings, "fsdp_config.activation_checkpointing=true", "device_train_microbatch_size=1"]
     on_ranks(2, run_all, tiny(recipe, source, corpus, tmp_path / "two", *sharded))
     assert_same(tmp_path / "two", tmp_path / "one", recipe)
+
+
+@pytest.mark.parametrize("reentrant", ["null", "true"])
+def test_a_source_in_half_precision_with_a_frozen_embedding(reentrant, corpus, tmp_path):
+    source = save_model(tmp_path / "source")
+    tiny_model().half().save_pretrained(source)
+    frozen = "optimizer.disable_grad=embed_tokens"
+    on_ranks(1, run_all, tiny("continue_pretrain", source, corpus, tmp_path / "one", frozen, "fsdp_config=null"))
+    recomputed = f"fsdp_config={{activation_checkpointing: true, activation_checkpointing_reentrant: {reentrant}}}"
+    on_ranks(2, run_all, tiny("continue_pretrain", source, corpus, tmp_path / "two", frozen, recomputed))
+    assert_same(tmp_path / "two", tmp_path / "one", reentrant)
+    assert not (tmp_path / "two" / ".converted").exists()
+
+
+def test_computing_in_bfloat16_does_not_round_the_source(source, corpus, tmp_path):
+    on_ranks(1, run_all, tiny("prune", source, corpus, tmp_path, "precision=amp_bf16", "prune.target=null"))
+    assert largest_difference(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "cut", source))) == 0
 
 
 @pytest.mark.gpu
