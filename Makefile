@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV := .venv
-BIN := $(CURDIR)/$(VENV)/bin
+BIN := $(VENV)/bin
 UV_VERSION := 0.13.15
 
 .PHONY: setup prune test lint lock
@@ -18,7 +18,7 @@ $(VENV)/.installed: requirements.lock pyproject.toml | $(VENV)/bin/uv
 	touch $@
 
 prune: setup
-	PATH="$(BIN):$$PATH" composer train.py yamls/prune.yaml
+	$(BIN)/composer train.py yamls/prune.yaml
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
-"""Prune with fmchisel. This runs in an environment of its own: `pip install 'fmchisel[inference]==0.1.2'`."""
+"""Prune with fmchisel. This runs in an environment of its own:
+
+pip install 'fmchisel[inference]==0.1.2' torch==2.7.0 transformers==4.51.3 pyarrow==21.0.0
+"""
 
 import sys
 

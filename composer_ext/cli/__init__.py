@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.run(arguments)
     except ComposerExtError as error:
         print(error, file=sys.stderr)
+        if os.environ.get("RANK", "0") != "0":
+            time.sleep(3)  # The launcher kills all ranks when one exits, and reports rank 0's code.
         return error.exit_code
     return 0
 
