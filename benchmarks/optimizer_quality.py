@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.common import run_recipe, show
 
-RATES = (1e-4, 2e-4, 4e-4)
+RATES = (5e-5, 1e-4, 2e-4, 4e-4)  # AdamMini takes the lower three, and AdamW the upper three.
 
 
 def main(model, data, work):
@@ -16,15 +16,15 @@ def main(model, data, work):
         settings += ["max_duration=40ba", "global_train_batch_size=2", "eval_interval=1dur", "fsdp_config=null"]
         return run_recipe("continue_pretrain", f"{work}/{name}-{rate}", *settings, *overrides)[0]
 
-    adamw = [loss("adamw", rate, "optimizer.name=decoupled_adamw", "optimizer.weight_decay=0") for rate in RATES]
-    ours = {rate: loss("adam_mini", rate)["trained"] for rate in RATES}
+    adamw = [loss("adamw", rate, "optimizer.name=decoupled_adamw", "optimizer.weight_decay=0") for rate in RATES[1:]]
+    ours = {rate: loss("adam_mini", rate)["trained"] for rate in RATES[:3]}
     best = min(ours, key=ours.get)
     bfloat16 = loss("bfloat16", best, "model.master_weights_dtype=bf16")["trained"]
     print(f"Before training: {adamw[0]['start']:.3f}")
     show(
         ["optimizer", *map(str, RATES)],
-        ["AdamW", *(result["trained"] for result in adamw)],
-        ["AdamMini", *ours.values()],
+        ["AdamW", "-", *(result["trained"] for result in adamw)],
+        ["AdamMini", *ours.values(), "-"],
         ["AdamMini, bfloat16", *(bfloat16 if rate == best else "-" for rate in RATES)],
     )
 

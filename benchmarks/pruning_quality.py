@@ -19,6 +19,7 @@ CASES = {
         "model.pretrained_model_name_or_path=EleutherAI/pythia-160m",
         "prune.target={num_hidden_layers: 10, intermediate_size: 2048}",
         "prune.target={num_attention_heads: null, num_key_value_heads: null}",
+        "optimizer.lr=1e-5",
     ],
 }
 METHODS = {
@@ -39,6 +40,7 @@ def main():
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=METHODS)
     parser.add_argument("--fmchisel", metavar="PYTHON", help="the interpreter of an environment that has fmchisel")
+    parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="overrides for all cases")
     arguments = parser.parse_args()
 
     rows = [["case", "method", "source", "cut", "trained", "seconds"]]
@@ -54,6 +56,7 @@ def main():
             settings = [
                 f"data_local={arguments.data}",
                 f"max_duration={arguments.tokens}tok",
+                *arguments.set,
                 *CASES[case],
                 *METHODS[method],
             ]

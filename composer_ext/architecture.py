@@ -55,6 +55,7 @@ class Family:
     layer_norm: bool = False  # LayerNorm, which centres and has a bias, in place of RMSNorm.
     head_norms: bool = False  # Queries and keys have a norm of their own, shared by all heads.
     derived_head_dim: bool = False  # The class ignores `head_dim` and takes hidden_size / heads.
+    needs_float32: bool = False  # Its logits are too large for bfloat16, so `precision: auto` avoids that.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # For keys that config.json may omit.
 
     @property
@@ -79,6 +80,7 @@ FAMILIES = {
         mlp_bias=True,
         layer_norm=True,
         derived_head_dim=True,
+        needs_float32=True,
         defaults={"attention_bias": True},
     ),
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from composer_ext import hub
-from composer_ext.architecture import Architecture, Shape
+from composer_ext.architecture import FAMILIES, Architecture, Shape
 from composer_ext.config.components import check_components
 from composer_ext.config.schema import Config, Mixture
 from composer_ext.data import sources
@@ -28,6 +28,7 @@ class Job:
 
     config: Config
     fsdp: Resolution
+    precision: str
     source: Architecture | None  # Only when pruning.
     targets: list[Shape]  # Several if `prune.target.parameters` leaves the choice to measurement.
     domains: list[sources.Domain]  # Empty with a `train_loader`.
@@ -52,7 +53,9 @@ def check(config: Config, world_size: int) -> Job:
     targets = shapes_for(source, config.prune.target.model_dump()) if source and config.prune else []
     domains = [] if config.train_loader else sources.find_domains(config.data_local)
     _check_mixture(config.mixture, [domain.name for domain in domains])
-    return Job(config, fsdp, source, targets, domains)
+    family = FAMILIES.get(model.get("model_type", ""))
+    precision = "fp32" if config.precision == "auto" and family and family.needs_float32 else config.precision
+    return Job(config, fsdp, precision, source, targets, domains)
 
 
 def _check_teacher(config: Config, model: dict[str, Any], teacher: dict[str, Any]) -> None:

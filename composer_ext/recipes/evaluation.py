@@ -36,7 +36,7 @@ def measure(
 def measure_job(job: Job) -> dict[str, Any]:
     """Measure the job's model on the job's held-out data."""
     config = job.config
-    runtime = Runtime.start(config.precision, config.dist_timeout)
+    runtime = Runtime.start(job.precision, config.dist_timeout)
     evaluators = Data(job).held_out()
     model = runtime.load_frozen(config.source, config.model, sharded=False)
     measure(model, dict(list(evaluators.items())[:1]), runtime, most_batches=1)  # The first call pays for warming up.

@@ -30,7 +30,7 @@ _UNCUT = ".uncut"
 def run(job: Job) -> dict[str, Any]:
     """Return the finished run's summary."""
     config = job.config
-    runtime = Runtime.start(config.precision, config.dist_timeout)
+    runtime = Runtime.start(job.precision, config.dist_timeout)
     components = builders.Components(config)
     folder = open_folder(config.folder)
     collectives.on_first_rank(folder.lock)
@@ -45,6 +45,7 @@ def run(job: Job) -> dict[str, Any]:
             )
             stage.write_config()
             _train(stage, components)
+            _warn_if_worse(stage.summary["models"])
             stage.note(finished=config.max_duration, peak_host_bytes=machine.peak_memory())
         return stage.summary
     finally:
@@ -104,6 +105,12 @@ def _train(stage: Stage, components: builders.Components) -> None:
         pruning.cut_sheared(stage, shearing, uncut)
         collectives.on_first_rank(lambda: files.remove(uncut))
         stage.note_model("cut", **stage.measure(stage.fetch(RESULT)))
+
+
+def _warn_if_worse(models: dict[str, Any]) -> None:
+    for first, last in (("cut", "recovered"), ("start", "trained")):
+        if last in models and sum(models[last]["loss"].values()) > sum(models[first]["loss"].values()):
+            log.warning("Training raised the held-out loss. Try a lower optimizer.lr, in a new save_folder.")
 
 
 def _teacher(stage: Stage, narrowed: bool) -> Teacher | None:

@@ -7,7 +7,7 @@ import pytest
 from llmfoundry import registry
 
 from composer_ext.cli import main
-from composer_ext.config import components
+from composer_ext.config import checks, components
 from composer_ext.config.load import bundled_recipes, load
 from tests.support.models import save_model
 from tests.support.recipes import tiny
@@ -117,3 +117,14 @@ def test_our_tables_match_llm_foundrys_registries(kind):
             hidden = [cell.cell_contents for cell in constructor.__closure__ or ()]  # Behind a warning decorator.
             constructor = next(filter(inspect.isfunction, hidden), constructor)
             assert set(arguments) == set(inspect.signature(constructor).parameters) - {"self", "params"}
+
+
+def test_automatic_precision_spares_gpt_neox(source, corpus, tmp_path):
+    def precision(model, given):
+        return checks.check(
+            load("continue_pretrain", tiny("continue_pretrain", model, corpus, tmp_path, given)[2:]), 1
+        ).precision
+
+    neox = save_model(tmp_path / "neox", "gpt_neox")
+    assert (precision(neox, "precision=auto"), precision(source, "precision=auto")) == ("fp32", "auto")
+    assert precision(neox, "precision=amp_bf16") == "amp_bf16"

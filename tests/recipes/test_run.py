@@ -162,6 +162,11 @@ def test_the_launcher_passes_on_a_signal_and_the_run_resumes_on_fewer_ranks(sour
     assert summary(tmp_path)["finished"] == f"{last + 1}ba"
 
 
+def test_training_that_does_harm_draws_a_warning(source, corpus, tmp_path):
+    [(code, output)] = on_ranks(1, said_by, tiny("continue_pretrain", source, corpus, tmp_path, "optimizer.lr=3"))
+    assert (code, "Training raised the held-out loss" in output) == (0, True)
+
+
 def test_divergence_stops_the_run_and_keeps_a_finite_checkpoint(source, corpus, tmp_path):
     command = tiny("continue_pretrain", source, corpus, tmp_path / "run", "optimizer.lr=1e30", "save_interval=1ba")
     [(code, output)] = on_ranks(1, said_by, command)
