@@ -4,6 +4,7 @@ Separate torch operations each wait for their own stream of memory, and so canno
 move fewer bytes. Numba brings its own LLVM, so this needs no compiler on the machine.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -49,7 +50,7 @@ def _update_rows(places: Any, numbers: Any, part: int, parts: int) -> None:
                 p[column] = decay * p[column] - scale * moved
 
 
-def update(places: list[tuple[int, ...]], numbers: list[tuple[float, ...]]) -> None:
+def update(places: list[tuple[int, ...]], numbers: Sequence[tuple[float, ...]]) -> None:
     """Take one step for each of some weights, on as many threads as torch uses.
 
     `places` has the addresses of a weight, its gradient, its momentum and its second moments, then its rows and width.

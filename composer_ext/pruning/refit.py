@@ -128,7 +128,7 @@ class _Fitter:
         change = _ridge(*self.moments(pair), _RIDGE).T
         linear.weight.add_(change[:, : linear.in_features])
         if linear.bias is not None:
-            linear.bias += change[:, -1]
+            linear.bias.add_(change[:, -1])
         return [stream + linear(x) for stream, x in zip(streams, features, strict=True)]
 
     def readers(
@@ -151,7 +151,7 @@ class _Fitter:
             update = (original.weight[kept_rows].to(change) @ change.T).to(linear.weight.device)
             linear.weight.add_(update[:, : linear.in_features])
             if has_bias:
-                linear.bias += update[:, -1]
+                linear.bias.add_(update[:, -1])
 
     def rescale(self, norm: nn.Module, head: Tensor, inputs: list[Tensor], wanted: list[Tensor]) -> None:
         """A tied head must stay the embedding, so fit one scale for each channel of the norm before it."""
