@@ -24,4 +24,4 @@ oneshot(
     max_seq_length=rows.shape[1],
 )
 model.save_pretrained(f"{scratch}/masked", save_compressed=False)
-pack(f"{scratch}/masked", neurons, 1, name).save_pretrained(f"{scratch}/packed")
+pack(f"{scratch}/masked", neurons, 1, name)  # Replaces the masked model with the smaller one.

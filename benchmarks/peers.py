@@ -96,4 +96,4 @@ def fmchisel(python, scratch, running, stored, shapes, calibration, *_):
     selection = Selection(
         torch.arange(source.num_hidden_layers), unknown, unknown, unknown, torch.arange(source.hidden_size)
     )
-    return hub.load_model(f"{scratch}/packed", torch.float32), selection
+    return hub.load_model(f"{scratch}/masked", torch.float32), selection
