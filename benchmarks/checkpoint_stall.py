@@ -33,7 +33,7 @@ print(status("VmHWM") - imports)
 
 
 def main(folder):
-    model = HuggingFaceModel(hub.load_model(SMOL, torch.float32))
+    model = HuggingFaceModel(hub.load_model(SMOL).float())
     optimizer = torch.optim.AdamW(model.parameters())
     ids = torch.arange(8)
     loader = DataLoader([{"input_ids": ids, "labels": ids}])

@@ -16,7 +16,7 @@ from composer_ext.recipes.runtime import Runtime
 
 def stepper(algorithms):
     runtime = Runtime.start("auto")
-    model = CausalLM(hub.load_model(SMOL, torch.float32), AutoTokenizer.from_pretrained(SMOL), runtime)
+    model = CausalLM(hub.load_model(SMOL).float(), AutoTokenizer.from_pretrained(SMOL), runtime)
     loader = DataLoader([{"input_ids": ids, "labels": ids} for ids in torch.randint(40_000, (4, 256))], batch_size=4)
     trainer = Trainer(
         model=model,

@@ -12,7 +12,7 @@ from composer_ext import AdamMini, hub
 
 
 def main():
-    source = hub.load_model(SMOL, torch.float32)
+    source = hub.load_model(SMOL).float()
     builders = {
         "AdamMini": lambda model, **options: AdamMini(model, **options),
         "torch AdamW, fused": lambda model, **options: torch.optim.AdamW(model.parameters(), fused=True, **options),

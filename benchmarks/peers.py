@@ -58,7 +58,7 @@ def torch_pruning(running, stored, shapes, calibration, *_):
     [shape] = shapes
     layers = one_shot.activation_scores(running, calibration).layers
     layers = ranking.layers_by_loss(running, calibration.part(one_shot._MEASURING_SHARE), layers, shape)
-    parts = Parts(hub.load_model(stored.model.name_or_path, torch.float32))
+    parts = Parts(hub.load_model(stored.model.name_or_path).float())
     for ids in calibration.part(one_shot._RANKING_SHARE).batches:
         parts.model.zero_grad()
         with torch.autocast("cpu", running.model.dtype):
@@ -96,4 +96,4 @@ def fmchisel(python, scratch, running, stored, shapes, calibration, *_):
     selection = Selection(
         torch.arange(source.num_hidden_layers), unknown, unknown, unknown, torch.arange(source.hidden_size)
     )
-    return hub.load_model(f"{scratch}/masked", torch.float32), selection
+    return hub.load_model(f"{scratch}/masked").float(), selection

@@ -12,6 +12,7 @@ from composer_ext.errors import ConfigError, first_line
 
 if TYPE_CHECKING:
     import torch
+    from torch import nn
     from transformers import PreTrainedModel
 
 MODEL_KEY = "model.pretrained_model_name_or_path"
@@ -68,15 +69,45 @@ def identify(name: str) -> str:
     return f"a folder with digest {digest.hexdigest()}"
 
 
-def load_model(name: str | Path, dtype: torch.dtype | str, key: str = MODEL_KEY, **options: Any) -> PreTrainedModel:
-    """Load a causal model strictly. Weights stored in `dtype` are mapped from their file, not copied."""
+def load_config(name: str | Path, trust_remote_code: bool = False, key: str = MODEL_KEY) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, KeyError, ImportError) as error:
+        raise ConfigError(f"{key}: {name} cannot be loaded: {first_line(error)}") from error
+
+
+def empty_model(config: Any, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
+    """Build a causal model on the meta device, where it takes no memory."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, torch_dtype=dtype, **options)
+    except (ValueError, ImportError) as error:
+        raise ConfigError(f"{MODEL_KEY}: this is no causal model that can be built: {first_line(error)}") from error
+
+
+def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the transformer blocks, which are the units of sharding and of activation checkpointing."""
+    named = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    stacks = [list(module) for module in model.modules() if type(module).__name__ == "ModuleList"]
+    return named or max(stacks, key=len, default=[])
+
+
+def load_model(name: str | Path, key: str = MODEL_KEY, **options: Any) -> PreTrainedModel:
+    """Load a causal model strictly, in the dtype of its files. Its weights are mapped from them, not copied."""
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM
 
     options.setdefault("trust_remote_code", False)
+    config = load_config(name, options["trust_remote_code"], key)
+    config.torch_dtype = None  # It can disagree with the files, and "auto" would believe it.
     try:
         model, found = AutoModelForCausalLM.from_pretrained(
-            name, torch_dtype=dtype, output_loading_info=True, **options
+            name, config=config, torch_dtype="auto", output_loading_info=True, **options
         )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise ConfigError(f"{key}: {name} cannot be loaded: {first_line(error)}") from error

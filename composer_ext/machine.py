@@ -1,6 +1,7 @@
 """How much memory this process may still take, and how much it has taken."""
 
 import os
+import re
 import resource
 import sys
 from pathlib import Path
@@ -35,9 +36,31 @@ def _own_groups(root: Path) -> set[Path]:
     return {root / group for path in paths for group in (path, *path.parents)}
 
 
+def resident_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
 def peak_memory() -> int:
     """Return the most bytes that this process has had resident."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def has_bfloat16(on_gpu: bool) -> bool:
+    """Only native support counts, as emulation is slower than float32. A GPU that is not here is taken to have it."""
+    import torch
+
+    if on_gpu:
+        return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def parse_size(size: object) -> int:
+    """Read `24GiB` as bytes. `24GB` means the same, as it does on a GPU's box."""
+    match = re.fullmatch(r"(\d*\.?\d+) *(?:([kmgt])i?)?b?", str(size).strip().lower())
+    amount = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if amount < 1 << 20:
+        raise ValueError("it needs an amount and a unit, such as 24GiB")
+    return amount
 
 
 def gibibytes(size: float) -> str:

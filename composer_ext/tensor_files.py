@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import save
 
+from composer_ext import pages
+
 _SHARD_BYTES = 5 * 10**9
 _RUN = 1 << 22  # Elements converted at a time.
 
@@ -48,6 +50,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
             if tensors[name].nbytes:
                 for run in tensors[name].produce().detach().reshape(-1).split(_RUN):
                     file.write(run.to("cpu", tensors[name].dtype).view(torch.uint8).numpy().data)
+                    pages.drop_scratch()
 
 
 def _code(dtype: torch.dtype) -> str:

@@ -7,42 +7,59 @@ from typing import Any
 import transformers
 from accelerate import init_empty_weights
 
-from composer_ext import files
+from composer_ext import files, lora
 from composer_ext.checkpoint import reader
 from composer_ext.errors import CheckpointError, first_line
-from composer_ext.tensor_files import LazyTensor, write_weights
+from composer_ext.tensor_files import LazyTensor, write_safetensors, write_weights
 
 _PREFIX = "model."  # Composer's HuggingFaceModel keeps the real model under this name.
 
 
-def export(checkpoint: Path, out: Path) -> None:
-    """Write `out` from a verified checkpoint, in one process, holding one weight at a time."""
+def export(checkpoint: Path, out: Path, adapter: bool = False) -> None:
+    """Write `out` from a verified checkpoint, in one process, holding one weight at a time.
+
+    LoRA adapters are merged into the weights, or with `adapter`, written alone as `peft` loads them.
+    """
     state = reader.read(checkpoint)["state"]
     described = state.get("integrations", {}).get("huggingface")
     if not described:
         raise CheckpointError(f"{checkpoint}: it holds no Hugging Face config, as its model was no HuggingFaceModel.")
-    skeleton = _skeleton(checkpoint, described["model"]["config"])
+    saved = {
+        name.removeprefix(_PREFIX): LazyTensor(stored.shape, stored.dtype, stored.flat)
+        for name, stored in state["model"].items()
+    }
+    settings = json.loads(described["lora"]) if described.get("lora") else None
+    if adapter and settings is None:
+        raise CheckpointError(f"{checkpoint}: it holds no LoRA adapter. Leave out --adapter.")
+    with files.atomic(out) as folder:
+        folder.mkdir()
+        if adapter:
+            write_safetensors(folder / "adapter_model.safetensors", lora.adapter_weights(saved))
+            files.write_json(folder / "adapter_config.json", settings)
+        else:
+            _write_model(checkpoint, described, lora.merged_weights(saved, settings) if settings else saved, folder)
+        for name, contents in _companions(described).items():
+            (folder / Path(name).name).write_bytes(contents)
 
+
+def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, LazyTensor], folder: Path) -> None:
+    skeleton = _skeleton(checkpoint, described["model"]["config"])
     weights, seen = {}, set()
     for name, placeholder in skeleton.state_dict(keep_vars=True).items():
         if placeholder in seen:  # transformers ties it again when it loads.
             continue
         seen.add(placeholder)
-        stored = state["model"].get(_PREFIX + name)
+        stored = saved.get(name)
         if stored is None or stored.shape != tuple(placeholder.shape):
             raise CheckpointError(f"{checkpoint}: its config calls for {name} of shape {list(placeholder.shape)}.")
-        weights[name] = LazyTensor(stored.shape, stored.dtype, stored.flat)
-    if extra := sorted(state["model"].keys() - {_PREFIX + name for name in skeleton.state_dict()}):
+        weights[name] = stored
+    if extra := sorted(saved.keys() - skeleton.state_dict().keys()):
         raise CheckpointError(f"{checkpoint}: it has weights that its config has no place for, such as {extra[0]}.")
 
     skeleton.config.torch_dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
     skeleton.config.architectures = [type(skeleton).__name__]
-    with files.atomic(out) as folder:
-        folder.mkdir()
-        write_weights(folder, weights)
-        skeleton.config.save_pretrained(folder)
-        for name, contents in _companions(described).items():
-            (folder / Path(name).name).write_bytes(contents)
+    write_weights(folder, weights)
+    skeleton.config.save_pretrained(folder)
 
 
 def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTrainedModel:

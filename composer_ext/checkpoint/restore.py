@@ -99,6 +99,7 @@ def _load_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer, sha
     saved_states = {names.get(name, name): entries for name, entries in saved.get("state", {}).items()}
 
     packed: dict[str, Any] = {"state": {}, "param_groups": []}
+    park, parked = getattr(optimizer, "park_state", None), {}  # If its state lives off the device, it moves at once.
     first = 0
     for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
         _require_same(
@@ -107,12 +108,16 @@ def _load_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer, sha
             {names.get(name, name) for name in saved_group["params"]} - frozen,
         )
         for index, holder in enumerate(group["params"], first):
-            if entries := _holder_state(holder, held[holder], saved_states):
+            entries = _holder_state(holder, held[holder], saved_states)
+            if entries and park:
+                park(holder, parked.setdefault(holder, entries))
+            elif entries:
                 packed["state"][index] = entries
         indices = list(range(first, first + len(group["params"])))
         packed["param_groups"].append({**materialize(saved_group), "params": indices})
         first += len(indices)
     optimizer.load_state_dict(packed)
+    optimizer.state.update(parked)
 
 
 def _holder_state(holder: Tensor, shards: list[layout.Shard], saved: dict[str, Any]) -> dict[str, Any]:

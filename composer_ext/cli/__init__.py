@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from composer_ext.cli import commands
 from composer_ext.errors import ComposerExtError
+from composer_ext.machine import parse_size
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,14 +50,26 @@ def _parser() -> argparse.ArgumentParser:
 
     add("train", commands.train, recipe=True)
     add("check", commands.check, recipe=True, json=True).add_argument("--world-size", type=int, default=1, metavar="N")
+    plan = add("plan", commands.plan, recipe=True, json=True)
+    plan.add_argument("--world-size", type=int, default=1, metavar="N")
+    plan.add_argument("--device-memory", type=_size, metavar="24GiB", help="plan for GPUs with this much each")
+    plan.add_argument("--host-memory", type=_size, metavar="32GiB", help="that of one machine; by default, this one's")
     add("verify", commands.verify).add_argument("checkpoint", metavar="CHECKPOINT")
     export = add("export", commands.export)
     export.add_argument("checkpoint", metavar="CHECKPOINT")
     export.add_argument("out", metavar="OUT", help="a folder that is new or empty")
+    export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, and do not merge it")
     add("eval", commands.evaluate, json=True).add_argument(
         "items", metavar="MODEL", nargs="+", help="models, then overrides such as data_local=FOLDER"
     )
     return parser
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid: {error}") from None
 
 
 class _AboveTheBar(logging.Handler):

@@ -81,6 +81,27 @@ def check(arguments: Namespace) -> None:
     print("changes:" + ("".join(f"\n  {change}" for change in job.fsdp.changes) or " none"))
 
 
+def plan(arguments: Namespace) -> None:
+    """Itemise the memory that a recipe needs, and find the fastest settings that fit. No weights are loaded."""
+    job = checks.check(load(arguments.recipe, arguments.items), arguments.world_size)
+
+    from composer_ext.recipes.plan import planner_for
+
+    planner = planner_for(job, arguments.device_memory, arguments.host_memory)
+    written, fastest = planner.as_written(), planner.fastest()
+    if arguments.json:
+        choice = None if fastest.excess() else fastest.describe()
+        print(json.dumps({"as_written": written.describe(), "choice": choice, "advice": planner.advice()}, indent=2))
+        return
+    device = "GPU" if planner.on_gpu else "CPU"
+    print(f"On {job.world_size} {device} rank(s) in {planner.precision}, in microbatches of {written.rows}:\n")
+    print(f"{written.table()}\n")
+    if not written.excess():
+        print("This fits as it is.")
+        return
+    print(f"This needs {'; '.join(written.excess())}.\n{planner.advice()}\n\n{fastest.table()}")
+
+
 def verify(arguments: Namespace) -> None:
     """Check a checkpoint's files against their checksums."""
     from composer_ext.checkpoint import manifest, reader
@@ -101,7 +122,7 @@ def export(arguments: Namespace) -> None:
 
     path = reader.locate(arguments.checkpoint)
     reader.verify(path)
-    write(path, out)
+    write(path, out, arguments.adapter)
     print(f"The model is in {arguments.out}")
 
 

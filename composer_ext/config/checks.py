@@ -1,12 +1,12 @@
 """Hold a config against itself, the model's config.json and the data's file names, before any long work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from composer_ext import hub
 from composer_ext.architecture import FAMILIES, Architecture, Shape
-from composer_ext.config.components import check_components
+from composer_ext.config.components import check_components, enabled
 from composer_ext.config.schema import Config, Mixture
 from composer_ext.data import sources
 from composer_ext.errors import ConfigError, suggest
@@ -32,6 +32,32 @@ class Job:
     source: Architecture | None  # Only when pruning.
     targets: list[Shape]  # Several if `prune.target.parameters` leaves the choice to measurement.
     domains: list[sources.Domain]  # Empty with a `train_loader`.
+    world_size: int
+
+    @property
+    def rank_batch_size(self) -> int:
+        return -(-self.config.global_train_batch_size // self.world_size)
+
+    @property
+    def sharded(self) -> bool:
+        return self.fsdp.config is not None and self.fsdp.config.get("sharding_strategy") != "NO_SHARD"
+
+    @property
+    def recomputes(self) -> bool:
+        return self.config.memory.activation_checkpointing or bool(
+            (self.fsdp.config or {}).get("activation_checkpointing")
+        )
+
+    @property
+    def fsdp_config(self) -> dict[str, Any] | None:
+        """What to wrap the model with. An FSDP with nothing to do would only keep gradients from being offloaded."""
+        fsdp = self.fsdp.config or {}
+        busy = (
+            fsdp.get("cpu_offload")
+            or fsdp.get("activation_cpu_offload")
+            or isinstance(fsdp.get("mixed_precision"), dict)
+        )
+        return self.fsdp.config if self.sharded or busy or self.config.memory.offload == "none" else None
 
 
 def check(config: Config, world_size: int) -> Job:
@@ -39,6 +65,8 @@ def check(config: Config, world_size: int) -> Job:
     fsdp = resolve_fsdp_config(config.fsdp_config, world_size)
     _check_fsdp(config, fsdp)
     _check_keys_together(config)
+    _check_one_task(config)
+    _check_memory(config)
 
     model = hub.read_config(config.source)
     longest = model.get("max_position_embeddings") or model.get("n_positions")
@@ -51,11 +79,46 @@ def check(config: Config, world_size: int) -> Job:
 
     source = Architecture.of(model) if config.prune else None
     targets = shapes_for(source, config.prune.target.model_dump()) if source and config.prune else []
-    domains = [] if config.train_loader else sources.find_domains(config.data_local)
+    domains = [] if config.train_loader else sources.find_domains(config.data_local, config.has_examples)
     _check_mixture(config.mixture, [domain.name for domain in domains])
     family = FAMILIES.get(model.get("model_type", ""))
     precision = "fp32" if config.precision == "auto" and family and family.needs_float32 else config.precision
-    return Job(config, fsdp, precision, source, targets, domains)
+    return Job(config, fsdp, precision, source, targets, domains, world_size)
+
+
+def with_config(job: Job, config: Config) -> Job:
+    """Return the job under other memory settings."""
+    _check_memory(config)
+    return replace(job, config=config)
+
+
+def _check_memory(config: Config) -> None:
+    if config.model.in_bfloat16 and config.optimizer["name"] != "adam_mini":
+        raise ConfigError(
+            "model.master_weights_dtype: bfloat16 weights lose small updates unless they are rounded stochastically.\n"
+            "Set optimizer.name=adam_mini, which does that."
+        )
+    if config.precision == "amp_fp16" and (config.memory.offload != "none" or config.model.in_bfloat16):
+        raise ConfigError("precision: amp_fp16 must unscale float32 gradients on the device. Use amp_bf16 or fp32.")
+    if config.memory.offload != "none" and "optimizer_monitor" in enabled(config.callbacks):
+        raise ConfigError("callbacks.optimizer_monitor: it cannot see what memory.offload moves away. Set it to null.")
+
+
+def _check_one_task(config: Config) -> None:
+    for key, others in (
+        ("prune", ("finetune", "spin")),
+        ("spin", ("finetune", "distill", "train_loader", "eval_loader", "icl_tasks", "load_path")),
+    ):
+        for other in others:
+            if getattr(config, key) and getattr(config, other):
+                raise ConfigError(f"{other}: it does not go with {key} in one run. Set one of them to null.")
+    if config.prune and config.model.peft_config:
+        raise ConfigError("model.peft_config: pruning trains all weights. Add adapters in a later stage.")
+    if config.spin and (config.mixture.dynamic or config.eval_interval != "1dur"):
+        key = "mixture.dynamic" if config.mixture.dynamic else "eval_interval"
+        raise ConfigError(f"{key}: self-play evaluates once a round. Remove this key.")
+    if config.finetune and config.finetune.packing and config.train_loader:
+        raise ConfigError("finetune.packing: a train_loader packs by its own dataset.packing_ratio. Set this to false.")
 
 
 def _check_teacher(config: Config, model: dict[str, Any], teacher: dict[str, Any]) -> None:
@@ -80,6 +143,8 @@ def _check_fsdp(config: Config, fsdp: Resolution) -> None:
         for key in ("param_groups", "disable_grad"):
             if config.optimizer.get(key):
                 raise ConfigError(f"optimizer.{key}: it needs fsdp_config.use_orig_params=true.")
+        if config.model.peft_config:
+            raise ConfigError("model.peft_config: it needs fsdp_config.use_orig_params=true.")
 
 
 def _check_keys_together(config: Config) -> None:
@@ -97,11 +162,6 @@ def _check_keys_together(config: Config) -> None:
         raise ConfigError(
             "mixture.dynamic: there is no source model to take reference losses from.\n"
             "Set mixture.reference_models, mixture.reference_losses or distill.teacher."
-        )
-    if config.model.master_weights_dtype.startswith("b") and config.optimizer["name"] != "adam_mini":
-        raise ConfigError(
-            "model.master_weights_dtype: bfloat16 weights lose small updates unless they are rounded stochastically.\n"
-            "Set optimizer.name=adam_mini, which does that."
         )
     if "{" in config.folder:
         raise ConfigError(f"save_folder: {config.save_folder} has a placeholder other than {{run_name}}.")

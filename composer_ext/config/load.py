@@ -1,7 +1,9 @@
 """Read a recipe and its `key=value` overrides into a checked `Config`."""
 
+import functools
+import operator
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,15 @@ def load_for_eval(model: str, overrides: Sequence[str]) -> Config:
     recipe = _read("continue_pretrain")
     recipe.model.pretrained_model_name_or_path = model.replace("${", "\\${")
     return _validated(recipe, overrides)
+
+
+def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """Return `config` with other values under some dotted keys."""
+    values = config.model_dump()
+    for key, value in overrides.items():
+        *sections, name = key.split(".")
+        functools.reduce(operator.getitem, sections, values)[name] = value
+    return Config.model_validate(values)
 
 
 def _validated(merged: DictConfig, overrides: Sequence[str]) -> Config:
@@ -104,7 +115,8 @@ def _nulls(values: dict[Any, Any], section: type[BaseModel]) -> dict[Any, Any]:
     result = {}
     for key, value in values.items():
         if field := section.model_fields.get(key):
-            optional = type(None) in typing.get_args(field.annotation)
+            kinds = typing.get_args(field.annotation)
+            optional = type(None) in kinds and bool not in kinds
             if value is None or value in ("None", "none") or (optional and value is False):
                 continue
             if isinstance(value, dict) and (inner := _section_in(field.annotation)):

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
+from composer_ext.machine import parse_size
+
 
 def _time(*units: str, bare: str | None = None) -> BeforeValidator:
     def check(value: Any) -> str:
@@ -53,6 +55,17 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False)
 
 
+class Adapters(Section):
+    peft_type: Literal["LORA"] = "LORA"
+    task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
+    bias: Literal["none"] = "none"
+    r: Count = 16
+    lora_alpha: PositiveFloat = 32
+    lora_dropout: Share = 0.0
+    use_rslora: bool = False
+    target_modules: Text | list[Text] = "all-linear"
+
+
 class Model(Section):
     pretrained_model_name_or_path: Text
     name: Literal["hf_causal_lm"] = "hf_causal_lm"
@@ -62,6 +75,20 @@ class Model(Section):
     attn_implementation: Literal["sdpa", "eager", "flash_attention_2"] | None = None
     use_flash_attention_2: bool = False
     master_weights_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = "fp32"
+    peft_config: Adapters | None = None
+
+    @property
+    def in_bfloat16(self) -> bool:
+        return self.master_weights_dtype.startswith("b")
+
+    @property
+    def adapters(self) -> dict[str, Any] | None:
+        return self.peft_config.model_dump() if self.peft_config else None
+
+    @property
+    def loading_options(self) -> dict[str, Any]:
+        attention = "flash_attention_2" if self.use_flash_attention_2 else self.attn_implementation
+        return {"trust_remote_code": self.trust_remote_code, "attn_implementation": attention}
 
 
 class Tokenizer(Section):
@@ -108,8 +135,37 @@ class Mixture(Section):
     cap: Annotated[float, Field(ge=1)] = 3.0
 
 
+class Finetune(Section):
+    packing: bool = False
+
+
+class Spin(Section):
+    rounds: Count = 3
+    prompts: Count | None = None
+    beta: PositiveFloat = 0.1
+    loss: Literal["sigmoid", "hinge"] = "sigmoid"
+    supervised_weight: NonNegativeFloat = 0.0
+    mix_previous: bool = False
+    max_new_tokens: Count = 256
+    temperature: NonNegativeFloat = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    generation_batch_size: Count = 8
+
+
 class Memory(Section):
+    budget: Annotated[int | str, BeforeValidator(lambda size: size if size == "auto" else parse_size(size))] | None = (
+        None
+    )
+    offload: Annotated[Literal["none", "cpu", "disk"], BeforeValidator(lambda place: place or "none")] = "none"
+    offload_folder: Text | None = None
     activation_checkpointing: bool = False
+    background_save: bool | None = None
+
+    @property
+    def saves_in_background(self) -> bool:
+        """That takes a copy of the whole state, so a run that is short of memory does without unless it asks."""
+        lean = self.offload != "none" or self.activation_checkpointing
+        return not lean if self.background_save is None else self.background_save
 
 
 class Config(Section):
@@ -117,6 +173,8 @@ class Config(Section):
     tokenizer: Tokenizer = Tokenizer()
     prune: Prune | None = None
     distill: Distill | None = None
+    finetune: Finetune | None = None
+    spin: Spin | None = None
     memory: Memory = Memory()
 
     data_local: Text | None = None
@@ -169,6 +227,11 @@ class Config(Section):
         if self.distill is None or self.distill.weight == 0:
             return None
         return self.distill.teacher or (self.source if self.prune else None)
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether `data_local` holds conversations, and not plain text."""
+        return bool(self.finetune or self.spin) and not self.train_loader
 
     @property
     def hidden_weight(self) -> float:

@@ -1,5 +1,6 @@
-"""A corpus that every Python installation holds: the language reference and the library's source."""
+"""Data that every Python installation holds: the language reference, the library's source, and its docstrings."""
 
+import ast
 import sys
 import sysconfig
 import tokenize
@@ -11,11 +12,28 @@ from composer_ext.data.records import Record, passages
 VERSION = sys.version
 
 
+def _modules() -> list[Path]:
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    return [path for path in paths if path.stem in sys.stdlib_module_names]  # Leaves out sitecustomize.py and the like.
+
+
 def _code() -> Iterator[Record]:
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
-        if path.stem in sys.stdlib_module_names:  # Leaves out sitecustomize.py and the like.
-            with tokenize.open(path) as lines:
-                yield from passages(path.name, lines)
+    for path in _modules():
+        with tokenize.open(path) as lines:
+            yield from passages(path.name, lines)
+
+
+def _questions() -> Iterator[Record]:
+    """Ask what each public function does, and answer with the first paragraph of its docstring."""
+    answers = set()  # A repeat could leak training text into the held-out split.
+    for path in _modules():
+        for node in ast.parse(path.read_bytes()).body:
+            if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
+                answer = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
+                if 30 <= len(answer) <= 200 and answer not in answers:
+                    answers.add(answer)
+                    question = f"What does `{path.stem}.{node.name}` do in Python?"
+                    yield Record(f"{path.name}, line {node.lineno}", {"prompt": question, "response": answer})
 
 
 def _docs() -> Iterator[Record]:
@@ -29,3 +47,4 @@ def _docs() -> Iterator[Record]:
 
 
 DOMAINS = {"code": _code, "docs": _docs}
+EXAMPLES = {"docstrings": _questions}

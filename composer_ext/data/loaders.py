@@ -9,24 +9,24 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from composer_ext.data.order import SampleOrder
-from composer_ext.data.tokens import Windows
+from composer_ext.data.tokens import Samples
 from composer_ext.errors import CheckpointError
 from composer_ext.parallel import collectives
 
 Batch = dict[str, Tensor]
-_IGNORE = -100
+IGNORE = -100
 _VERSION = 1
 
 
 class _Rows(IterableDataset[Batch]):
     device_batch_size: int
 
-    def _mine(self, samples: list[tuple[Windows, int]]) -> Iterator[Batch]:
+    def _mine(self, samples: list[tuple[Samples, int]]) -> Iterator[Batch]:
         """Yield this rank's rows of one global batch."""
         for position in range(collectives.rank(), self._padded(len(samples)), collectives.world_size()):
             rows, index = samples[position % len(samples)]
             ids = torch.from_numpy(rows[index])
-            yield {"input_ids": ids, "labels": ids if position < len(samples) else torch.full_like(ids, _IGNORE)}
+            yield {"input_ids": ids, "labels": ids if position < len(samples) else torch.full_like(ids, IGNORE)}
 
     def _padded(self, count: int) -> int:
         return count + -count % collectives.world_size()
@@ -35,23 +35,26 @@ class _Rows(IterableDataset[Batch]):
 class TrainingRows(_Rows):
     """Reads in the training process, with nothing ahead, so that its state is exact at every batch boundary."""
 
-    def __init__(self, order: SampleOrder, batch_size: int) -> None:
+    def __init__(self, order: SampleOrder, batch_size: int, whole_batches: bool = True) -> None:
         self.order, self.batch_size = order, batch_size
         self.device_batch_size = self._padded(batch_size) // collectives.world_size()
-        # An epoch draws as many samples as the domains in use hold.
-        self._epoch = max(
-            1, sum(len(rows) for name, rows in order.domains.items() if order.initial[name]) // batch_size
-        )
+        # An epoch draws as many samples as the domains in use hold, rounded down to whole batches, or else up.
+        samples = sum(len(rows) for name, rows in order.domains.items() if order.initial[name])
+        self.batches_per_epoch = max(1, samples // batch_size if whole_batches else -(-samples // batch_size))
         self._done_in_epoch = 0
 
     def __len__(self) -> int:
-        return self._epoch * self.device_batch_size
+        return self.batches_per_epoch * self.device_batch_size
 
     def __iter__(self) -> Iterator[Batch]:
+        for samples in self.global_batches():
+            yield from self._mine(samples)
+
+    def global_batches(self) -> Iterator[list[tuple[Samples, int]]]:
         done, self._done_in_epoch = self._done_in_epoch, 0
-        for _ in range(done, self._epoch):
+        for _ in range(done, self.batches_per_epoch):
             drawn = [self.order.draw() for _ in range(self.batch_size)]
-            yield from self._mine([(self.order.domains[name], index) for name, index in drawn])
+            yield [(self.order.domains[name], index) for name, index in drawn]
 
     def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
         return {"version": _VERSION, "done_in_epoch": num_samples // self.batch_size, **self.order.state_dict()}
@@ -68,7 +71,7 @@ class TrainingRows(_Rows):
 class HeldOutRows(_Rows):
     """The same evenly spaced sequences of a domain every time, whatever the number of ranks."""
 
-    def __init__(self, rows: Windows, sequences: int, device_batch_size: int) -> None:
+    def __init__(self, rows: Samples, sequences: int, device_batch_size: int) -> None:
         count = min(sequences, len(rows))
         self.samples = [(rows, number * len(rows) // count) for number in range(count)]
         self.device_batch_size = device_batch_size
@@ -82,11 +85,11 @@ class HeldOutRows(_Rows):
 
 def data_spec(rows: _Rows) -> DataSpec:
     def samples(batch: Batch) -> int:
-        return int((batch["labels"] != _IGNORE).any(1).sum())
+        return int((batch["labels"] != IGNORE).any(1).sum())
 
     def tokens(batch: Batch) -> dict[str, int]:
         total = samples(batch) * batch["labels"].shape[1]
-        return {"total": total, "loss_generating": int((batch["labels"][:, 1:] != _IGNORE).sum())}
+        return {"total": total, "loss_generating": int((batch["labels"][:, 1:] != IGNORE).sum())}
 
     # With no generator of its own, a loader draws from the global one, and evaluating would change dropout.
     loader = DataLoader(rows, rows.device_batch_size, generator=torch.Generator())

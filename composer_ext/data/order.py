@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from composer_ext.data.tokens import Windows
+from composer_ext.data.tokens import Samples
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def shuffled(index: int, size: int, key: str) -> int:
 class SampleOrder:
     """An endless sequence of samples, mixing domains by weight and reshuffling each when it runs out."""
 
-    def __init__(self, domains: Mapping[str, Windows], weights: Mapping[str, float], seed: int | str) -> None:
+    def __init__(self, domains: Mapping[str, Samples], weights: Mapping[str, float], seed: int | str) -> None:
         self.domains, self.seed = dict(domains), seed
         total = sum(weights.values())
         self.initial = {name: weights[name] / total for name in domains}

@@ -38,12 +38,12 @@ def is_hub_name(data_local: str) -> bool:
     return bool(_HUB_NAME.fullmatch(data_local)) and not path.parent.exists() and not records.format_of(path)
 
 
-def find_domains(data_local: str | None) -> list[Domain]:
+def find_domains(data_local: str | None, examples: bool = False) -> list[Domain]:
     """List the domains, sorted by name, without reading any data."""
     if data_local is None:
         return [
             Domain(name, [Source(f"the built-in {name} corpus", builtin.VERSION, read)], [])
-            for name, read in builtin.DOMAINS.items()
+            for name, read in (builtin.EXAMPLES if examples else builtin.DOMAINS).items()
         ]
     if is_hub_name(data_local):
         return [_hub_domain(data_local)]

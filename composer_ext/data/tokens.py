@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import xxhash
@@ -28,7 +29,7 @@ Ids = list[int] | np.ndarray
 
 _VERSION = 1
 _TOKEN, _OFFSET = np.dtype("<u4"), np.dtype("<i8")
-_HELD_OUT_SHARE, _MOST_HELD_OUT_DOCUMENTS = 0.05, 2000
+HELD_OUT_SHARE, _MOST_HELD_OUT_DOCUMENTS = 0.05, 2000
 _BATCH_CHARACTERS = 1 << 19
 
 
@@ -41,6 +42,7 @@ class TokenFile:
         self.size: int = index["tokens"]
         self.documents: int = index["documents"]
         self.digest: str = index["digest"]
+        self.counts: dict[str, int] = index.get("counts", {})
 
     def read(self, start: int, count: int) -> np.ndarray:
         return np.fromfile(self.folder / "tokens", _TOKEN, count, offset=start * _TOKEN.itemsize)
@@ -73,62 +75,83 @@ class Windows:
         return np.concatenate(parts).astype(np.int64)
 
 
+class Samples(Protocol):
+    file: TokenFile
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Any: ...
+
+
 @dataclass(frozen=True)
 class TokenizedDomain:
-    train: Windows
-    held_out: Windows
+    train: Samples
+    held_out: Samples
 
 
 def prepare(domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, seed: int) -> TokenizedDomain:
     """Tokenize a domain unless it is cached, and divide it into training and held-out windows."""
-    file = _cached(domain.train, tokenizer)
+
+    def read(source: Source, _: Counter[str]) -> Iterator[Ids]:
+        return _documents(source, tokenizer)
+
+    file = cached(domain.train, tokenizer, read)
     if domain.held_out:
-        result = TokenizedDomain(Windows(file, length), Windows(_cached(domain.held_out, tokenizer), length))
+        train, held_out = Windows(file, length), Windows(cached(domain.held_out, tokenizer, read), length)
     else:
         if file.documents < 2:
             raise DataError(
                 f"{domain.train[0].name}: one document cannot be split into training and held-out data.\n"
                 "Add more documents, or put it in a folder beside a file named val*."
             )
-        result = _split(file, length, seed)
+        train, held_out = _split(file, length, seed)
     for use, windows, sources in (
-        ("training", result.train, domain.train),
-        ("held-out", result.held_out, domain.held_out or domain.train),
+        ("training", train, domain.train),
+        ("held-out", held_out, domain.held_out or domain.train),
     ):
         if not windows:
             raise DataError(
                 f"{sources[0].name}: domain {domain.name} has {windows.tokens} {use} tokens, "
                 f"too few for one sequence of {length}.\nAdd text, or lower max_seq_len."
             )
-    return result
+    return TokenizedDomain(train, held_out)
 
 
-def _split(file: TokenFile, length: int, seed: int) -> TokenizedDomain:
-    candidates = np.random.default_rng(seed).choice(
-        file.documents, min(file.documents - 1, _MOST_HELD_OUT_DOCUMENTS), replace=False
-    )
+def held_out_candidates(file: TokenFile, seed: int) -> np.ndarray:
+    count = min(file.documents - 1, _MOST_HELD_OUT_DOCUMENTS)
+    return np.random.default_rng(seed).choice(file.documents, count, replace=False)
+
+
+def _split(file: TokenFile, length: int, seed: int) -> tuple[Windows, Windows]:
     held_out: list[tuple[int, int]] = []
     tokens = 0
-    for document in candidates:
-        if len(held_out) >= _HELD_OUT_SHARE * file.documents and tokens >= length:
+    for document in held_out_candidates(file, seed):
+        if len(held_out) >= HELD_OUT_SHARE * file.documents and tokens >= length:
             break
         held_out.append(file.span(int(document)))
         tokens += held_out[-1][1] - held_out[-1][0]
     held_out.sort()
     edges = [0, *(edge for span in held_out for edge in span), file.size]
     train = list(zip(edges[::2], edges[1::2], strict=True))
-    return TokenizedDomain(Windows(file, length, train), Windows(file, length, held_out))
+    return Windows(file, length, train), Windows(file, length, held_out)
 
 
-def _cached(sources: list[Source], tokenizer: PreTrainedTokenizerBase) -> TokenFile:
-    key = [_VERSION, _describe(tokenizer), [(source.name, source.version) for source in sources]]
+def cached(
+    sources: list[Source],
+    tokenizer: PreTrainedTokenizerBase,
+    read: Callable[[Source, Counter[str]], Iterable[Ids]],
+    settings: Sequence[Any] = (),
+) -> TokenFile:
+    """Return the file of the documents that `read` yields, with what it counts. `settings` join the cache's key."""
+    key = [_VERSION, _describe(tokenizer), [(source.name, source.version) for source in sources], *settings]
     folder = files.cache_folder("tokens") / files.fingerprint(key)
     with FileLock(f"{folder}.lock"):  # One rank of each machine does the work; the others find it done.
         if not _is_whole(folder):
             others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
             log.info("Tokenizing %s%s", sources[0].name, others)
             with files.atomic(folder) as scratch:
-                _write(scratch, (ids for source in sources for ids in _documents(source, tokenizer)))
+                counts: Counter[str] = Counter()
+                _write(scratch, (ids for source in sources for ids in read(source, counts)), counts)
     return TokenFile(folder)
 
 
@@ -189,7 +212,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
-def _write(folder: Path, documents: Iterable[Ids]) -> None:
+def _write(folder: Path, documents: Iterable[Ids], counts: Counter[str]) -> None:
     folder.mkdir()
     size, count, digest = 0, 0, xxhash.xxh3_64()
     with (folder / "tokens").open("wb") as tokens, (folder / "offsets").open("wb") as offsets:
@@ -200,5 +223,5 @@ def _write(folder: Path, documents: Iterable[Ids]) -> None:
             digest.update(data)
             size, count = size + len(ids), count + 1
             offsets.write(np.array(size, _OFFSET).tobytes())
-    index = {"version": _VERSION, "tokens": size, "documents": count, "digest": digest.hexdigest()}
+    index = {"version": _VERSION, "tokens": size, "documents": count, "digest": digest.hexdigest(), "counts": counts}
     (folder / "index.json").write_text(json.dumps(index))

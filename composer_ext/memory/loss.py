@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 IGNORE = -100
-_LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 26}  # A GPU needs bigger pieces to stay busy.
+LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 26}  # A GPU needs bigger pieces to stay busy.
 
 
 class Logits(NamedTuple):
@@ -67,7 +67,7 @@ class _TokenLoss(torch.autograd.Function):
         cross_entropy, divergence = torch.zeros(2, device=hidden.device)
         labelled = (labels != IGNORE).nonzero()[:, 0]
         with torch.autocast(device, enabled=False):
-            for rows in labelled.split(max(1, _LOGITS_AT_ONCE[device] // vocabulary)):
+            for rows in labelled.split(max(1, LOGITS_AT_ONCE[device] // vocabulary)):
                 answers = labels[rows, None]
                 log_p = student.rows(rows).log_softmax(-1, dtype=torch.float32)
                 cross_entropy -= log_p.gather(1, answers).sum()
@@ -106,6 +106,6 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
         return
-    step = max(1, _LOGITS_AT_ONCE[total.device.type] // 8 // total.shape[1])
+    step = max(1, LOGITS_AT_ONCE[total.device.type] // 8 // total.shape[1])
     for part, rows in zip(total.split(step), left.split(step), strict=True):
         part += rows @ right

@@ -1,7 +1,8 @@
 """Every patch to a dependency, with its reason. tests/parallel/test_compat.py shows that each is still needed."""
 
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -9,8 +10,13 @@ from unittest.mock import patch
 import torch
 from composer import State, Trainer
 from composer.distributed import dist_strategy
+from composer.trainer import trainer as trainer_module
 from composer.utils import checkpoint
+from torch import Tensor
 from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel
+
+WIDENED = 1 << 22  # Elements.
+_WORTH_WIDENING = 8  # Rows. With fewer, reading the weights takes longer than multiplying.
 
 
 @contextmanager
@@ -96,6 +102,43 @@ class _HostGradient:
                 self.flat._cpu_grad += self.earlier
         self.earlier = None
         self.publish()
+
+
+def without_ddp() -> AbstractContextManager[Any]:
+    """While this is open, a Trainer leaves its model unwrapped. DDP would keep a copy of the gradients."""
+    return patch.object(trainer_module, "prepare_ddp_module", lambda module, find_unused_parameters: module)
+
+
+def undated_templates() -> AbstractContextManager[Any]:
+    """llm-foundry gives chat templates today's date, so a run that is resumed tomorrow would get other tokens."""
+    return patch("llmfoundry.data.finetuning.tasks.get_date_string", lambda: "26 Jul 2024")  # Llama 3.1's default.
+
+
+@contextmanager
+def widened_bfloat16() -> Iterator[None]:
+    """While this is open, a CPU multiplies bfloat16 matrices in float32, a few columns at a time.
+
+    torch emulates them where the CPU has no bfloat16, at a fifth of this speed. Both sum in float32 and round once.
+    """
+
+    def product(left: Tensor, right: Tensor, out: Tensor, added: Tensor | None = None, **scales: Any) -> Tensor:
+        if left.dtype != torch.bfloat16 or right.dtype != left.dtype or len(left) < _WORTH_WIDENING:
+            return (
+                torch.mm(left, right, out=out) if added is None else torch.addmm(added, left, right, out=out, **scales)
+            )
+        out = out.resize_(len(left), right.shape[1])
+        left, step = left.float(), max(1, WIDENED // sum(left.shape))
+        for first in range(0, right.shape[1], step):
+            columns = (slice(None), slice(first, first + step))
+            wide = None if added is None else added.expand_as(out)[columns].float()
+            out[columns] = product(left, right[columns].float(), left.new_empty(0), wide, **scales)
+        return out
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
+        library.impl("mm", lambda a, b: product(a, b, a.new_empty(0)), "CPU")
+        library.impl("addmm", lambda c, a, b, **scales: product(a, b, a.new_empty(0), c, **scales), "CPU")
+        library.impl("addmm_", lambda c, a, b, **scales: product(a, b, c, c, **scales), "CPU")
+        yield
 
 
 @contextmanager

@@ -16,8 +16,7 @@ from composer_ext.config.schema import Config
 from composer_ext.errors import ComposerExtError, ConfigError, first_line
 from composer_ext.optim.adam_mini import AdamMini
 from composer_ext.parallel import layout
-
-_DTYPES = {"fp32": torch.float32, "float32": torch.float32, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
+from composer_ext.recipes.workload import DTYPES
 
 
 @contextmanager
@@ -33,10 +32,6 @@ def building(key: str) -> Iterator[None]:
         raise ConfigError(f"{key}: {first_line(error)}") from error
 
 
-def dtype_named(name: str) -> torch.dtype:
-    return _DTYPES[name]
-
-
 def _split(section: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     arguments = {key: copy.deepcopy(value) for key, value in section.items() if value is not None}
     return arguments.pop("name"), arguments
@@ -49,7 +44,7 @@ def optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
             return builders.build_optimizer(model, name, arguments)
         groups = builders._extract_param_groups(model, arguments)
         if "momentum_dtype" in arguments:
-            arguments["momentum_dtype"] = _DTYPES.get(arguments["momentum_dtype"], arguments["momentum_dtype"])
+            arguments["momentum_dtype"] = DTYPES.get(arguments["momentum_dtype"], arguments["momentum_dtype"])
         return AdamMini(model, params=groups, **arguments)
 
 

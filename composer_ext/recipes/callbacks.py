@@ -64,14 +64,15 @@ class FiniteGuard(Callback):
             return
         gradients = [layout.local(weight.grad) for weight in state.model.parameters() if weight.grad is not None]
         total = torch.nn.utils.get_total_norm(gradients).float().cpu()
-        self._require_finite("gradient", float(collectives.sum_over_ranks(total)), int(state.timestamp.batch) + 1)
+        require_finite("gradient", float(collectives.sum_over_ranks(total)), int(state.timestamp.batch) + 1)
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        self._require_finite("loss", state.total_loss_dict["loss/train/total"], int(state.timestamp.batch))
+        require_finite("loss", state.total_loss_dict["loss/train/total"], int(state.timestamp.batch))
 
-    def _require_finite(self, what: str, value: float, batch: int) -> None:
-        if not math.isfinite(value):
-            raise ComposerExtError(
-                f"The {what} is not finite at batch {batch}, so the run stops. Its checkpoints are kept.\n"
-                "Try a lower optimizer.lr in a new save_folder, with load_path and load_weights_only=true."
-            )
+
+def require_finite(what: str, value: float, batch: int) -> None:
+    if not math.isfinite(value):
+        raise ComposerExtError(
+            f"The {what} is not finite at batch {batch}, so the run stops. Its checkpoints are kept.\n"
+            "Try a lower optimizer.lr in a new save_folder, with load_path and load_weights_only=true."
+        )

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from composer_ext import files
 from composer_ext.config.checks import Job
-from composer_ext.data import loaders, tokens
+from composer_ext.data import batching, examples, loaders, tokens
 from composer_ext.data.order import SampleOrder
 from composer_ext.errors import ConfigError, first_line
 from composer_ext.parallel import collectives
@@ -37,13 +37,25 @@ class Data:
         self.config = config = job.config
         options = {"trust_remote_code": config.model.trust_remote_code, **config.tokenizer.kwargs}
         self.tokenizer = load_tokenizer(config.tokenizer.name or config.source, **options)
+        if config.has_examples:
+            examples.ensure_template(self.tokenizer)
+        prepare = examples.prepare if config.has_examples else tokens.prepare
         self.domains = {
-            domain.name: tokens.prepare(domain, self.tokenizer, config.max_seq_len, config.seed)
-            for domain in job.domains
+            domain.name: prepare(domain, self.tokenizer, config.max_seq_len, config.seed) for domain in job.domains
         }
-        self.order = self._order(config.seed) if self.domains else None
+        self.order = self.new_order(config.seed) if self.domains else None
 
-    def _order(self, seed: int | str) -> SampleOrder:
+    def example_counts(self) -> dict[str, int]:
+        """Return how many examples were read, and of those, truncated and dropped."""
+        files = {rows.file for domain in self.domains.values() for rows in (domain.train, domain.held_out)}
+        return {kind: sum(file.counts.get(kind, 0) for file in files) for kind in ("read", "truncated", "dropped")}
+
+    def layout(self, rows: int) -> batching.Layout:
+        config = self.config
+        packing = bool(config.finetune and config.finetune.packing)
+        return batching.Layout(config.max_seq_len, rows, config.device_train_microbatch_size == "auto", packing)
+
+    def new_order(self, seed: int | str) -> SampleOrder:
         rows = {name: domain.train for name, domain in self.domains.items()}
         given = self.config.mixture.proportions
         if isinstance(given, dict):
@@ -56,8 +68,10 @@ class Data:
             return self.config.train_loader
         return {name: [domain.train.file.digest, domain.held_out.file.digest] for name, domain in self.domains.items()}
 
-    def training(self) -> DataSpec:
+    def training(self, microbatch: int = 1) -> DataSpec:
         size, ranks = self.config.global_train_batch_size, collectives.world_size()
+        if self.order is not None and self.config.has_examples:
+            return batching.data_spec(batching.TrainingExamples(self.order, size, self.layout(microbatch)))
         if self.order is not None:
             if size % ranks:
                 log.warning("global_train_batch_size: %d ranks cannot share %d evenly, so some idle.", ranks, size)
@@ -72,7 +86,7 @@ class Data:
     def calibration(self, sequences: int) -> Iterable[Any]:
         """Return the same training samples on every rank, without moving the training order."""
         if self.domains:
-            return [torch.from_numpy(self._order(f"calibration/{self.config.seed}").take(sequences))]
+            return [torch.from_numpy(self.new_order(f"calibration/{self.config.seed}").take(sequences))]
         batches = -(-sequences // self.config.global_train_batch_size)
         mine = [dict(batch) for batch in itertools.islice(self.training().dataloader, batches)]
         return [batch for step in zip(*collectives.gather(mine), strict=False) for batch in step]
@@ -88,10 +102,16 @@ class Data:
             for evaluator in evaluators:
                 evaluator.metric_names = metrics
             return {evaluator.label.removeprefix("eval/"): evaluator for evaluator in evaluators}
+
+        def batches(rows: tokens.Samples) -> DataSpec:
+            if self.config.has_examples:
+                return batching.data_spec(batching.HeldOutExamples(rows, self.config.eval_sequences, size))
+            return loaders.data_spec(loaders.HeldOutRows(rows, self.config.eval_sequences, size))
+
         return {
             name: Evaluator(
                 label=f"eval/{name}",
-                dataloader=loaders.data_spec(loaders.HeldOutRows(domain.held_out, self.config.eval_sequences, size)),
+                dataloader=batches(domain.held_out),
                 metric_names=metrics,
                 device_eval_microbatch_size=size,
             )

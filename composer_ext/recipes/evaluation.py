@@ -25,8 +25,9 @@ def measure(
     for name, evaluator in evaluators.items():
         totals = torch.zeros(3, dtype=torch.float64)
         for batch in itertools.islice(evaluator.dataloader.dataloader, None if most_batches < 0 else most_batches):
-            with runtime.autocast():
-                totals += summed_losses(model, runtime.composer_device.batch_to_device(batch)).cpu()
+            for part in batch if isinstance(batch, list) else [batch]:
+                with runtime.autocast():
+                    totals += summed_losses(model, runtime.composer_device.batch_to_device(part)).cpu()
         _, loss, count = collectives.sum_over_ranks(totals).tolist()
         losses[name], tokens = loss / count, tokens + count
     speed = tokens / (time.perf_counter() - started)

@@ -1,10 +1,10 @@
 """A stock causal model as Composer trains it, with or without a teacher."""
 
+import inspect
 import json
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,15 @@ import torch
 import torch.nn.functional as F
 from composer.models import HuggingFaceModel
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from composer_ext.errors import ConfigError
+from composer_ext import hub, lora
+from composer_ext.data.batching import packed_inputs
+from composer_ext.errors import ConfigError, first_line
 from composer_ext.memory.head import at_head, logits_of
 from composer_ext.memory.loss import IGNORE, Logits, token_loss
-from composer_ext.recipes.runtime import Runtime, blocks_of
+from composer_ext.recipes.runtime import Runtime
 
 Batch = Mapping[str, Any]
 
@@ -54,10 +55,22 @@ class Teacher:
     channels: Tensor | None = None  # Those of its hidden channels that the student kept, if not all.
 
 
+def inputs_of(model: Any, batch: Batch) -> dict[str, Tensor]:
+    inputs = {key: batch[key] for key in ("input_ids", "attention_mask") if key in batch}
+    if "lengths" in batch and batch["lengths"].shape[1] > 1:
+        device = batch["input_ids"].device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
+        inputs.update(packed_inputs(batch["lengths"], batch["input_ids"].shape[1], dtype))
+    return inputs
+
+
+def next_tokens(batch: Batch) -> Tensor:
+    return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE).flatten()
+
+
 def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None) -> Tensor:
     """Return the training loss and the cross-entropy, each summed over the batch, and the number of tokens."""
-    inputs = {key: batch[key] for key in ("input_ids", "attention_mask") if key in batch}
-    labels = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE).flatten()
+    inputs, labels = inputs_of(model, batch), next_tokens(batch)
     labelled = labels != IGNORE
     with torch.no_grad():
         taught = logits_of(teacher.model, inputs) if teacher else None
@@ -84,16 +97,35 @@ class CausalLM(HuggingFaceModel):
         tokenizer: PreTrainedTokenizerBase,
         runtime: Runtime,
         teacher: Teacher | None = None,
-        other_metrics: tuple[Metric, ...] = (),
+        with_tasks: bool = False,
     ) -> None:
+        other_metrics = _task_metrics() if with_tasks else []
         super().__init__(model, tokenizer, shift_labels=True, eval_metrics=[LanguageCrossEntropy(), *other_metrics])
         self.runtime, self.teacher = runtime, teacher
-        blocks = set(blocks_of(model))
+        blocks = set(hub.blocks_of(model))
         model.fsdp_wrap_fn = model.activation_checkpointing_fn = blocks.__contains__
 
-    def checkpoint_activations(self) -> None:
-        for block in blocks_of(self.model):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    @torch.no_grad()
+    def check_packing(self, length: int) -> None:
+        """Refuse a model in which one example of a packed row would see another, or see itself otherwise than alone."""
+        model, problem = self.model.eval(), None
+        config, device = model.config, model.device
+        if (getattr(config, "sliding_window", None) or length) < length and getattr(config, "use_sliding_window", True):
+            problem = "its sliding window would be lost"
+        elif "position_ids" not in inspect.signature(model.forward).parameters:
+            problem = "it takes no positions"
+        else:
+            rows = torch.tensor([[1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]], device=device)
+            try:
+                inputs = packed_inputs(torch.full((2, 2), 3, device=device), 6, model.dtype)
+                first, second = model(input_ids=rows, **inputs, use_cache=False).logits[:, 3:].float()
+                if not torch.allclose(first, second, rtol=0, atol=1e-4 * float(first.abs().max())):
+                    problem = "its examples would see each other"
+            except Exception as error:  # Such as ALiBi, which is built from a mask of two dimensions.
+                problem = f"it takes no mask for each pair of tokens ({first_line(error)})"
+        model.train()
+        if problem:
+            raise ConfigError(f"finetune.packing: this model cannot be packed: {problem}.\nSet finetune.packing=false.")
 
     def forward(self, batch: Batch) -> Any:
         with self.runtime.autocast():
@@ -124,4 +156,13 @@ class CausalLM(HuggingFaceModel):
             files = [(path.name, path.read_bytes()) for path in sorted(Path(folder).iterdir())]
         name = f"{type(model).__module__}.{type(model).__name__}"
         config = {"file_extension": ".json", "content": json.loads(model.config.to_json_string()), "class": name}
-        return {"model": {"config": config}, "tokenizer": {}, "files": files}
+        adapters = lora.describe(model)
+        return {"model": {"config": config}, "tokenizer": {}, "files": files, "lora": adapters and json.dumps(adapters)}
+
+
+def _task_metrics() -> list[Metric]:
+    from llmfoundry.metrics import DEFAULT_CAUSAL_LM_EVAL_METRICS
+    from llmfoundry.utils.builders import build_metric
+
+    metrics = (build_metric(name, {}) for name in DEFAULT_CAUSAL_LM_EVAL_METRICS)
+    return [metric for metric in metrics if type(metric).__name__.startswith("InContextLearning")]

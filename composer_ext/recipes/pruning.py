@@ -13,7 +13,6 @@ from composer_ext.pruning.cut import cut
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Selection
 from composer_ext.pruning.shearing import Shearing
-from composer_ext.recipes.builders import dtype_named
 from composer_ext.recipes.runtime import load_model
 from composer_ext.recipes.stage import CUT, RESULT, Stage
 
@@ -26,12 +25,12 @@ def cut_source(stage: Stage, settings: Prune) -> Path:
         return path
     config = stage.config
     running = Parts(stage.frozen(config.source))
-    stored = Parts(load_model(config.source, "auto", config.model))  # Mapped from its files, in their precision.
+    stored = Parts(load_model(config.source, config.model))  # Mapped from its files, in their precision.
     student, selection = one_shot.prune_source(
         running, stored, stage.job.targets, _calibration(stage, settings), settings.method, settings.refit
     )
     # Stored in the dtype it trains in, so that each rank can map the file and copy only its shard.
-    collectives.on_first_rank(lambda: stage.write_model(CUT, student, dtype_named(config.model.master_weights_dtype)))
+    collectives.on_first_rank(lambda: stage.write_model(CUT, student, stage.dtype))
     _note_selection(stage, selection, Parts(student).shape)
     return stage.fetch(CUT)
 
@@ -55,7 +54,7 @@ def cut_sheared(stage: Stage, shearing: Shearing, trained: Path) -> None:
     selection, values = shearing._gates.choose()
 
     def write() -> None:
-        model = load_model(trained, "auto", stage.config.model)
+        model = load_model(trained, stage.config.model)
         stage.write_model(RESULT, cut(model, selection, values), model.dtype)
 
     collectives.on_first_rank(write)

@@ -16,7 +16,8 @@ _IDENTITY: dict[str, Any] = {
     "prune": True,
     "mixture": True,
     "distill": {"weight", "hidden_weight"},
-    "model": {"master_weights_dtype"},
+    "model": {"master_weights_dtype", "peft_config"},
+    "spin": {"prompts", "beta", "loss", "supervised_weight", "mix_previous", "max_new_tokens", "temperature", "top_p"},
     # The losses that the summary holds must stay comparable with those to come.
     **dict.fromkeys(("eval_sequences", "eval_subset_num_batches", "eval_loader"), True),
     **dict.fromkeys(("max_seq_len", "global_train_batch_size", "seed", "optimizer", "scheduler", "algorithms"), True),
@@ -42,7 +43,9 @@ def identity(config: Config) -> dict[str, Any]:
         hub.MODEL_KEY: hub.identify(config.source),
         "distill.teacher": config.teacher and hub.identify(config.teacher),
     }
-    found["prune.method"] = None
+    found.update({"prune.method": None, "spin.beta": None, "model.peft_config.r": None})  # For absent sections.
+    if config.spin:  # The rounds that are done cannot be trained on.
+        found["max_duration"] = config.max_duration
     _flatten(config.model_dump(mode="json", include=_IDENTITY), "", found)
     return found
 
@@ -61,7 +64,7 @@ def refuse_changes(summary: dict[str, Any], now: dict[str, Any], folder: str) ->
     # A key that a later release added is absent from `before`. Only free-form sections can gain keys by a user's hand.
     free_form = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")
     keys = [key for key in {**before, **now} if key in before or key.startswith(free_form)]
-    for key in keys:
+    for key in sorted(keys, key=lambda key: key == "data_local"):
         if key == "data_local" and key not in now:  # The data has not been read yet.
             continue
         if before.get(key) != now.get(key):
@@ -74,4 +77,4 @@ def refuse_changes(summary: dict[str, Any], now: dict[str, Any], folder: str) ->
 
 def holds_work(summary: dict[str, Any]) -> bool:
     """Whether a run has left more than measurements, even if it has no checkpoint."""
-    return "kept" in summary or "finished" in summary
+    return any(key in summary for key in ("kept", "rounds", "finished"))

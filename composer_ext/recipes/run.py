@@ -5,22 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from composer import Callback, Trainer
+from composer import Callback
 
 from composer_ext import files, machine
 from composer_ext.architecture import Shape
-from composer_ext.checkpoint import reader
-from composer_ext.checkpoint.export import export
 from composer_ext.checkpoint.folder import open_folder
 from composer_ext.config.checks import Job
 from composer_ext.data.mixture import predict_loss
 from composer_ext.parallel import collectives
 from composer_ext.recipes import builders, pruning
+from composer_ext.recipes.budget import within_budget
 from composer_ext.recipes.callbacks import DynamicLoading, HeldOutLoss
-from composer_ext.recipes.model import Teacher
+from composer_ext.recipes.model import CausalLM, Teacher
 from composer_ext.recipes.runtime import Runtime, load_model
-from composer_ext.recipes.stage import RESULT, Stage
-from composer_ext.recipes.trainer import build_trainer
+from composer_ext.recipes.stage import ADAPTER, RESULT, Stage
+from composer_ext.recipes.trainer import build_trainer, discard, fit
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,8 @@ def run(job: Job) -> dict[str, Any]:
                 "Running on %d %s rank(s) in %s.", collectives.world_size(), runtime.device.type, runtime.precision
             )
             stage.write_config()
-            _train(stage, components)
+            with within_budget(stage), runtime.fast_products():
+                _train(stage, components)
             _warn_if_worse(stage.summary["models"])
             stage.note(finished=config.max_duration, peak_host_bytes=machine.peak_memory())
         return stage.summary
@@ -77,9 +77,11 @@ def _train(stage: Stage, components: builders.Components) -> None:
     evaluators = [*stage.held_out.values(), *stage.data.tasks()]
     with stage.trainable(start) as model:
         parameters = model.num_parameters()
-        trainer = build_trainer(
-            stage, components, model, teacher, evaluators, [shearing] if shearing else [], callbacks
-        )
+        trained = CausalLM(model, stage.data.tokenizer, stage.runtime, teacher, bool(config.icl_tasks))
+        if config.finetune and config.finetune.packing:
+            trained.check_packing(config.max_seq_len)
+        batches, algorithms = stage.data.training(stage.plan.rows), [shearing] if shearing else []
+        trainer = build_trainer(stage, components, trained, batches, evaluators, algorithms, callbacks)
 
     def note_losses(name: str) -> None:
         if evaluators and held_out.batch != int(trainer.state.timestamp.batch):
@@ -89,19 +91,18 @@ def _train(stage: Stage, components: builders.Components) -> None:
     try:
         if first and first not in stage.summary["models"]:
             note_losses(first)
-        _fit(stage, trainer)
+        fit(trainer, stage.folder)
         note_losses(last)
     finally:
         trainer.engine.close()  # Trainer.close() adds a barrier, at which a rank that failed alone would hang.
-    checkpoint = reader.newest_good(stage.folder)[0]
-    assert checkpoint is not None
+    discard(trainer)
 
+    if config.model.peft_config:
+        stage.export(stage.folder, ADAPTER, adapter=True)
     if shearing is None:
-        collectives.on_first_rank(lambda: export(checkpoint, stage.folder.root / RESULT))
-        collectives.on_first_rank(lambda: stage.folder.push(RESULT))
+        stage.export(stage.folder)
     else:
-        uncut = stage.folder.root / _UNCUT
-        collectives.on_first_rank(lambda: export(checkpoint, uncut))
+        uncut = stage.export(stage.folder, _UNCUT)
         pruning.cut_sheared(stage, shearing, uncut)
         collectives.on_first_rank(lambda: files.remove(uncut))
         stage.note_model("cut", **stage.measure(stage.fetch(RESULT)))
@@ -121,17 +122,6 @@ def _teacher(stage: Stage, narrowed: bool) -> Teacher | None:
     return Teacher(
         stage.frozen(config.teacher, "distill.teacher"), config.distill.weight, config.hidden_weight, channels
     )
-
-
-def _fit(stage: Stage, trainer: Trainer) -> None:
-    state = trainer.state
-    assert state.max_duration is not None
-    if state.timestamp < state.max_duration:
-        trainer.fit()
-    else:
-        log.info("Batch %d is at or past max_duration, so there is nothing to train.", int(state.timestamp.batch))
-        if not collectives.on_first_rank(stage.folder.checkpoints):
-            trainer.save_checkpoint_to_save_folder()
 
 
 def _reference_losses(stage: Stage) -> dict[str, float]:
@@ -157,4 +147,4 @@ def _reference_losses(stage: Stage) -> dict[str, float]:
 def _final_size(stage: Stage) -> int:
     if stage.job.source is not None:
         return stage.job.source.resized(Shape(**stage.summary["shape"])).parameters
-    return int(load_model(stage.config.source, "auto", stage.config.model).num_parameters())
+    return int(load_model(stage.config.source, stage.config.model).num_parameters())

@@ -1,6 +1,7 @@
 """Choose the device and the precision, once, and put frozen models on it."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,12 +16,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import PreTrainedModel
 
-from composer_ext import hub
+from composer_ext import hub, machine, pages
 from composer_ext.config.schema import Model
 from composer_ext.errors import ConfigError
-from composer_ext.parallel import collectives
-
-_DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+from composer_ext.parallel import collectives, compat
+from composer_ext.recipes.workload import DTYPES
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Runtime:
         if on_cpu and dist.get_local_world_size() > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, (os.cpu_count() or 1) // dist.get_local_world_size()))
         if precision == "auto":
-            precision = "amp_bf16" if all(collectives.gather(_has_bfloat16(on_cpu))) else "fp32"
+            precision = "amp_bf16" if all(collectives.gather(machine.has_bfloat16(not on_cpu))) else "fp32"
         return cls(device, precision)
 
     @property
@@ -47,7 +47,7 @@ class Runtime:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
+        return DTYPES[self.precision]
 
     @property
     def composer_precision(self) -> str:
@@ -62,40 +62,46 @@ class Runtime:
             else nullcontext()
         )
 
+    def fast_products(self) -> AbstractContextManager[Any]:
+        return (
+            compat.widened_bfloat16()
+            if self.device.type == "cpu" and not machine.has_bfloat16(False)
+            else nullcontext()
+        )
+
     def load_frozen(self, name: str | Path, options: Model, sharded: bool, key: str = hub.MODEL_KEY) -> PreTrainedModel:
         """Load a model that only runs forward. If `sharded`, each rank keeps one part of each of its blocks."""
         # Mapped in its stored dtype and converted block by block, so that no rank ever holds all of it.
-        model = load_model(name, "auto", options, key).eval().requires_grad_(False)
-        blocks = blocks_of(model) if sharded and collectives.world_size() > 1 else []
+        model = load_model(name, options, key).eval().requires_grad_(False)
+        dtype = self.frozen_dtype(options)
+        blocks = hub.blocks_of(model) if sharded and collectives.world_size() > 1 else []
         # The embedding and the head stay whole: the loss reads the head after the forward pass has ended.
         outside = set(model.parameters()) - {weight for block in blocks for weight in block.parameters()}
-        self._convert(outside)
+        convert(outside, self.device, dtype)
         if blocks:
             mesh = init_device_mesh(self.device.type, (collectives.world_size(),))
             for block in blocks:
-                self._convert(block.parameters())
+                convert(block.parameters(), self.device, dtype)
                 fully_shard(block, mesh=mesh)
             fully_shard(model.base_model, mesh=mesh, ignored_params=outside)
         return model.to(self.device)
 
-    def _convert(self, weights: Iterable[nn.Parameter]) -> None:
-        """`Module.to` would convert the rotary frequencies too."""
-        for weight in weights:
-            weight.data = weight.data.to(self.device, self.dtype)
+    def frozen_dtype(self, options: Model) -> torch.dtype:
+        return DTYPES[options.master_weights_dtype] if self.precision == "fp32" else self.dtype
 
 
-def load_model(name: str | Path, dtype: torch.dtype | str, options: Model, key: str = hub.MODEL_KEY) -> PreTrainedModel:
-    attention = "flash_attention_2" if options.use_flash_attention_2 else options.attn_implementation
-    return hub.load_model(name, dtype, key, trust_remote_code=options.trust_remote_code, attn_implementation=attention)
+def load_model(name: str | Path, options: Model, key: str = hub.MODEL_KEY) -> PreTrainedModel:
+    return hub.load_model(name, key, **options.loading_options)
 
 
-def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
-    """Return the transformer blocks, which are the units of sharding and of activation checkpointing."""
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+def convert(weights: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype) -> None:
+    """Move freshly loaded weights one at a time, and let go of their files' pages.
 
-
-def _has_bfloat16(on_cpu: bool) -> bool:
-    """Emulated bfloat16 is slower than float32, so only native support counts."""
-    if on_cpu:
-        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-    return torch.cuda.is_bf16_supported(including_emulation=False)
+    `Module.to` would convert the rotary frequencies too.
+    """
+    weights = list(weights)
+    users = Counter(weight.untyped_storage().data_ptr() for weight in weights)
+    for weight in weights:
+        stored, weight.data = weight.data, weight.data.to(device, dtype)
+        if stored.data_ptr() != weight.data_ptr() and users[stored.untyped_storage().data_ptr()] == 1:
+            pages.drop(stored)

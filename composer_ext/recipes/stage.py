@@ -1,6 +1,7 @@
 """What the steps of a run share: its config, hardware, data, folder and summary."""
 
 import functools
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,19 +12,23 @@ from composer.utils import dist
 from omegaconf import OmegaConf
 from transformers import PreTrainedModel
 
-from composer_ext import files, hub
+from composer_ext import files, hub, lora
 from composer_ext.checkpoint import reader
-from composer_ext.checkpoint.folder import Folder
+from composer_ext.checkpoint.export import export
+from composer_ext.checkpoint.folder import Folder, open_folder
 from composer_ext.config.checks import Job
 from composer_ext.errors import ConfigError
 from composer_ext.parallel import collectives
 from composer_ext.recipes import evaluation, record
-from composer_ext.recipes.builders import dtype_named
 from composer_ext.recipes.data import Data
-from composer_ext.recipes.runtime import Runtime, load_model
+from composer_ext.recipes.plan import Plan
+from composer_ext.recipes.runtime import Runtime, convert, load_model
+from composer_ext.recipes.workload import DTYPES
 from composer_ext.tensor_files import LazyTensor, write_weights
 
-CUT, RESULT = "cut", "huggingface"
+log = logging.getLogger(__name__)
+
+CUT, RESULT, ADAPTER = "cut", "huggingface", "adapter"
 
 
 class Stage:
@@ -32,6 +37,21 @@ class Stage:
         self.data = Data(job)
         self.summary = collectives.on_first_rank(self._open)
         self._frozen: dict[str, PreTrainedModel] = {}
+        self.resumed = "world_size" in self.summary
+
+    def adopt(self, plan: Plan) -> None:
+        self.plan, self.job, self.config = plan, plan.job, plan.job.config
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.config.model.master_weights_dtype]
+
+    @property
+    def scratch(self) -> Path:
+        return Path(self.config.memory.offload_folder or self.folder.root).expanduser()
+
+    def round_folder(self, number: int) -> Folder:
+        return open_folder(f"{self.folder.location.rstrip('/')}/round-{number}")
 
     def _open(self) -> dict[str, Any]:
         identity = {**record.identity(self.config), "data_local": self.data.identity()}
@@ -73,6 +93,14 @@ class Stage:
             self.folder.push("config.yaml")
 
         collectives.on_first_rank(write)
+        if self.config.has_examples:
+            counts = self.data.example_counts()
+            log.log(
+                logging.WARNING if counts["truncated"] or counts["dropped"] else logging.INFO,
+                "Of %d examples, %d were truncated to max_seq_len, and %d dropped for having no answer within it.",
+                *counts.values(),
+            )
+            self.note(examples=counts)
         changes = [str(change) for change in self.job.fsdp.changes]
         self.note(
             world_size=collectives.world_size(),
@@ -89,7 +117,7 @@ class Stage:
         """Return a model to run forward, sharded if the run is. Only the latest one is kept in memory."""
         if str(name) not in self._frozen:
             self._frozen.clear()
-            self._frozen[str(name)] = self.runtime.load_frozen(name, self.config.model, self.sharded, key)
+            self._frozen[str(name)] = self.runtime.load_frozen(name, self.config.model, self.job.sharded, key)
         return self._frozen[str(name)]
 
     def release_frozen(self) -> None:
@@ -127,25 +155,35 @@ class Stage:
         once, to a file from which each rank copies only its shard.
         """
         options, copy = self.config.model, self.folder.root / ".converted"
-        dtype = dtype_named(options.master_weights_dtype)
-        if (
-            not self.sharded
-            or options.trust_remote_code
-            or (stored := load_model(name, "auto", options)).dtype == dtype
-        ):
-            yield load_model(name, dtype, options)
+        stored, dtype = load_model(name, options), self.dtype
+        if not self.job.sharded or options.trust_remote_code or stored.dtype == dtype:
+            yield self._prepared(stored)
             return
         writes = (dist.get_local_rank() if self.folder.is_remote else collectives.rank()) == 0
         collectives.together(lambda: self._write_model(copy, stored, dtype) if writes else None)
         stored.to("meta")  # Unmaps the files.
-        yield load_model(copy, dtype, options)
+        yield self._prepared(load_model(copy, options))
         collectives.gather(None)
         if writes:
             files.remove(copy)
 
-    @property
-    def sharded(self) -> bool:
-        return bool((self.job.fsdp.config or {}).get("sharding_strategy", "NO_SHARD") != "NO_SHARD")
+    def _prepared(self, model: PreTrainedModel) -> PreTrainedModel:
+        convert(model.parameters(), torch.device("cpu") if self.job.fsdp_config else self.runtime.device, self.dtype)
+        model.config.torch_dtype = self.dtype
+        if adapters := self.config.model.adapters:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(self.config.seed)  # The same on every rank.
+                lora.inject(model, adapters)
+        return model.train()
+
+    def export(self, folder: Folder, name: str = RESULT, adapter: bool = False) -> Path:
+        """Write the newest checkpoint in `folder` as a Hugging Face folder beside it."""
+        checkpoint = reader.newest_good(folder)[0]
+        assert checkpoint is not None
+        collectives.on_first_rank(lambda: export(checkpoint, folder.root / name, adapter))
+        if not name.startswith("."):
+            collectives.on_first_rank(lambda: folder.push(name))
+        return folder.root / name
 
     def fetch(self, name: str) -> Path:
         return reader.pull(self.folder, name)

@@ -30,15 +30,20 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 class MetricsFile(LoggerDestination):
     """`publish(name)` is called at each checkpoint and at the end, to copy the file to a remote folder."""
 
-    def __init__(self, folder: Path, publish: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, publish: Callable[[str], None], round_: int | None = None) -> None:
         self.path, self.publish = folder / NAME, publish
+        self.round = {} if round_ is None else {"round": round_}
         self.row: dict[str, float | None] = {}
 
     def after_load(self, state: State, logger: Logger) -> None:
         """Forget the batches after the checkpoint, which are about to be trained again."""
         if collectives.rank() == 0:
             done = int(state.timestamp.batch)
-            rows = [row for row in read_metrics(self.path) if done and row["batch"] <= done]
+            rows = [
+                row
+                for row in read_metrics(self.path)
+                if row.get("round", 0) < self.round.get("round", 0) or (done and row["batch"] <= done)
+            ]
             files.write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows))
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
@@ -52,7 +57,8 @@ class MetricsFile(LoggerDestination):
     def flush(self, state: State, logger: Logger) -> None:
         if self.row and collectives.rank() == 0:
             with self.path.open("a") as file:
-                file.write(json.dumps({"version": VERSION, "batch": int(state.timestamp.batch), **self.row}) + "\n")
+                place = {"version": VERSION, **self.round, "batch": int(state.timestamp.batch)}
+                file.write(json.dumps({**place, **self.row}) + "\n")
             if "checkpoint/stall_seconds" in self.row:
                 self.publish(NAME)
         self.row = {}

@@ -1,5 +1,6 @@
 """One `torch.save` file, as Composer writes it."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -7,18 +8,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from composer_ext import machine
+from composer_ext import machine, pages
 from composer_ext.checkpoint import tree
 from composer_ext.checkpoint.snapshot import CHANNEL, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
 from composer_ext.parallel import collectives
 
 
+class _File(io.BufferedWriter):
+    """torch.save writes each tensor in one call, after which an offloaded one can leave memory again."""
+
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        pages.drop_scratch()
+        return written
+
+
 def write(snapshot: Snapshot, path: Path) -> list[Path]:
     tensors = _gather(snapshot)
 
     def save() -> None:
-        with path.open("wb") as file:
+        with _File(io.FileIO(path, "w")) as file:
             torch.save(tree.replace(snapshot.tree, Slot, lambda slot: tensors[slot].view(slot.shape)), file)
 
     collectives.on_first_rank(save, CHANNEL)
@@ -39,6 +49,7 @@ def _gather(snapshot: Snapshot) -> dict[Slot, Tensor]:
         for slot, start, data in snapshot.pieces:
             if slot in elsewhere:
                 tensors[slot][start : start + len(data)] = data
+                pages.drop_scratch()
             else:
                 tensors[slot] = data
 
@@ -52,11 +63,17 @@ def _gather(snapshot: Snapshot) -> dict[Slot, Tensor]:
     else:
         for piece in snapshot.pieces:
             dist.send(piece.data.cpu().view(torch.uint8), 0, group)
+            pages.drop_scratch()
     return tensors
 
 
 def read(path: Path) -> dict[str, Any]:
     def stored(tensor: Tensor) -> Stored:
-        return Stored(tuple(tensor.shape), tensor.dtype, lambda start, stop: tensor.detach().reshape(-1)[start:stop])
+        def read_range(start: int, stop: int) -> Tensor:
+            part = tensor.detach().reshape(-1)[start:stop].clone()
+            pages.drop(tensor)  # Or all that has been read would stay resident.
+            return part
+
+        return Stored(tuple(tensor.shape), tensor.dtype, read_range)
 
     return tree.replace(torch.load(path, map_location="cpu", mmap=True, weights_only=False), Tensor, stored)

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint._traverse import traverse_state_dict
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from composer_ext import pages
 from composer_ext.checkpoint.snapshot import CHANNEL, Piece, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
 from composer_ext.parallel import collectives
@@ -90,6 +91,7 @@ def _write_piece(piece: Piece, stream: BinaryIO) -> Iterator[Item]:
 def _append(value: Any, stream: BinaryIO) -> _StorageInfo:
     offset = stream.tell()
     torch.save(value, stream)
+    pages.drop_scratch()
     return _StorageInfo(Path(stream.name).name, offset, stream.tell() - offset)
 
 

@@ -1,0 +1,92 @@
+"""Large models with random weights, long examples for them, and a way to measure a whole command."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+from composer_ext import hub
+from composer_ext.data import builtin
+from composer_ext.tensor_files import LazyTensor, write_weights
+
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONFIGS = {
+    "falcon-rw-1b": transformers.FalconConfig(
+        num_hidden_layers=24, hidden_size=2048, num_attention_heads=32, vocab_size=50304,
+        alibi=True, bias=True, multi_query=False, parallel_attn=False,
+    ),
+    "phi-2": transformers.PhiConfig(
+        num_hidden_layers=32, hidden_size=2560, intermediate_size=10240, num_attention_heads=32, vocab_size=51200,
+        partial_rotary_factor=0.4,
+    ),
+    "llama-70b": transformers.LlamaConfig(
+        num_hidden_layers=80, hidden_size=8192, intermediate_size=28672, num_attention_heads=64,
+        num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192,
+    ),
+}  # fmt: skip
+LEAN = ["memory.activation_checkpointing=true", "device_train_microbatch_size=1"]
+BF16 = "model.master_weights_dtype=bf16"
+
+
+def random_model(name, work, weights=True):
+    folder = Path(work) / name
+    if not (folder / "config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        skeleton = hub.empty_model(CONFIGS[name], torch.bfloat16)
+        noise = (0.02 * torch.randn(1 << 24)).bfloat16()
+
+        def values(key, weight):
+            if weight.ndim == 1:
+                return torch.full(weight.shape, float("bias" not in key))
+            return noise.roll(int(torch.randint(len(noise), ()))).repeat(-(-weight.numel() >> 24) + 1)[: weight.numel()]
+
+        lazy = {
+            key: LazyTensor(tuple(weight.shape), torch.bfloat16, lambda key=key, weight=weight: values(key, weight))
+            for key, weight in skeleton.named_parameters()
+        }
+        if weights:
+            write_weights(folder, lazy)
+        transformers.AutoTokenizer.from_pretrained(INSTRUCT).save_pretrained(folder)
+        skeleton.config.save_pretrained(folder)
+    return f"model.pretrained_model_name_or_path={folder}"
+
+
+def long_examples(work):
+    """Return examples, with a worse answer each, that fill 1,024 tokens and are nearly all answer."""
+    path = Path(work) / "long.jsonl"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        code = "".join(record.value for record in builtin.DOMAINS["code"]())
+        parts = [code[start : start + 8000] for start in range(0, 128 * 8000, 8000)]
+        rows = (
+            {"prompt": "Write code.", "chosen": a, "rejected": b} for a, b in zip(parts[::2], parts[1::2], strict=True)
+        )
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return f"data_local={path}"
+
+
+def measured(*command, ranks=1):
+    """Run a Python command in a new process. Return the peak resident GiB of any one process, and the seconds."""
+    launcher = ["-m", "composer.cli.launcher", "-n", str(ranks)] if ranks > 1 else []
+    # A process starts with its parent's peak, so a small one goes between.
+    report = "import os, subprocess, sys; p = subprocess.Popen(sys.argv[1:], stdout=2); print(*(r := os.wait4(p.pid, 0))[1:2], r[2].ru_maxrss)"  # noqa: E501
+    started = time.perf_counter()
+    environment = {**os.environ, "OMP_NUM_THREADS": str(max(1, os.cpu_count() // ranks))}
+    output = subprocess.check_output(
+        [sys.executable, "-c", report, sys.executable, *launcher, *command], env=environment
+    )
+    status, peak = map(int, output.split())
+    assert status == 0, command
+    return peak / 2**20, time.perf_counter() - started
+
+
+def train(recipe, folder, *overrides, ranks=1):
+    """Return a run's predicted and measured peaks in GiB, and its seconds."""
+    peak, seconds = measured("train.py", recipe, f"save_folder={folder}", *overrides, ranks=ranks)
+    plan = json.loads((Path(folder) / "summary.json").read_text())["memory"]["plan"]
+    return plan["host"]["peak"] / 2**30, peak, seconds

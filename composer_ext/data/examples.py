@@ -1,0 +1,154 @@
+"""Fine-tuning examples as tokens: one document of the token cache each, with its answers marked."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from composer_ext.data import tokens
+from composer_ext.data.chats import Messages, chat_of
+from composer_ext.data.sources import Domain, Source
+from composer_ext.errors import DataError, first_line
+from composer_ext.parallel import compat
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+# For a tokenizer with no chat template. It is saved with the result, so generation formats prompts as training did.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
+    "{{ eos_token if message['role'] == 'assistant' else '' }}{{ '\\n\\n' }}"
+    "{% endfor %}"
+    "{{ '### Assistant:\\n' if add_generation_prompt else '' }}"
+)
+_ANSWER, _REJECTED = 1 << 31, 1 << 30  # Flags on a stored token.
+
+
+class Example(NamedTuple):
+    ids: np.ndarray
+    is_answer: np.ndarray
+    rejected: np.ndarray  # The tokens of a worse last answer, if the file has one.
+
+    @classmethod
+    def of(cls, prompt: np.ndarray, answer: np.ndarray) -> Example:
+        ids = np.concatenate([prompt, answer]).astype(np.int64)
+        return cls(ids, np.arange(len(ids)) >= len(prompt), ids[:0])
+
+    def last_turn(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return all that comes before the last answer, and that answer."""
+        start = np.flatnonzero(~self.is_answer)[-1] + 1
+        return self.ids[:start], self.ids[start:]
+
+
+class Examples:
+    """Some documents of a token file: those in `chosen`, which is sorted, or with `others`, all but those."""
+
+    def __init__(self, file: tokens.TokenFile, chosen: np.ndarray | None = None, others: bool = True) -> None:
+        self.file, self.chosen, self.others = file, np.zeros(0, int) if chosen is None else chosen, others
+        self._kept_before = self.chosen - np.arange(len(self.chosen))
+
+    def __len__(self) -> int:
+        return self.file.documents - len(self.chosen) if self.others else len(self.chosen)
+
+    def __getitem__(self, index: int) -> Example:
+        document = index + np.searchsorted(self._kept_before, index, "right") if self.others else self.chosen[index]
+        start, stop = self.file.span(int(document))
+        stored = self.file.read(start, stop - start).astype(np.int64)
+        ids, own = stored % _REJECTED, stored & _REJECTED == 0
+        return Example(ids[own], stored[own] >= _ANSWER, ids[~own])
+
+
+def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
+    if not tokenizer.chat_template:
+        log.info("The tokenizer has no chat template, so turns are headed '### User:' and '### Assistant:'.")
+        starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        tokenizer.chat_template = "{{ bos_token }}" * starts_with_bos + PLAIN_TEMPLATE
+
+
+def prepare(domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, seed: int) -> tokens.TokenizedDomain:
+    """Tokenize a domain unless it is cached, and divide it into training and held-out examples."""
+
+    def cached(sources: list[Source]) -> tokens.TokenFile:
+        return tokens.cached(
+            sources,
+            tokenizer,
+            lambda source, counts: _documents(source, tokenizer, length, counts),
+            ["examples", length, tokenizer.chat_template],
+        )
+
+    file = cached(domain.train)
+    if domain.held_out:
+        return tokens.TokenizedDomain(Examples(file), Examples(cached(domain.held_out)))
+    if file.documents < 2:
+        raise DataError(f"{domain.train[0].name}: one example cannot be split into training and held-out data.")
+    count = int(np.ceil(tokens.HELD_OUT_SHARE * file.documents))
+    held_out = np.sort(tokens.held_out_candidates(file, seed)[:count])
+    return tokens.TokenizedDomain(Examples(file, held_out), Examples(file, held_out, others=False))
+
+
+def _documents(
+    source: Source, tokenizer: PreTrainedTokenizerBase, length: int, counts: Counter[str]
+) -> Iterator[tokens.Ids]:
+    before = counts.copy()
+    closers = {tokenizer.eos_token_id, *(id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special)}
+    for record in source.read():
+        messages, rejected = chat_of(record)
+        counts["read"] += 1
+        if not messages or not messages[-1]["content"].strip():
+            counts["dropped"] += 1
+            continue
+        whole = _flagged(messages, tokenizer, closers, record.where)
+        ids = whole[:length]
+        while ids and ids[-1] < _ANSWER:
+            ids.pop()
+        if not ids:
+            counts["dropped"] += 1
+            continue
+        truncated = len(ids) < len(whole)
+        start = _last_answer(ids)
+        if rejected is not None and start == _last_answer(whole):
+            other = [*messages[:-1], {"role": "assistant", "content": rejected}]
+            worse = _flagged(other, tokenizer, closers, record.where)
+            ids += [id_ - _ANSWER + _REJECTED for id_ in worse[start:length]]
+            truncated |= len(worse) > length
+        counts["truncated"] += truncated
+        yield ids
+    own = counts - before
+    if own["read"] == own["dropped"]:
+        raise DataError(
+            f"{source.name}, line 1: none of its {own['read']} examples has an answer within {length} tokens.\n"
+            "Fill it or remove it, or raise max_seq_len."
+        )
+
+
+def _last_answer(flagged: list[int]) -> int:
+    return max(position for position, id_ in enumerate(flagged) if id_ < _ANSWER) + 1
+
+
+def _flagged(messages: Messages, tokenizer: PreTrainedTokenizerBase, closers: set[int], where: str) -> list[int]:
+    """Return a conversation's tokens. An answer runs up to the token that closes it, which a model must learn."""
+    from llmfoundry.data.finetuning.tasks import tokenize_formatted_example
+
+    try:
+        with compat.undated_templates():
+            turns = tokenize_formatted_example({"messages": messages}, tokenizer)["turns"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{where}: this conversation cannot be formatted: {first_line(error):.300}") from error
+    flagged: list[int] = []
+    for turn in turns:
+        answer = turn["labels"]
+        closed = max((position + 1 for position, id_ in enumerate(answer) if id_ in closers), default=0)
+        if not closed or tokenizer.decode(answer[closed:]).strip():  # The template closes no turn.
+            answer = [*answer, tokenizer.eos_token_id]
+            closed = len(answer)
+        flagged += [*turn["input_ids"], *(id_ + _ANSWER for id_ in answer[:closed]), *answer[closed:]]
+    while flagged[-1] < _ANSWER:
+        flagged.pop()
+    return flagged

@@ -1,0 +1,72 @@
+"""LoRA adapters from `peft`, put into a stock model so that its class stays, and merged one weight at a time."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from composer_ext.errors import ConfigError, first_line
+from composer_ext.tensor_files import LazyTensor
+
+_ADAPTER = "default"
+
+
+def inject(model: Any, settings: Mapping[str, Any]) -> None:
+    """Add adapters to `model` and freeze all else. `model.peft_config` then says what was added."""
+    import peft
+
+    try:
+        peft.inject_adapter_in_model(peft.LoraConfig(**settings), model, _ADAPTER)
+    except ValueError as error:
+        raise ConfigError(f"model.peft_config.target_modules: {first_line(error)}") from error
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer) and (
+            module in tables or not isinstance(module, peft.tuners.lora.Linear)
+        ):
+            raise ConfigError("model.peft_config.target_modules: name only linear layers, and not the output layer.")
+
+
+def describe(model: nn.Module) -> dict[str, Any] | None:
+    """Return the contents of adapter_config.json, if the model has adapters."""
+    if not hasattr(model, "peft_config"):
+        return None
+    settings = model.peft_config[_ADAPTER].to_dict()  # type: ignore[index, union-attr]
+    plain = {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
+    return {**plain, "peft_type": "LORA", "inference_mode": True}
+
+
+def adapter_weights(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Return the adapters' weights, under the names that `peft` saves them by."""
+    return {
+        f"base_model.model.{name.replace(f'.{_ADAPTER}.weight', '.weight')}": weight
+        for name, weight in weights.items()
+        if ".lora_" in name
+    }
+
+
+def merged_weights(weights: Mapping[str, LazyTensor], settings: Mapping[str, Any]) -> dict[str, LazyTensor]:
+    """Return the weights of the stock model that computes the same."""
+    rank = settings["r"]
+    scale = settings["lora_alpha"] / (math.sqrt(rank) if settings["use_rslora"] else rank)
+
+    def merged(layer: str, base: LazyTensor) -> LazyTensor:
+        a, b = (weights[f"{layer}.lora_{side}.{_ADAPTER}.weight"] for side in "AB")
+
+        def produce() -> Any:
+            change = b.produce().view(b.shape).float() @ a.produce().view(a.shape).float()
+            return base.produce().view(base.shape).float() + scale * (
+                change.T if settings["fan_in_fan_out"] else change
+            )
+
+        return base._replace(produce=produce)
+
+    result = {}
+    for name, weight in weights.items():
+        layer, adapted, kind = name.partition(".base_layer.")
+        if adapted:
+            result[f"{layer}.{kind}"] = merged(layer, weight) if kind == "weight" else weight
+        elif ".lora_" not in name:
+            result[name] = weight
+    return result
