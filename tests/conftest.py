@@ -29,6 +29,11 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def examples(tmp_path_factory):
+    return models.write_records(tmp_path_factory.mktemp("examples") / "sums.jsonl", models.questions(100))
+
+
+@pytest.fixture(scope="session")
 def tokenizer():
     return models.tiny_tokenizer()
 

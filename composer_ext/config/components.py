@@ -17,6 +17,7 @@ _WARMUP = ("t_warmup", "t_max", "scale_warmup")
 ARGUMENTS: dict[str, dict[str, tuple[str, ...]]] = {
     "optimizers": {
         "adam_mini": (*_MOMENTUM, "eps", "momentum_dtype"),
+        "rmsprop": ("lr", "alpha", "eps", "weight_decay", "momentum", "centered"),
         "decoupled_adamw": (*_MOMENTUM, "eps", "amsgrad"),
         "decoupled_lionw": _MOMENTUM,
         "adalr_lion": (*_MOMENTUM, "outlier_threshold", "timeout", "lr_penalty", "min_scale"),

@@ -72,6 +72,19 @@ def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
         tokenizer.chat_template = "{{ bos_token }}" * starts_with_bos + PLAIN_TEMPLATE
 
 
+def closing_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """Return the tokens at which a generated answer ends: the one that closes a real answer, and the end of text."""
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    return {
+        tokenizer.eos_token_id,
+        _flagged(messages, tokenizer, _special_tokens(tokenizer), "tokenizer")[-1] - _ANSWER,
+    }
+
+
+def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    return {tokenizer.eos_token_id, *(id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special)}
+
+
 def prepare(domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, seed: int) -> tokens.TokenizedDomain:
     """Tokenize a domain unless it is cached, and divide it into training and held-out examples."""
 
@@ -97,7 +110,7 @@ def _documents(
     source: Source, tokenizer: PreTrainedTokenizerBase, length: int, counts: Counter[str]
 ) -> Iterator[tokens.Ids]:
     before = counts.copy()
-    closers = {tokenizer.eos_token_id, *(id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special)}
+    closers = _special_tokens(tokenizer)
     for record in source.read():
         messages, rejected = chat_of(record)
         counts["read"] += 1

@@ -68,12 +68,16 @@ class TrainingRows(_Rows):
         self.order.load_state_dict(state)
 
 
+def evenly_spaced(size: int, most: int) -> list[int]:
+    count = min(most, size)
+    return [number * size // count for number in range(count)]
+
+
 class HeldOutRows(_Rows):
     """The same evenly spaced sequences of a domain every time, whatever the number of ranks."""
 
     def __init__(self, rows: Samples, sequences: int, device_batch_size: int) -> None:
-        count = min(sequences, len(rows))
-        self.samples = [(rows, number * len(rows) // count) for number in range(count)]
+        self.samples = [(rows, index) for index in evenly_spaced(len(rows), sequences)]
         self.device_batch_size = device_batch_size
 
     def __len__(self) -> int:

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from composer_ext.data.tokens import Samples
-
 log = logging.getLogger(__name__)
 
 
@@ -31,7 +29,7 @@ def shuffled(index: int, size: int, key: str) -> int:
 class SampleOrder:
     """An endless sequence of samples, mixing domains by weight and reshuffling each when it runs out."""
 
-    def __init__(self, domains: Mapping[str, Samples], weights: Mapping[str, float], seed: int | str) -> None:
+    def __init__(self, domains: Mapping[str, Any], weights: Mapping[str, float], seed: int | str) -> None:
         self.domains, self.seed = dict(domains), seed
         total = sum(weights.values())
         self.initial = {name: weights[name] / total for name in domains}
@@ -40,7 +38,7 @@ class SampleOrder:
         # The domain that is owed most goes next, so proportions hold in every short stretch.
         self.owed = dict.fromkeys(domains, 0.0)
 
-    def draw(self) -> tuple[str, int]:
+    def draw(self, quietly: bool = False) -> tuple[str, int]:
         """Return the next sample's domain and window, without reading it."""
         for name, weight in self.weights.items():
             self.owed[name] += weight
@@ -48,7 +46,7 @@ class SampleOrder:
         self.owed[name] -= 1
         size = len(self.domains[name])
         lap, index = divmod(self.drawn[name], size)
-        if lap == 1 and index == 0:
+        if lap == 1 and index == 0 and not quietly:
             log.info("Domain %s has run out after %d sequences; it repeats in a new order.", name, size)
         self.drawn[name] += 1
         return name, shuffled(index, size, f"{self.seed}/{name}/{lap}")

@@ -22,7 +22,7 @@ _TOO_LONG = f"this record is longer than {MAX_RECORD:,} characters. Split it."
 _PASSAGE = 4096  # Characters.
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 _MOST_TITLE_ROWS = 20
-_COLUMNS = "text|content|messages|prompt|instruction|question|real|chosen"
+_COLUMNS = "text|content|messages|conversations|prompt|instruction|question|real|chosen"
 _HEADER = re.compile(rf'(^|[,;\t|]) *"? *({_COLUMNS}) *"? *([,;\t|]|$)', re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
 

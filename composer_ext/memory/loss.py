@@ -3,6 +3,7 @@
 Shapes: N tokens, D hidden channels, V vocabulary entries.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,19 +56,13 @@ class _TokenLoss(torch.autograd.Function):
         teacher_weight: float,
         wants_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        dtype = _compute_dtype(hidden)
         student = Logits(hidden, weight, bias).to(dtype)
         teacher = teacher and teacher.to(dtype)
-        d_hidden, d_weight, d_bias = (
-            torch.zeros_like(tensor) if wants_gradient and needed and tensor is not None else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        )
-        vocabulary = hidden.shape[1] if weight is None else len(weight)
+        ctx.gradients = _zeros(Logits(hidden, weight, bias), [wants_gradient and need for need in ctx.needs_input_grad])
         cross_entropy, divergence = torch.zeros(2, device=hidden.device)
-        labelled = (labels != IGNORE).nonzero()[:, 0]
-        with torch.autocast(device, enabled=False):
-            for rows in labelled.split(max(1, LOGITS_AT_ONCE[device] // vocabulary)):
+        with torch.autocast(hidden.device.type, enabled=False):
+            for rows in _pieces(student, labels):
                 answers = labels[rows, None]
                 log_p = student.rows(rows).log_softmax(-1, dtype=torch.float32)
                 cross_entropy -= log_p.gather(1, answers).sum()
@@ -81,16 +76,7 @@ class _TokenLoss(torch.autograd.Function):
                 if teacher is not None:
                     d_logits.sub_(q, alpha=teacher_weight)
                 d_logits.scatter_add_(1, answers, d_logits.new_full(answers.shape, teacher_weight - 1))
-                if d_bias is not None:
-                    d_bias += d_logits.sum(0)
-                if student.weight is not None:
-                    d_logits = d_logits.to(dtype)
-                if d_weight is not None:
-                    _add_product(d_weight, d_logits.T, student.hidden[rows])
-                if d_hidden is not None:
-                    d_rows = d_logits if student.weight is None else d_logits @ student.weight
-                    d_hidden[rows] = d_rows.to(hidden.dtype)
-        ctx.gradients = [d_hidden, d_weight, d_bias]
+                _add_gradients(ctx.gradients, student, rows, d_logits)
         loss, diagnostic = (1 - teacher_weight) * cross_entropy + teacher_weight * divergence, cross_entropy.clone()
         ctx.mark_non_differentiable(diagnostic)
         return loss, diagnostic
@@ -109,3 +95,63 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     step = max(1, LOGITS_AT_ONCE[total.device.type] // 8 // total.shape[1])
     for part, rows in zip(total.split(step), left.split(step), strict=True):
         part += rows @ right
+
+
+def log_probabilities(logits: Logits, labels: Tensor) -> Tensor:
+    """Return each label's log-probability, and 0 where there is no label."""
+    return _LogProbabilities.apply(*logits, labels)
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """For a loss that weighs its tokens only once it has seen them all: the backward pass makes each piece again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, labels: Tensor) -> Tensor:
+        ctx.dtype = _compute_dtype(hidden)
+        ctx.save_for_backward(hidden, weight, bias, labels)
+        logits, result = Logits(hidden, weight, bias).to(ctx.dtype), torch.zeros(len(labels), device=hidden.device)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for rows in _pieces(logits, labels):
+                result[rows] = (
+                    logits.rows(rows).log_softmax(-1, dtype=torch.float32).gather(1, labels[rows, None])[:, 0]
+                )
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        *given, labels = ctx.saved_tensors
+        logits, gradients = Logits(*given).to(ctx.dtype), _zeros(Logits(*given), ctx.needs_input_grad)
+        for rows in _pieces(logits, labels):
+            d_logits = logits.rows(rows).softmax(-1, dtype=torch.float32).mul_(-scales[rows, None])
+            _add_gradients(gradients, logits, rows, d_logits.scatter_add_(1, labels[rows, None], scales[rows, None]))
+        return (*gradients, None)
+
+
+def _compute_dtype(hidden: Tensor) -> torch.dtype:
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+
+
+def _pieces(logits: Logits, labels: Tensor) -> tuple[Tensor, ...]:
+    """Divide the rows that have a label."""
+    vocabulary = logits.hidden.shape[1] if logits.weight is None else len(logits.weight)
+    return (labels != IGNORE).nonzero()[:, 0].split(max(1, LOGITS_AT_ONCE[labels.device.type] // vocabulary))
+
+
+def _zeros(logits: Logits, needed: Sequence[bool]) -> list[Tensor | None]:
+    return [
+        torch.zeros_like(tensor) if wanted and tensor is not None else None
+        for tensor, wanted in zip(logits, needed, strict=False)
+    ]
+
+
+def _add_gradients(gradients: list[Tensor | None], logits: Logits, rows: Tensor, d_logits: Tensor) -> None:
+    d_hidden, d_weight, d_bias = gradients
+    if d_bias is not None:
+        d_bias += d_logits.sum(0)
+    if logits.weight is not None:
+        d_logits = d_logits.to(logits.weight.dtype)
+    if d_weight is not None:
+        _add_product(d_weight, d_logits.T, logits.hidden[rows])
+    if d_hidden is not None:
+        d_hidden[rows] = (d_logits if logits.weight is None else d_logits @ logits.weight).to(d_hidden.dtype)

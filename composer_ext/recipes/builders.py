@@ -40,9 +40,11 @@ def _split(section: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 def optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     name, arguments = _split(config.optimizer)
     with building("optimizer"):
-        if name != "adam_mini":
+        if name not in ("adam_mini", "rmsprop"):
             return builders.build_optimizer(model, name, arguments)
         groups = builders._extract_param_groups(model, arguments)
+        if name == "rmsprop":
+            return torch.optim.RMSprop(groups, **arguments)
         if "momentum_dtype" in arguments:
             arguments["momentum_dtype"] = DTYPES.get(arguments["momentum_dtype"], arguments["momentum_dtype"])
         return AdamMini(model, params=groups, **arguments)

@@ -1,6 +1,7 @@
 """A run's tokenizer and data: ours from `data_local`, or llm-foundry's loaders."""
 
 import copy
+import functools
 import itertools
 import logging
 from collections.abc import Iterable
@@ -49,6 +50,10 @@ class Data:
         """Return how many examples were read, and of those, truncated and dropped."""
         files = {rows.file for domain in self.domains.values() for rows in (domain.train, domain.held_out)}
         return {kind: sum(file.counts.get(kind, 0) for file in files) for kind in ("read", "truncated", "dropped")}
+
+    @functools.cached_property
+    def closing_tokens(self) -> set[int]:
+        return examples.closing_tokens(self.tokenizer)
 
     def layout(self, rows: int) -> batching.Layout:
         config = self.config

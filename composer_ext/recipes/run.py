@@ -18,6 +18,7 @@ from composer_ext.recipes.budget import within_budget
 from composer_ext.recipes.callbacks import DynamicLoading, HeldOutLoss
 from composer_ext.recipes.model import CausalLM, Teacher
 from composer_ext.recipes.runtime import Runtime, load_model
+from composer_ext.recipes.self_play import SelfPlay
 from composer_ext.recipes.stage import ADAPTER, RESULT, Stage
 from composer_ext.recipes.trainer import build_trainer, discard, fit
 
@@ -36,17 +37,21 @@ def run(job: Job) -> dict[str, Any]:
     try:
         stage = Stage(job, runtime, folder)
         has_result = collectives.on_first_rank(lambda: folder.has(RESULT))
-        if stage.summary.get("finished") == config.max_duration and has_result:
-            log.info("This run is already finished. To train on, raise max_duration.")
+        key, goal = ("spin.rounds", config.spin.rounds) if config.spin else ("max_duration", config.max_duration)
+        if stage.summary.get("finished") == goal and has_result:
+            log.info("This run is already finished. To train on, raise %s.", key)
         else:
             log.info(
                 "Running on %d %s rank(s) in %s.", collectives.world_size(), runtime.device.type, runtime.precision
             )
             stage.write_config()
             with within_budget(stage), runtime.fast_products():
-                _train(stage, components)
+                if stage.config.spin:
+                    SelfPlay(stage, stage.config.spin).run()
+                else:
+                    _train(stage, components)
             _warn_if_worse(stage.summary["models"])
-            stage.note(finished=config.max_duration, peak_host_bytes=machine.peak_memory())
+            stage.note(finished=goal, peak_host_bytes=machine.peak_memory())
         return stage.summary
     finally:
         if collectives.rank() == 0:

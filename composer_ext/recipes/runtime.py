@@ -86,6 +86,18 @@ class Runtime:
             fully_shard(model.base_model, mesh=mesh, ignored_params=outside)
         return model.to(self.device)
 
+    def load_like_training(self, name: str | Path, options: Model, under_fsdp: bool) -> PreTrainedModel:
+        """Load a whole model that only runs forward, and rounds where the one in training does and nowhere else."""
+        model = load_model(name, options).eval().requires_grad_(False)
+        low = self.frozen_dtype(options)
+        # Autocast rounds the weights of linear layers. FSDP's mixed precision rounds all.
+        linear = {weight for module in model.modules() if type(module) is nn.Linear for weight in module.parameters()}
+        others = {*(set(model.parameters()) - linear), model.get_input_embeddings().weight}
+        convert(linear - others, self.device, low)
+        all_low = under_fsdp and self.composer_precision != "fp32"
+        convert(others, self.device, low if all_low else DTYPES[options.master_weights_dtype])
+        return model.to(self.device)
+
     def frozen_dtype(self, options: Model) -> torch.dtype:
         return DTYPES[options.master_weights_dtype] if self.precision == "fp32" else self.dtype
 

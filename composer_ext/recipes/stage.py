@@ -1,6 +1,7 @@
 """What the steps of a run share: its config, hardware, data, folder and summary."""
 
 import functools
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from composer.utils import dist
 from omegaconf import OmegaConf
 from transformers import PreTrainedModel
 
-from composer_ext import files, hub, lora
+from composer_ext import files, hub, lora, pages
 from composer_ext.checkpoint import reader
 from composer_ext.checkpoint.export import export
 from composer_ext.checkpoint.folder import Folder, open_folder
@@ -113,15 +114,23 @@ class Stage:
     def held_out(self) -> dict[str, Any]:
         return self.data.held_out()
 
-    def frozen(self, name: str | Path, key: str = hub.MODEL_KEY) -> PreTrainedModel:
-        """Return a model to run forward, sharded if the run is. Only the latest one is kept in memory."""
+    def frozen(self, name: str | Path, key: str = hub.MODEL_KEY, like_training: bool = False) -> PreTrainedModel:
+        """Return a model to run forward, sharded if the run is, or `like_training`. Only the latest one is kept."""
         if str(name) not in self._frozen:
-            self._frozen.clear()
-            self._frozen[str(name)] = self.runtime.load_frozen(name, self.config.model, self.job.sharded, key)
+            self.release_frozen()
+            runtime, options = self.runtime, self.config.model
+            self._frozen[str(name)] = (
+                runtime.load_like_training(name, options, bool(self.job.fsdp_config))
+                if like_training
+                else runtime.load_frozen(name, options, self.job.sharded, key)
+            )
         return self._frozen[str(name)]
 
     def release_frozen(self) -> None:
-        self._frozen.clear()
+        if self._frozen:
+            self._frozen.clear()
+            gc.collect()
+            pages.trim_heap()
 
     def measure(self, name: str | Path, key: str = hub.MODEL_KEY) -> dict[str, Any]:
         model = self.frozen(name, key)

@@ -1,7 +1,5 @@
 """Whole runs, as a user sees them."""
 
-import contextlib
-import io
 import json
 import os
 import shutil
@@ -25,7 +23,7 @@ from composer_ext.report.metrics import read_metrics
 from composer_ext.report.progress import Progress
 from tests.support.models import documents, largest_difference, save_model, write_jsonl
 from tests.support.ranks import Ranks, on_ranks
-from tests.support.recipes import run_all, summary, tiny, weights
+from tests.support.recipes import run_all, said_by, summary, tiny, weights
 
 ROOT = Path(__file__).parents[2]
 STOCK = """
@@ -39,12 +37,6 @@ print(json.dumps({name: model(ids, labels=ids).loss.item() for name, ids in batc
 
 def train(*command, ranks=1):
     on_ranks(ranks, run_all, tiny(*command))
-
-
-def said_by(command):
-    """Return the exit code of a command, and what it wrote."""
-    with contextlib.redirect_stdout(output := io.StringIO()), contextlib.redirect_stderr(output):
-        return main(command), output.getvalue()
 
 
 @pytest.fixture(scope="module")

@@ -62,6 +62,7 @@ def tiny_tokenizer():
     )
     tokenizer.train_from_iterator(documents("pets", 50) + documents("sums", 50), trainer)
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token="<eos>",
@@ -79,9 +80,7 @@ def save_model(folder, family="llama", **changes):
 
 
 def write_jsonl(path, texts):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return path
+    return write_records(path, [{"text": text} for text in texts])
 
 
 def save_corpus(folder):
@@ -89,6 +88,22 @@ def save_corpus(folder):
         write_jsonl(folder / domain / "train.jsonl", documents(domain, 100))
         write_jsonl(folder / domain / "val.jsonl", documents(domain, 10, seed=1))
     return folder
+
+
+def write_records(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def questions(count, seed=0):
+    """Prompts and responses of many lengths."""
+    rng = random.Random(seed)
+    sums = [[rng.randrange(20) for _ in range(rng.randint(2, 4))] for _ in range(count)]
+    return [
+        {"prompt": " + ".join(map(str, terms)), "response": f"{sum(terms)}.{' the cat' * (terms[0] % 4)}"}
+        for terms in sums
+    ]
 
 
 def largest_difference(first, second):

@@ -1,5 +1,7 @@
 """Run the bundled recipes on a tiny model, as the command line does."""
 
+import contextlib
+import io
 import json
 
 from safetensors.torch import load_file
@@ -24,14 +26,24 @@ def tiny(recipe, model, corpus, folder, *overrides):
         "optimizer.lr=1e-3",
         "algorithms.gradient_clipping.clipping_threshold=0.5",
     ]
-    if recipe != "continue_pretrain":
+    if recipe in ("prune", "shear"):
         settings += [f"prune.target.{size}" for size in TINY_TARGET]
+    if recipe in ("finetune", "spin"):
+        settings += ["max_seq_len=64"]
+    if recipe == "spin":
+        settings += ["spin.prompts=10", "spin.max_new_tokens=8", "max_duration=4ba"]
     return ["train", recipe, *settings, *overrides]
 
 
 def run_all(*commands):
     for command in commands:
         assert main(command) == 0, command
+
+
+def said_by(command):
+    """Return the exit code of a command, and what it wrote."""
+    with contextlib.redirect_stdout(output := io.StringIO()), contextlib.redirect_stderr(output):
+        return main(command), output.getvalue()
 
 
 def weights(folder):

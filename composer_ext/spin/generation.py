@@ -1,0 +1,56 @@
+"""Sample answers to a batch of prompts. An answer depends on its own seed, and not on the batch that it is in."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+
+class _Sampler(transformers.LogitsProcessor):
+    """Draws each row's token with that row's own random numbers, and leaves it as the only one to choose."""
+
+    def __init__(self, uniforms: Tensor, temperature: float, top_p: float) -> None:
+        self.uniforms, self.temperature = iter(uniforms.T), temperature
+        self.nucleus = transformers.TopPLogitsWarper(top_p) if top_p < 1 else lambda ids, scores: scores
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if not self.temperature:
+            return scores
+        cumulative = self.nucleus(ids, scores / self.temperature).double().softmax(1).cumsum(1)
+        drawn = torch.searchsorted(cumulative, next(self.uniforms)[:, None] * cumulative[:, -1:], right=True)
+        return torch.full_like(scores, -torch.inf).scatter_(1, drawn.clamp_max(scores.shape[1] - 1), 0)
+
+
+def generate(
+    model: Any,
+    prompts: Sequence[np.ndarray],
+    seeds: Sequence[Sequence[int]],
+    limits: Sequence[int],
+    stops: Collection[int],
+    temperature: float,
+    top_p: float,
+) -> list[list[int]]:
+    """Return each answer, up to and with its first token in `stops`, or cut off at its limit."""
+    width, longest = max(map(len, prompts)), max(limits)
+    ids, mask = torch.zeros(2, len(prompts), width, dtype=torch.long)
+    for row, prompt in enumerate(prompts):
+        ids[row, width - len(prompt) :], mask[row, width - len(prompt) :] = torch.from_numpy(prompt), 1
+    uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(longest) for seed in seeds]))
+    # The model's own settings, such as a repetition penalty, would sample from another distribution than it scores.
+    settings = transformers.GenerationConfig(max_new_tokens=longest, eos_token_id=list(stops), pad_token_id=min(stops))
+    output = model.generate(
+        input_ids=ids.to(model.device),
+        attention_mask=mask.to(model.device),
+        generation_config=settings,
+        use_model_defaults=False,
+        logits_processor=transformers.LogitsProcessorList([_Sampler(uniforms.to(model.device), temperature, top_p)]),
+        synced_gpus=False,
+    )
+    answers = []
+    for row, limit in zip(output[:, width:].tolist(), limits, strict=True):
+        end = next((position + 1 for position, token in enumerate(row) if token in stops), limit)
+        answers.append(row[: min(end, limit)])
+    return answers

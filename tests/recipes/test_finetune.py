@@ -1,0 +1,90 @@
+"""Fine-tuning runs."""
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from composer_ext.data import examples as examples_module
+from composer_ext.data import sources
+from tests.support.models import largest_difference, save_model, token_ids
+from tests.support.ranks import on_ranks
+from tests.support.recipes import run_all, said_by, summary, tiny, weights
+
+SHARD, PACK = "fsdp_config.sharding_strategy=FULL_SHARD", "finetune.packing=true"
+FALCON = {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False}
+
+
+def test_the_layout_and_the_ranks_do_not_change_the_weights(source, examples, tmp_path):
+    layouts = {
+        1: [[], [PACK], ["device_train_microbatch_size=3"]],
+        3: [[SHARD], [PACK, "device_train_microbatch_size=1"]],
+    }
+    for ranks, variants in layouts.items():
+        folders = [tmp_path / f"{ranks}-{number}" for number in range(len(variants))]
+        commands = (
+            tiny("finetune", source, examples, folder, "global_train_batch_size=7", *variant)
+            for folder, variant in zip(folders, variants, strict=True)
+        )
+        on_ranks(ranks, run_all, *commands)
+        for folder in folders:
+            assert largest_difference(weights(folder), weights(tmp_path / "1-0")) < 1e-5, folder
+    assert summary(tmp_path / "1-0")["examples"] == {"read": 100, "truncated": 0, "dropped": 0}
+
+
+@pytest.mark.parametrize(("family", "changes"), [("falcon", FALCON), ("phi", {}), ("gpt2", {})])
+def test_any_family_learns_and_stock_transformers_gives_the_reported_loss(family, changes, examples, tmp_path):
+    source = save_model(tmp_path / "source", family, **changes)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(source)
+    lean = ["memory.offload=disk", "memory.activation_checkpointing=true", "max_seq_len=60"]
+    on_ranks(1, run_all, tiny("finetune", source, examples, tmp_path / "run", *lean))
+
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "huggingface")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run" / "huggingface")
+    assert (
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False, add_generation_prompt=True)
+        == "### User:\nHi\n\n### Assistant:\n"
+    )
+    held_out = examples_module.prepare(sources.find_domains(str(examples))[0], tokenizer, 60, 17).held_out
+    total = tokens = 0
+    for example in (held_out[index] for index in range(5)):
+        ids, count = torch.from_numpy(example.ids)[None], int(example.is_answer.sum())
+        total += count * model(ids, labels=ids.where(torch.from_numpy(example.is_answer), -100)).loss.item()
+        tokens += count
+    start, trained = (model["loss"]["sums"] for model in summary(tmp_path / "run")["models"].values())
+    assert trained == pytest.approx(total / tokens, abs=1e-4) and trained < start
+
+
+@pytest.mark.parametrize(("family", "changes"), [("falcon", FALCON), ("mistral", {})])
+def test_a_model_that_cannot_be_packed_is_refused(family, changes, examples, tmp_path):
+    source = save_model(tmp_path / "source", family, **changes)
+    [(code, output)] = on_ranks(1, said_by, tiny("finetune", source, examples, tmp_path / "run", PACK))
+    assert code == 2 and "finetune.packing: this model cannot be packed" in output
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("llama", "{r: 4}"), ("gpt2", "{r: 4, use_rslora: true, target_modules: [c_attn]}")]
+)
+def test_lora_exports_an_adapter_and_a_merged_model_that_agree(family, settings, examples, tmp_path):
+    source = save_model(tmp_path / "source", family, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    one, two = (
+        tiny("finetune", source, examples, tmp_path / name, f"model.peft_config={settings}", "scheduler=null")
+        for name in ("one", "two")
+    )
+    on_ranks(
+        1,
+        run_all,
+        [*one, "max_duration=3ba"],
+        [*one, "memory.offload=disk"],
+        ["export", str(tmp_path / "one"), str(tmp_path / "out"), "--adapter"],
+    )
+    on_ranks(2, run_all, [*two, SHARD, "memory.activation_checkpointing=true"])
+    assert largest_difference(weights(tmp_path / "one"), weights(tmp_path / "two")) < 1e-5
+
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "one" / "huggingface")(token_ids()).logits
+    assert not torch.allclose(AutoModelForCausalLM.from_pretrained(source)(token_ids()).logits, merged, atol=1e-2)
+    for folder in (tmp_path / "one" / "adapter", tmp_path / "two" / "adapter", tmp_path / "out"):
+        adapted = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+        torch.testing.assert_close(adapted(token_ids()).logits, merged, atol=1e-4, rtol=0)

@@ -1,0 +1,182 @@
+"""Memory options change what a run needs, and not the model that it trains."""
+
+import json
+import os
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from composer_ext import machine
+from composer_ext.memory import offload, store
+from composer_ext.recipes.model import CausalLM
+from composer_ext.report.progress import Progress
+from tests.support.models import largest_difference, save_model
+from tests.support.ranks import Ranks, on_ranks
+from tests.support.recipes import run_all, said_by, summary, tiny, weights
+
+FOUR = ["device_train_microbatch_size=1", "scheduler=null"]  # Microbatches a step. Every recipe clips.
+DISK, CPU, RECOMPUTE = "memory.offload=disk", "memory.offload=cpu", "memory.activation_checkpointing=true"
+SHARD = "fsdp_config.sharding_strategy=FULL_SHARD"
+OPTIONS = {
+    1: [[RECOMPUTE], [CPU], [DISK], [DISK, RECOMPUTE, "fsdp_config.state_dict_type=local"], [DISK, SHARD]],
+    2: [[DISK, "memory.background_save=true"], [CPU, SHARD], [DISK, RECOMPUTE, SHARD, "fsdp_config.cpu_offload=true"]],
+}
+
+
+def in_small_pieces(*commands):
+    """A tiny model then takes many buckets and runs, and waits for its transfers, as a large one does."""
+    with patch.object(offload, "BUCKET", 5000), patch.multiple(store, RUN=1 << 12, IN_FLIGHT=1 << 13):
+        run_all(*commands)
+
+
+def through_a_resume(*command):
+    return [*tiny(*command), "max_duration=3ba"], tiny(*command)
+
+
+@pytest.fixture(scope="module")
+def plain(source, examples, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    on_ranks(1, run_all, tiny("finetune", source, examples, folder, *FOUR))
+    return weights(folder)
+
+
+@pytest.mark.parametrize(("ranks", "gpu"), [(1, False), (2, False), pytest.param(1, True, marks=pytest.mark.gpu)])
+def test_every_option_gives_the_plain_weights_through_a_resume(
+    ranks, gpu, plain, source, examples, tmp_path, record_property
+):
+    runs = {tmp_path / str(number): option for number, option in enumerate(OPTIONS[ranks])}
+    commands = [through_a_resume("finetune", source, examples, folder, *FOUR, *runs[folder]) for folder in runs]
+    on_ranks(ranks, in_small_pieces, *(command for both in commands for command in both), gpu=gpu)
+    for folder, option in runs.items():
+        assert largest_difference(weights(folder), plain) < (1e-4 if gpu else 1e-5), option
+        record_property(" ".join(option), summary(folder)["memory"]["measured"]["device" if gpu else "host"])
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        (
+            "prune",
+            [
+                "optimizer.name=decoupled_adamw",
+                "algorithms.gradient_clipping.clipping_type=value",
+                "algorithms.gradient_clipping.clipping_threshold=0.01",
+            ],
+        ),
+        ("shear", ["optimizer.disable_grad=norm"]),
+        ("continue_pretrain", ["algorithms.gradient_clipping.clipping_type=adaptive", "fsdp_config=null"]),
+        ("continue_pretrain", ["model.master_weights_dtype=bf16", "fsdp_config=null"]),
+    ],
+)
+def test_other_recipes_optimizers_and_clipping(recipe, settings, gpu, source, corpus, tmp_path):
+    lean = [*FOUR, *settings, DISK, RECOMPUTE]
+    commands = [tiny(recipe, source, corpus, tmp_path / "plain", *FOUR, *settings)]
+    on_ranks(1, in_small_pieces, *commands, tiny(recipe, source, corpus, tmp_path / "lean", *lean), gpu=gpu)
+    assert largest_difference(weights(tmp_path / "lean"), weights(tmp_path / "plain")) < 1e-5
+
+
+def watched(command, marker):
+    def batch_end(self, state, logger):
+        optimizer = state.optimizers[0]
+        assert all(weight.grad is None for weight in state.model.parameters())
+        assert len(optimizer.state) == len(optimizer.param_groups[0]["params"])
+        marker.write_text(Path("/proc/self/maps").read_text())
+        time.sleep(60)
+
+    with patch.object(Progress, "batch_end", batch_end):
+        run_all(command)
+
+
+def test_a_kill_leaves_no_scratch_file(source, examples, tmp_path):
+    scratch, marker = tmp_path / "scratch", tmp_path / "marker"
+    run = Ranks(
+        1,
+        watched,
+        tiny("finetune", source, examples, tmp_path / "run", DISK, f"memory.offload_folder={scratch}"),
+        marker,
+    )
+    while not (marker.exists() and marker.read_text()):
+        assert run.processes[0].is_alive(), run.wait(0)
+        time.sleep(0.05)
+    run.kill()
+    assert marker.read_text().count(str(scratch)) == 2  # The gradients and the momentum.
+    assert not list(scratch.iterdir())
+
+
+def with_a_full_disk(command):
+    with patch.object(os, "posix_fallocate", side_effect=OSError(28, "No space left on device")):
+        return said_by(command)
+
+
+def test_a_full_scratch_disk_is_named(source, examples, tmp_path):
+    [(code, output)] = on_ranks(1, with_a_full_disk, tiny("finetune", source, examples, tmp_path, DISK))
+    assert code == 1 and "memory.offload_folder" in output and "No space left" in output
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Only the config of a model of 2.8B parameters: nothing that uses it may load weights."""
+    folder = save_model(tmp_path_factory.mktemp("large"))
+    (folder / "model.safetensors").unlink()
+    sizes = {"num_hidden_layers": 32, "hidden_size": 2560, "intermediate_size": 10240, "num_attention_heads": 32}
+    (folder / "config.json").write_text(json.dumps({"model_type": "phi", "vocab_size": 51200, **sizes}))
+    return f"model.pretrained_model_name_or_path={folder}"
+
+
+def plan(*arguments):
+    [(code, output)] = on_ranks(1, said_by, ["plan", *arguments, "--json"])
+    assert code == 0, output
+    return json.loads(output)
+
+
+@pytest.mark.parametrize("recipe", ["finetune", "spin"])
+def test_the_plan_fits_phi_2_on_a_24_gib_card(recipe, large):
+    limits = ["max_seq_len=1024", "--device-memory=24GB", "--host-memory=32GiB"]
+    found = plan(recipe, large, *limits)
+    assert found["as_written"]["device"]["items"]["weights"] == 4 * 2_779_683_840 and not found["as_written"]["fits"]
+    assert found["choice"]["device"]["peak"] <= 24 * 2**30
+    assert not any("dtype" in override for override in found["choice"]["overrides"])  # Exact settings come first.
+    again = plan(recipe, large, *found["choice"]["overrides"], *limits)["as_written"]
+    assert again["fits"] and again["device"] == found["choice"]["device"]
+
+
+def test_the_plan_shards_and_says_why_nothing_fits(large):
+    found = plan("finetune", large, SHARD, "--world-size=8", "--device-memory=1GiB")
+    assert found["as_written"]["device"]["items"]["weights"] == 4 * 2_779_683_840 // 8
+    assert found["choice"] is None and "No settings fit" in found["advice"] and "largest item" in found["advice"]
+
+
+def in_a_container(command):
+    with patch.object(machine, "available_memory", lambda shared=True: 8 << 30):
+        return said_by(command)
+
+
+def test_a_run_that_cannot_fit_is_refused_before_its_weights_load(large, source, examples, tmp_path):
+    [(code, output)] = on_ranks(1, in_a_container, tiny("finetune", source, examples, tmp_path, large))
+    assert code == 2 and "memory.budget: this run needs" in output and "optimizer " in output
+    assert "memory.offload=disk" in output and "memory.budget=auto" in output
+
+
+def test_a_budget_applies_its_choice_and_a_resume_keeps_the_dtype(examples, tmp_path):
+    source = save_model(tmp_path / "source", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
+    command = tiny("finetune", source, examples, tmp_path / "run", "max_duration=1ba", "eval_sequences=1")
+    peak = plan(*command[1:], "model.master_weights_dtype=bf16", "memory.background_save=false", RECOMPUTE, FOUR[0])
+    budget = f"memory.budget={peak['as_written']['host']['peak']}"
+    on_ranks(1, run_all, [*command, budget], [*command, "max_duration=2ba"])
+    memory = summary(tmp_path / "run")["memory"]
+    assert "model.master_weights_dtype=bf16" in memory["plan"]["overrides"] and memory["measured"]["host"] > 0
+    assert {weight.dtype for weight in weights(tmp_path / "run").values()} == {torch.bfloat16}
+
+
+def greedy(command):
+    with patch.object(CausalLM, "loss", lambda *_: torch.empty(1 << 60, dtype=torch.uint8)):
+        return said_by(command)
+
+
+def test_running_out_of_memory_gives_the_table_and_a_next_step(source, examples, tmp_path):
+    [(code, output)] = on_ranks(1, greedy, tiny("finetune", source, examples, tmp_path))
+    assert code == 1 and "Out of memory" in output and "while training" in output and "Try" in output
