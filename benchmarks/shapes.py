@@ -52,7 +52,7 @@ def random_model(name, work, weights=True):
         if weights:
             write_weights(folder, lazy)
         transformers.AutoTokenizer.from_pretrained(INSTRUCT).save_pretrained(folder)
-        skeleton.config.save_pretrained(folder)
+        hub.unsettled(skeleton.config).save_pretrained(folder)
     return f"model.pretrained_model_name_or_path={folder}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -73,9 +74,20 @@ def load_config(name: str | Path, trust_remote_code: bool = False, key: str = MO
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return unsettled(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))
     except (OSError, ValueError, KeyError, ImportError) as error:
         raise ConfigError(f"{key}: {name} cannot be loaded: {first_line(error)}") from error
+
+
+def unsettled(config: Any) -> Any:
+    """Return a copy of a config with which transformers chooses the attention anew.
+
+    A model's own config says that the choice is made, but does not store it. Saved so, it loads with eager attention,
+    which takes far more memory, and with which Falcon adds ALiBi twice.
+    """
+    config = copy.deepcopy(config)
+    config._attn_implementation_autoset = False
+    return config
 
 
 def empty_model(config: Any, dtype: torch.dtype, **options: Any) -> PreTrainedModel:

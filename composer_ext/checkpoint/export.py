@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from accelerate import init_empty_weights
 
-from composer_ext import files, lora
+from composer_ext import files, hub, lora
 from composer_ext.checkpoint import reader
 from composer_ext.errors import CheckpointError, first_line
 from composer_ext.tensor_files import LazyTensor, write_safetensors, write_weights
@@ -59,12 +59,34 @@ def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, L
     skeleton.config.torch_dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
     skeleton.config.architectures = [type(skeleton).__name__]
     write_weights(folder, weights)
-    skeleton.config.save_pretrained(folder)
+    if type(skeleton).__module__.startswith("llmfoundry."):
+        _copy_code(skeleton, folder)
+    hub.unsettled(skeleton.config).save_pretrained(folder)
+
+
+def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
+    """transformers does not have llm-foundry's MPT, so the folder carries its code, for `trust_remote_code`."""
+    from llmfoundry.utils.huggingface_hub_utils import edit_files_for_hf_compatibility
+    from transformers.dynamic_module_utils import custom_object_save
+
+    classes = {"AutoConfig": type(skeleton.config), "AutoModelForCausalLM": type(skeleton)}
+    skeleton.config.auto_map = {
+        auto: f"{kind.__module__.rpartition('.')[2]}.{kind.__name__}" for auto, kind in classes.items()
+    }
+    skeleton.config.init_device = "cpu"
+    for item in (skeleton.config, skeleton):
+        custom_object_save(item, folder)
+    edit_files_for_hf_compatibility(str(folder))
 
 
 def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTrainedModel:
     """Build the model without weights, to learn which it needs and which are tied."""
     content = dict(described["content"])
+    if content["model_type"] == "mpt" and "ffn_config" in content:  # transformers' own MPT has no such key.
+        from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM
+
+        with init_empty_weights():
+            return MPTForCausalLM(MPTConfig(**{**content, "init_device": "meta"}))
     try:
         config = transformers.AutoConfig.for_model(content.pop("model_type"), **content)
         # Composer records the class that it sees, which under FSDP is the wrapper.

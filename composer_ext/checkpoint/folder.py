@@ -84,6 +84,22 @@ class Folder:
     def _in_use(self) -> ConfigError:
         return ConfigError(f"save_folder: another run is using {self.location}.\nStop it, or choose another folder.")
 
+    def require_shared(self, channel: str = "main") -> None:
+        """Refuse a folder that not all ranks see. All ranks must call this."""
+        from composer_ext.parallel import collectives  # It imports torch, which reading a folder does not need.
+
+        def look() -> None:
+            if ".probe" not in (path.name for path in self.root.glob(".*")):  # A listing refreshes NFS's cache.
+                raise ConfigError(
+                    f"save_folder: rank {collectives.rank()} does not see what rank 0 wrote in {self.location}.\n"
+                    "Use a folder that all machines share, or an object store such as s3://."
+                )
+
+        if not self.is_remote and collectives.world_size() > 1:
+            collectives.on_first_rank(lambda: files.write_text(self.root / ".probe", ""), channel)
+            collectives.together(look, channel)
+            collectives.on_first_rank((self.root / ".probe").unlink, channel)
+
     def checkpoints(self) -> list[str]:
         """List the checkpoints, whole or damaged, newest first."""
         found = [match for name in self._names() if (match := _CHECKPOINT.fullmatch(name))]

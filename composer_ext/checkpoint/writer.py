@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
-from composer_ext import files, machine
+from composer_ext import machine
 from composer_ext.checkpoint import manifest
 from composer_ext.checkpoint.folder import Folder, batch_of, checkpoint_name
 from composer_ext.checkpoint.reader import FORMATS
@@ -26,9 +26,7 @@ class Writer:
     def trial(self, snapshot: Snapshot, expected_bytes: int) -> None:
         """Prove, with a small snapshot, that saving works and that there is room for a real one."""
         collectives.on_first_rank(lambda: self._check_room(expected_bytes), CHANNEL)
-        collectives.on_first_rank(lambda: files.write_text(self.folder.staging / "probe", ""), CHANNEL)
-        if not self.folder.is_remote:
-            collectives.together(self._check_shared, CHANNEL)
+        self.folder.require_shared(CHANNEL)
         snapshot.complete()
 
         def attempt(format_: str) -> None:
@@ -79,13 +77,6 @@ class Writer:
 
     def _remove_staging(self) -> None:
         shutil.rmtree(self.folder.staging, ignore_errors=True)
-
-    def _check_shared(self) -> None:
-        if "probe" not in (path.name for path in self.folder.staging.glob("*")):
-            raise ConfigError(
-                f"save_folder: rank {collectives.rank()} does not see what rank 0 wrote in {self.folder.location}.\n"
-                "Use a folder that all machines share, or an object store such as s3://."
-            )
 
     def _check_room(self, expected_bytes: int) -> None:
         free = shutil.disk_usage(self.folder.root).free

@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "items" not in arguments or any(item.startswith("-") for item in extra):
             parser.error(f"unrecognized arguments: {' '.join(extra)}")
         arguments.items += extra
+    if "GROUP_RANK" in os.environ:  # torchrun's name for what Composer needs.
+        os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
     _quieten()
     try:
         arguments.run(arguments)
@@ -62,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add("eval", commands.evaluate, json=True).add_argument(
         "items", metavar="MODEL", nargs="+", help="models, then overrides such as data_local=FOLDER"
     )
+    add("report", commands.report).add_argument("folder", metavar="SAVE_FOLDER")
     return parser
 
 

@@ -48,9 +48,9 @@ def train(arguments: Namespace) -> None:
 
     summary = run(job)
     if _is_first_rank():
-        print(
-            f"\n{tables.closing_table(summary['models'])}\n\nThe model is in {job.config.folder.rstrip('/')}/{RESULT}"
-        )
+        folder = job.config.folder.rstrip("/")
+        print(f"\n{tables.closing_table(summary['models'])}\n")
+        print(f"The report is in {folder}/report.html\nThe model is in {folder}/{RESULT}")
 
 
 def check(arguments: Namespace) -> None:
@@ -141,3 +141,19 @@ def evaluate(arguments: Namespace) -> None:
         result["perplexity"] = {domain: math.exp(loss) for domain, loss in result["loss"].items()}
     if _is_first_rank():
         print(json.dumps(results, indent=2) if arguments.json else tables.comparison_table(results))
+
+
+def report(arguments: Namespace) -> None:
+    """Build report.html from a run that is finished, running or killed."""
+    from composer_ext.checkpoint.folder import open_folder
+    from composer_ext.report import history, page
+
+    folder = open_folder(arguments.folder)
+    summary = record.read(folder.pull(record.NAME))
+    if summary is None:
+        raise ConfigError(f"{arguments.folder}: it holds no {record.NAME}, so it is no run's save_folder.")
+    for name in (history.METRICS, history.EVENTS, "config.yaml"):
+        folder.pull(name)
+    page.write_report(folder.root, folder.location, summary)
+    folder.push(page.NAME)
+    print(f"The report is in {folder.root / page.NAME}")

@@ -67,9 +67,11 @@ def check(config: Config, world_size: int) -> Job:
     _check_keys_together(config)
     _check_one_task(config)
     _check_memory(config)
+    _check_foundry_model(config)
 
-    model = hub.read_config(config.source)
-    longest = model.get("max_position_embeddings") or model.get("n_positions")
+    model = config.model.foundry_arguments if config.model.is_mpt else hub.read_config(config.source)
+    model = {**model, **(config.model.config_overrides or {})}
+    longest = model.get("max_position_embeddings") or model.get("n_positions") or model.get("max_seq_len")
     if longest and config.max_seq_len > longest:
         raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
     if config.teacher not in (None, config.source):
@@ -102,6 +104,30 @@ def _check_memory(config: Config) -> None:
         raise ConfigError("precision: amp_fp16 must unscale float32 gradients on the device. Use amp_bf16 or fp32.")
     if config.memory.offload != "none" and "optimizer_monitor" in enabled(config.callbacks):
         raise ConfigError("callbacks.optimizer_monitor: it cannot see what memory.offload moves away. Set it to null.")
+
+
+def _check_foundry_model(config: Config) -> None:
+    model = config.model
+    if model.is_mpt:
+        for key in (
+            "pretrained_model_name_or_path",
+            "config_overrides",
+            "attn_implementation",
+            "use_flash_attention_2",
+        ):
+            if getattr(model, key):
+                raise ConfigError(f"model.{key}: mpt_causal_lm is built from its sizes. Remove this key.")
+        if not config.tokenizer.name or not model.model_extra:
+            raise ConfigError("model.name: mpt_causal_lm needs its sizes, such as model.d_model, and tokenizer.name.")
+    ours: dict[str, Any] = {
+        "prune": config.prune,
+        "distill": config.teacher,
+        "spin": config.spin,
+        "model.peft_config": model.peft_config,
+    }
+    ours["finetune.packing"] = config.finetune and config.finetune.packing
+    for key in (key for key, used in ours.items() if used and model.foundry_arguments):
+        raise ConfigError(f"{key}: it needs a pretrained hf_causal_lm with no config_overrides.")
 
 
 def _check_one_task(config: Config) -> None:

@@ -46,6 +46,7 @@ NAMES = {
 _REFUSED_CALLBACKS = {
     "hf_checkpointer": "the run exports to huggingface/ itself, and `composer-ext export` converts any checkpoint",
     "mono_checkpoint_saver": "set fsdp_config.state_dict_type=full; any format also loads without FSDP",
+    "safe_checkpoint_saver": "every recipe has it, set up by save_folder and save_interval",
     "load_checkpoint": "set load_path",
     "loss_perp_v_len": "it needs all the logits, which training never holds at once",
 }

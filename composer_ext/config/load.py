@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from composer_ext.config.schema import Config
+from composer_ext.config.schema import Config, Model
 from composer_ext.errors import ConfigError, first_line, suggest
 from composer_ext.files import encoding_of
 
@@ -23,10 +23,11 @@ _REFUSED = {
     "save_filename": "checkpoints have Composer's default names.",
     "save_latest_filename": "the link to the newest checkpoint is always latest-rank0.pt.",
     "device_train_batch_size": "it follows from global_train_batch_size.",
-    "eval_first": "every run evaluates before its first step.",
+    "eval_gauntlet": "run llm-foundry's eval on the exported model.",
+    "code_paths": "install your components as llm-foundry plug-ins.",
     "tp_config": "tensor parallelism is not supported.",
-    "model.init_device": "weights are mapped from their files, and each rank copies only its own part.",
 }
+_MOST_BYTES, _MOST_VALUES, _DEEPEST = 1 << 20, 20_000, 32
 _EVAL_KEYS = "data_local max_seq_len eval_sequences device_eval_batch_size precision seed model tokenizer".split()
 
 
@@ -70,18 +71,29 @@ def _validated(merged: DictConfig, overrides: Sequence[str]) -> Config:
         raise ConfigError(f"{error.full_key}: {first_line(error)}") from None
     assert isinstance(values, dict)
     try:
-        return Config.model_validate(_nulls(values, Config))
+        config = Config.model_validate(_nulls(values, Config))
     except ValidationError as error:
         raise ConfigError(_explain(error)) from None
+    if not config.model.is_mpt:
+        for key in config.model.model_extra or ():
+            raise ConfigError(f"model.{key}: unknown key. {suggest(key, Model.model_fields)}")
+        if not config.source:
+            raise ConfigError("model.pretrained_model_name_or_path: this key is required.")
+    return config
 
 
 def _read(recipe: str) -> DictConfig:
     path = Path(recipe) if Path(recipe).is_file() else bundled_recipes().get(recipe)
     if path is None:
         raise ConfigError(f"{recipe}: there is no such file or bundled recipe. {suggest(recipe, bundled_recipes())}")
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise ConfigError(f"{path}: this is over {_MOST_BYTES:,} bytes, too large for a recipe.")
     try:
-        contents = OmegaConf.create(data.decode(encoding_of(data)))
+        text = data.decode(encoding_of(data))
+        _check_size(text, path)
+        contents = OmegaConf.create(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -93,6 +105,23 @@ def _read(recipe: str) -> DictConfig:
     if not isinstance(contents, DictConfig) or not contents:
         raise ConfigError(f"{path}, line 1: expected keys and values, as in yamls/prune.yaml.")
     return contents
+
+
+def _check_size(text: str, path: Path) -> None:
+    """Refuse deep nesting, and aliases that multiply, before anything is built from them."""
+    values, opened, sizes = 0, [], {}
+    for event in yaml.parse(text):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > _DEEPEST or values > _MOST_VALUES:
+            raise ConfigError(
+                f"{path}, line {event.start_mark.line + 1}: a recipe may nest {_DEEPEST} deep "
+                f"and hold {_MOST_VALUES:,} keys and values."
+            )
 
 
 def _override(config: DictConfig, override: str) -> None:
@@ -121,6 +150,8 @@ def _nulls(values: dict[Any, Any], section: type[BaseModel]) -> dict[Any, Any]:
                 continue
             if isinstance(value, dict) and (inner := _section_in(field.annotation)):
                 value = _nulls(value, inner)
+        elif key in _REFUSED and not value:  # Off, which it always is.
+            continue
         result[key] = value
     return result
 

@@ -67,15 +67,33 @@ class Adapters(Section):
 
 
 class Model(Section):
-    pretrained_model_name_or_path: Text
-    name: Literal["hf_causal_lm"] = "hf_causal_lm"
-    pretrained: Literal[True] = True
+    model_config = ConfigDict(extra="allow")  # MPT's sizes. `checks` refuses them for any other model.
+
+    pretrained_model_name_or_path: Text | None = None
+    name: Literal["hf_causal_lm", "mpt_causal_lm"] = "hf_causal_lm"
+    pretrained: bool = True
+    config_overrides: dict[str, Any] | None = None
+    init_device: Literal["cpu", "meta", "mixed"] | None = None
     use_auth_token: Literal[True] = True
     trust_remote_code: bool = False
     attn_implementation: Literal["sdpa", "eager", "flash_attention_2"] | None = None
     use_flash_attention_2: bool = False
     master_weights_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = "fp32"
     peft_config: Adapters | None = None
+
+    @property
+    def is_mpt(self) -> bool:
+        return self.name == "mpt_causal_lm"
+
+    @property
+    def foundry_arguments(self) -> dict[str, Any]:
+        """The arguments with which llm-foundry builds the model, or none if it is simply loaded."""
+        if self.is_mpt:
+            return dict(self.model_extra or {})
+        if self.pretrained and not self.config_overrides:
+            return {}
+        own = {"pretrained_model_name_or_path", "pretrained", "config_overrides"}
+        return {**self.model_dump(include=own), **self.loading_options}
 
     @property
     def in_bfloat16(self) -> bool:
@@ -184,6 +202,7 @@ class Config(Section):
     max_seq_len: Annotated[Count, Field(ge=2)]
 
     max_duration: Duration
+    train_subset_num_batches: Count | Literal[-1] = -1
     global_train_batch_size: Count
     device_train_microbatch_size: Count | Literal["auto"] = "auto"
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
@@ -194,9 +213,12 @@ class Config(Section):
     callbacks: Components = {}
     loggers: Components = {}
     fsdp_config: dict[str, Any] | None = None
+    max_split_size_mb: Count | None = None
+    expandable_segments: bool = False
     dist_timeout: PositiveFloat = 600.0
 
     eval_interval: Interval = "1dur"
+    eval_first: bool = True
     eval_sequences: Count = 8
     eval_subset_num_batches: Count | Literal[-1] = -1
     device_eval_batch_size: Count = 4
@@ -205,7 +227,7 @@ class Config(Section):
     icl_subset_num_batches: Count | None = None
 
     run_name: Text = "run"
-    save_folder: Text
+    save_folder: Text = "runs/{run_name}"
     save_interval: Interval = "1000ba"
     save_num_checkpoints_to_keep: Count | Literal[-1] = -1
     autoresume: bool = True
@@ -214,12 +236,17 @@ class Config(Section):
     load_strict_model_weights: bool = True
     load_ignore_keys: list[str] | None = None
 
+    progress_bar: bool = True
+    log_to_console: bool = True
+    console_log_interval: Interval | None = None
+    log_config: bool = True
     python_log_level: Literal["debug", "info", "warning", "error"] | None = None
     variables: dict[str, Any] = {}
 
     @property
     def source(self) -> str:
-        return self.model.pretrained_model_name_or_path
+        """The model's hub name or folder. MPT has none."""
+        return self.model.pretrained_model_name_or_path or ""
 
     @property
     def teacher(self) -> str | None:

@@ -24,6 +24,7 @@ class Workload:
     model: Sizes
     activations: Activations
     tokens: int  # In a microbatch.
+    whole_logits: bool
     accumulates: bool
     on_gpu: bool
     weight_bytes: int
@@ -145,7 +146,7 @@ class _Ledger:
         table = model.head * work.weight_bytes * (model.trained == model.weights)  # A gradient of the head's size.
         vocabulary = model.head // model.hidden
         rows = min(work.tokens, max(1, loss.LOGITS_AT_ONCE["cuda" if work.on_gpu else "cpu"] // vocabulary))
-        logits = rows * vocabulary * (12 + 12 * bool(work.teacher))
+        logits = (work.tokens if work.whole_logits else rows) * vocabulary * (12 + 12 * bool(work.teacher))
         logits += model.head * work.compute_bytes * (work.compute_bytes != work.weight_bytes)
         moving = store.IN_FLIGHT + store.RUN if self.moves_gradients else 0
         gathered = 0

@@ -18,6 +18,7 @@ from composer_ext.errors import first_line
 log = logging.getLogger(__name__)
 
 _VERSION = 1
+_MPT_NAMES = {"num_hidden_layers": "n_layers"}
 
 
 class Sizes(NamedTuple):
@@ -46,11 +47,15 @@ class Blueprint(NamedTuple):
     config: Any  # A transformers config.
     options: Mapping[str, Any]  # For `from_config`.
     adapters: Mapping[str, Any] | None = None
+    model_class: Any = None  # If transformers does not know it.
 
     def build(self, dtype: torch.dtype = torch.float32, **changes: Any) -> Any:
         config = copy.deepcopy(self.config)
         for key, value in changes.items():
-            setattr(config.get_text_config(), key, value)
+            setattr(config.get_text_config(), _MPT_NAMES.get(key, key) if self.model_class else key, value)
+        if self.model_class:
+            with torch.device("meta"):
+                return self.model_class(config).to(dtype)
         model = hub.empty_model(config, dtype, **self.options)
         if self.adapters:
             lora.inject(model, self.adapters)

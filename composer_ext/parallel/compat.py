@@ -1,5 +1,7 @@
 """Every patch to a dependency, with its reason. tests/parallel/test_compat.py shows that each is still needed."""
 
+import itertools
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,7 +17,7 @@ from composer.utils import checkpoint
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel
 
-WIDENED = 1 << 22  # Elements.
+_TILE = 2048
 _WORTH_WIDENING = 8  # Rows. With fewer, reading the weights takes longer than multiplying.
 
 
@@ -104,6 +106,16 @@ class _HostGradient:
         self.publish()
 
 
+def model_being_optimized() -> torch.nn.Module:
+    """Return the model that llm-foundry is building an optimizer for. It gives the optimizer only bare parameters."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "build_optimizer" and isinstance(
+            model := frame.f_locals.get("model"), torch.nn.Module
+        ):
+            return model
+    raise TypeError("Outside llm-foundry's build_optimizer, call composer_ext.AdamMini(model, lr=...).")
+
+
 def without_ddp() -> AbstractContextManager[Any]:
     """While this is open, a Trainer leaves its model unwrapped. DDP would keep a copy of the gradients."""
     return patch.object(trainer_module, "prepare_ddp_module", lambda module, find_unused_parameters: module)
@@ -116,26 +128,40 @@ def undated_templates() -> AbstractContextManager[Any]:
 
 @contextmanager
 def widened_bfloat16() -> Iterator[None]:
-    """While this is open, a CPU multiplies bfloat16 matrices in float32, a few columns at a time.
+    """While this is open, a CPU multiplies bfloat16 matrices in float32, tile by tile.
 
     torch emulates them where the CPU has no bfloat16, at a fifth of this speed. Both sum in float32 and round once.
     """
+    buffers = torch.empty(3, _TILE**2)  # Kept, since fresh pages would cost as much as the product.
 
-    def product(left: Tensor, right: Tensor, out: Tensor, added: Tensor | None = None, **scales: Any) -> Tensor:
-        if left.dtype != torch.bfloat16 or right.dtype != left.dtype or len(left) < _WORTH_WIDENING:
-            return (
-                torch.mm(left, right, out=out) if added is None else torch.addmm(added, left, right, out=out, **scales)
-            )
-        out = out.resize_(len(left), right.shape[1])
-        left, step = left.float(), max(1, WIDENED // sum(left.shape))
-        for first in range(0, right.shape[1], step):
-            columns = (slice(None), slice(first, first + step))
-            wide = None if added is None else added.expand_as(out)[columns].float()
-            out[columns] = product(left, right[columns].float(), left.new_empty(0), wide, **scales)
+    def widened(tile: Tensor, buffer: Tensor) -> Tensor:
+        if tile.stride(0) < tile.stride(1):  # Transposed, and copied fastest if it stays so.
+            return widened(tile.T, buffer).T
+        return buffer[: tile.numel()].view(tile.shape).copy_(tile)
+
+    def product(
+        left: Tensor, right: Tensor, out: Tensor, added: Tensor | None, beta: Any = 1, alpha: Any = 1
+    ) -> Tensor:
+        fits = left.ndim == right.ndim == 2 and left.shape[1] == len(right) > 0 and len(left) >= _WORTH_WIDENING
+        if not (fits and left.dtype == right.dtype == torch.bfloat16):
+            if added is None:
+                return torch.mm(left, right, out=out)
+            return torch.addmm(added, left, right, beta=beta, alpha=alpha, out=out)
+        out.resize_(len(left), right.shape[1])
+        rows, columns, inner = ([slice(at, at + _TILE) for at in range(0, n, _TILE)] for n in (*out.shape, len(right)))
+        for tile in itertools.product(rows, columns):
+            total, kept = buffers[0, : out[tile].numel()].view(out[tile].shape), 0 if added is None else beta
+            if added is not None:
+                total.copy_(added.expand_as(out)[tile])
+            for part in inner:
+                factors = widened(left[tile[0], part], buffers[1]), widened(right[part, tile[1]], buffers[2])
+                torch.addmm(total, *factors, beta=kept, alpha=alpha, out=total)
+                kept = 1
+            out[tile] = total
         return out
 
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
-        library.impl("mm", lambda a, b: product(a, b, a.new_empty(0)), "CPU")
+        library.impl("mm", lambda a, b: product(a, b, a.new_empty(0), None), "CPU")
         library.impl("addmm", lambda c, a, b, **scales: product(a, b, a.new_empty(0), c, **scales), "CPU")
         library.impl("addmm_", lambda c, a, b, **scales: product(a, b, c, c, **scales), "CPU")
         yield

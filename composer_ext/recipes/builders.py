@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
         if name not in ("adam_mini", "rmsprop"):
             return builders.build_optimizer(model, name, arguments)
         groups = builders._extract_param_groups(model, arguments)
-        if name == "rmsprop":
+        if name == "rmsprop":  # Not a plug-in: the name is too common to claim in other people's runs.
             return torch.optim.RMSprop(groups, **arguments)
         if "momentum_dtype" in arguments:
             arguments["momentum_dtype"] = DTYPES.get(arguments["momentum_dtype"], arguments["momentum_dtype"])
@@ -71,7 +72,17 @@ class Components:
                 self.callbacks.append(builders.build_callback(name, arguments, config.model_dump()))
         for name, arguments in copy.deepcopy(enabled(config.loggers)).items():
             with building(f"loggers.{name}"):
+                if "://" not in config.folder:
+                    _write_under(str(Path(config.folder).expanduser()), name, arguments)
                 self.loggers.append(builders.build_logger(name, arguments))
+
+
+def _write_under(folder: str, logger: str, arguments: dict[str, Any]) -> None:
+    """Keep a logger's files with the run, unless it is told where to put them."""
+    if logger == "tensorboard":
+        arguments.setdefault("log_dir", f"{folder}/tensorboard")
+    elif logger == "wandb":
+        arguments.setdefault("init_kwargs", {}).setdefault("dir", folder)
 
 
 class ValueClipping(Algorithm):

@@ -54,6 +54,15 @@ class Offloading(Callback):
         }[self.clipping["clipping_type"]]
 
 
+class PeakMemory(Callback):
+    def __init__(self, predicted: int) -> None:
+        self.predicted = predicted
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        measured = torch.cuda.max_memory_reserved() if state.device.name == "gpu" else machine.peak_memory()
+        logger.log_metrics({"memory/predicted_peak_bytes": self.predicted, "memory/measured_peak_bytes": measured})
+
+
 class HeapLimit(Callback):
     """On a CPU, gives freed memory back to the system whenever more than `limit` is resident.
 

@@ -147,17 +147,22 @@ class CausalLM(HuggingFaceModel):
         return {}
 
     def get_metadata(self) -> dict[str, Any]:
-        """Describe the model for `export`, with the tokenizer's files unparsed. Composer parses them, and its sharded
-        format then stores each vocabulary entry as an object of its own."""
-        model: Any = getattr(self.model, "_fsdp_wrapped_module", self.model)
-        with tempfile.TemporaryDirectory() as folder:
-            self.tokenizer.save_pretrained(folder)
+        return metadata_of(self.model, self.tokenizer)
+
+
+def metadata_of(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """Describe a model for `export`, with the tokenizer's files unparsed. Composer parses them, and its sharded format
+    then stores each vocabulary entry as an object of its own."""
+    model = getattr(model, "_fsdp_wrapped_module", model)
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        if model.generation_config is not None:
             model.generation_config.to_json_file(Path(folder) / "generation_config.json")
-            files = [(path.name, path.read_bytes()) for path in sorted(Path(folder).iterdir())]
-        name = f"{type(model).__module__}.{type(model).__name__}"
-        config = {"file_extension": ".json", "content": json.loads(model.config.to_json_string()), "class": name}
-        adapters = lora.describe(model)
-        return {"model": {"config": config}, "tokenizer": {}, "files": files, "lora": adapters and json.dumps(adapters)}
+        files = [(path.name, path.read_bytes()) for path in sorted(Path(folder).iterdir())]
+    name = f"{type(model).__module__}.{type(model).__name__}"
+    config = {"file_extension": ".json", "content": json.loads(model.config.to_json_string()), "class": name}
+    adapters = lora.describe(model)
+    return {"model": {"config": config}, "tokenizer": {}, "files": files, "lora": adapters and json.dumps(adapters)}
 
 
 def _task_metrics() -> list[Metric]:

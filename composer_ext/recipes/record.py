@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from composer_ext import hub
+from composer_ext import files, hub
 from composer_ext.config.schema import Config
 from composer_ext.errors import ConfigError, InputError
 
@@ -40,7 +40,8 @@ def read(path: Path) -> dict[str, Any] | None:
 def identity(config: Config) -> dict[str, Any]:
     """Return the settings that must not change within a run, by their dotted keys."""
     found = {
-        hub.MODEL_KEY: hub.identify(config.source),
+        hub.MODEL_KEY: config.source and hub.identify(config.source),
+        "model": files.fingerprint(built) if (built := config.model.foundry_arguments) else None,
         "distill.teacher": config.teacher and hub.identify(config.teacher),
     }
     found.update({"prune.method": None, "spin.beta": None, "model.peft_config.r": None})  # For absent sections.
@@ -68,7 +69,8 @@ def refuse_changes(summary: dict[str, Any], now: dict[str, Any], folder: str) ->
         if key == "data_local" and key not in now:  # The data has not been read yet.
             continue
         if before.get(key) != now.get(key):
-            change = "on other data" if key == "data_local" else f"with {before.get(key)}, not {now.get(key)}"
+            others = {"data_local": "on other data", "model": "with another model"}
+            change = others.get(key) or f"with {before.get(key)}, not {now.get(key)}"
             raise ConfigError(
                 f"{key}: the run in {folder} was started {change}.\n"
                 f"Undo the change to resume it. For a new run, set save_folder to another folder, or delete {folder}."

@@ -1,19 +1,24 @@
 """Run a recipe: do whatever an earlier start left undone, then export the model."""
 
 import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from composer import Callback
 
-from composer_ext import files, machine
+from composer_ext import files
 from composer_ext.architecture import Shape
 from composer_ext.checkpoint.folder import open_folder
 from composer_ext.config.checks import Job
+from composer_ext.config.schema import Config
 from composer_ext.data.mixture import predict_loss
+from composer_ext.errors import first_line
 from composer_ext.parallel import collectives
-from composer_ext.recipes import builders, pruning
+from composer_ext.recipes import builders, foundry, pruning
 from composer_ext.recipes.budget import within_budget
 from composer_ext.recipes.callbacks import DynamicLoading, HeldOutLoss
 from composer_ext.recipes.model import CausalLM, Teacher
@@ -21,6 +26,7 @@ from composer_ext.recipes.runtime import Runtime, load_model
 from composer_ext.recipes.self_play import SelfPlay
 from composer_ext.recipes.stage import ADAPTER, RESULT, Stage
 from composer_ext.recipes.trainer import build_trainer, discard, fit
+from composer_ext.report import history, page
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +36,13 @@ _UNCUT = ".uncut"
 def run(job: Job) -> dict[str, Any]:
     """Return the finished run's summary."""
     config = job.config
+    _configure_cuda(config)
     runtime = Runtime.start(job.precision, config.dist_timeout)
     components = builders.Components(config)
     folder = open_folder(config.folder)
     collectives.on_first_rank(folder.lock)
     try:
+        folder.require_shared()
         stage = Stage(job, runtime, folder)
         has_result = collectives.on_first_rank(lambda: folder.has(RESULT))
         key, goal = ("spin.rounds", config.spin.rounds) if config.spin else ("max_duration", config.max_duration)
@@ -45,17 +53,24 @@ def run(job: Job) -> dict[str, Any]:
                 "Running on %d %s rank(s) in %s.", collectives.world_size(), runtime.device.type, runtime.precision
             )
             stage.write_config()
-            with within_budget(stage), runtime.fast_products():
-                if stage.config.spin:
-                    SelfPlay(stage, stage.config.spin).run()
-                else:
-                    _train(stage, components)
-            _warn_if_worse(stage.summary["models"])
-            stage.note(finished=goal, peak_host_bytes=machine.peak_memory())
+            with _reporting(stage):
+                with within_budget(stage), runtime.fast_products():
+                    if stage.config.spin:
+                        SelfPlay(stage, stage.config.spin).run()
+                    else:
+                        _train(stage, components)
+                _warn_if_worse(stage.summary["models"])
+                stage.note(finished=goal, running=False)
         return stage.summary
     finally:
         if collectives.rank() == 0:
             folder.unlock()
+
+
+def _configure_cuda(config: Config) -> None:
+    settings = {"max_split_size_mb": config.max_split_size_mb, "expandable_segments": config.expandable_segments}
+    if any(settings.values()):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(f"{key}:{value}" for key, value in settings.items() if value)
 
 
 def _train(stage: Stage, components: builders.Components) -> None:
@@ -80,11 +95,8 @@ def _train(stage: Stage, components: builders.Components) -> None:
     teacher = _teacher(stage, narrowed=start != config.source)
     stage.release_frozen()
     evaluators = [*stage.held_out.values(), *stage.data.tasks()]
-    with stage.trainable(start) as model:
-        parameters = model.num_parameters()
-        trained = CausalLM(model, stage.data.tokenizer, stage.runtime, teacher, bool(config.icl_tasks))
-        if config.finetune and config.finetune.packing:
-            trained.check_packing(config.max_seq_len)
+    with _model(stage, start, teacher) as trained:
+        parameters = trained.model.num_parameters()
         batches, algorithms = stage.data.training(stage.plan.rows), [shearing] if shearing else []
         trainer = build_trainer(stage, components, trained, batches, evaluators, algorithms, callbacks)
 
@@ -94,7 +106,7 @@ def _train(stage: Stage, components: builders.Components) -> None:
         stage.note_model(name, parameters, held_out.losses)
 
     try:
-        if first and first not in stage.summary["models"]:
+        if first and config.eval_first and first not in stage.summary["models"]:
             note_losses(first)
         fit(trainer, stage.folder)
         note_losses(last)
@@ -113,9 +125,41 @@ def _train(stage: Stage, components: builders.Components) -> None:
         stage.note_model("cut", **stage.measure(stage.fetch(RESULT)))
 
 
+@contextmanager
+def _model(stage: Stage, start: str | Path, teacher: Teacher | None) -> Iterator[Any]:
+    config = stage.config
+    if config.model.foundry_arguments:
+        yield foundry.build_model(stage)
+        return
+    with stage.trainable(start) as model:
+        trained = CausalLM(model, stage.data.tokenizer, stage.runtime, teacher, bool(config.icl_tasks))
+        if config.finetune and config.finetune.packing:
+            trained.check_packing(config.max_seq_len)
+        yield trained
+
+
+@contextmanager
+def _reporting(stage: Stage) -> Iterator[None]:
+    """Keep the run's events, and leave its report however it ends."""
+    if collectives.rank():
+        yield
+        return
+    folder = stage.folder
+    try:
+        with history.recording_events(folder.pull(history.EVENTS)):
+            yield
+    finally:
+        try:
+            page.write_report(folder.root, folder.location, stage.summary)
+            for name in (history.EVENTS, page.NAME):
+                folder.push(name)
+        except Exception as error:  # It must not hide why the run stopped, nor fail one that has its model.
+            log.warning("The report could not be written: %s", first_line(error))
+
+
 def _warn_if_worse(models: dict[str, Any]) -> None:
     for first, last in (("cut", "recovered"), ("start", "trained")):
-        if last in models and sum(models[last]["loss"].values()) > sum(models[first]["loss"].values()):
+        if {first, last} <= models.keys() and sum(models[last]["loss"].values()) > sum(models[first]["loss"].values()):
             log.warning("Training raised the held-out loss. Try a lower optimizer.lr, in a new save_folder.")
 
 

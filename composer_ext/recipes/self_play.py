@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from composer import Trainer
 
 from composer_ext import files
 from composer_ext.checkpoint import reader
@@ -39,10 +40,19 @@ class SelfPlay:
         for number in range(self.settings.rounds + 1):
             if "loss" in self.rounds.get(str(number), {}):
                 continue
-            if number and not self._is_trained(number):
-                log.info("Round %d of %d.", number, self.settings.rounds)
-                self._train(number, self._pairs(number))
-            self._evaluate(number)
+            if not number or self._is_trained(number):
+                self._evaluate(number)
+                continue
+            log.info("Round %d of %d.", number, self.settings.rounds)
+            trainer = self._trainer(number, self._pairs(number))
+            try:
+                fit(trainer, self.stage.round_folder(number))
+                discard(trainer)
+                self.stage.export(self.stage.round_folder(number))
+                self._note(number, trained=True)
+                trainer.logger.log_metrics({f"held_out/{key}": value for key, value in self._evaluate(number).items()})
+            finally:
+                trainer.engine.close()
         self._export_best()
 
     def _is_trained(self, number: int) -> bool:
@@ -80,7 +90,7 @@ class SelfPlay:
             rows += [row for _, row in sorted(self._journal(number - 1, "answers").rows.items())]
         return opponent.score(self._journal(number, "pairs"), Pairs(rows, self.training))
 
-    def _train(self, number: int, pairs: Pairs) -> None:
+    def _trainer(self, number: int, pairs: Pairs) -> Trainer:
         stage, config = self.stage, self.stage.config
         stage.release_frozen()
         order = SampleOrder({"pairs": pairs}, {"pairs": 1}, f"{config.seed}/{number}")
@@ -89,16 +99,9 @@ class SelfPlay:
         with stage.trainable(self._model(number - 1)) as model:
             policy = Policy(model, stage.data.tokenizer, stage.runtime, self.settings)
             spec = batching.data_spec(batches, paired=True)
-            trainer = build_trainer(stage, builders.Components(config), policy, spec, round_=number)
-        try:
-            fit(trainer, stage.round_folder(number))
-        finally:
-            trainer.engine.close()
-        discard(trainer)
-        stage.export(stage.round_folder(number))
-        self._note(number, trained=True)
+            return build_trainer(stage, builders.Components(config), policy, spec, round_=number)
 
-    def _evaluate(self, number: int) -> None:
+    def _evaluate(self, number: int) -> dict[str, float]:
         """Measure a round's model on held-out prompts, against the answers of round 0, so that rounds compare."""
         stage, config = self.stage, self.stage.config
         held_out = {name: domain.held_out for name, domain in stage.data.domains.items()}
@@ -135,6 +138,7 @@ class SelfPlay:
             )  # fmt: skip
         stage.note_model(f"round {number}" if number else "start", **measured)
         self._note(number, **result)
+        return result
 
     def _export_best(self) -> None:
         stage = self.stage

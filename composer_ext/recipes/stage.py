@@ -5,6 +5,7 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from composer_ext.recipes.data import Data
 from composer_ext.recipes.plan import Plan
 from composer_ext.recipes.runtime import Runtime, convert, load_model
 from composer_ext.recipes.workload import DTYPES
+from composer_ext.report import history
 from composer_ext.tensor_files import LazyTensor, write_weights
 
 log = logging.getLogger(__name__)
@@ -36,9 +38,13 @@ class Stage:
     def __init__(self, job: Job, runtime: Runtime, folder: Folder) -> None:
         self.job, self.config, self.runtime, self.folder = job, job.config, runtime, folder
         self.data = Data(job)
+        if any(theirs != self.data.identity() for theirs in collectives.gather(self.data.identity())):
+            raise ConfigError(
+                "data_local: the machines read different data. Give each the same files, or share a folder."
+            )
         self.summary = collectives.on_first_rank(self._open)
         self._frozen: dict[str, PreTrainedModel] = {}
-        self.resumed = "world_size" in self.summary
+        self.resumed = "world_size" in self.summary  # A run with no work to keep starts its summary anew.
 
     def adopt(self, plan: Plan) -> None:
         self.plan, self.job, self.config = plan, plan.job, plan.job.config
@@ -70,7 +76,7 @@ class Stage:
             )
         if summary is not None and (checkpoints or record.holds_work(summary)):
             record.refuse_changes(summary, identity, self.folder.location)
-            self.folder.pull("metrics.jsonl")
+            self.folder.pull(history.METRICS)
             return summary
         return {"version": record.VERSION, "identity": identity, "models": {}}
 
@@ -102,8 +108,12 @@ class Stage:
                 *counts.values(),
             )
             self.note(examples=counts)
+        if self.job.source is not None:
+            self.summary["source_shape"] = asdict(self.job.source.shape)
         changes = [str(change) for change in self.job.fsdp.changes]
         self.note(
+            running=True,
+            proportions=self.data.order.initial if self.data.order else {},
             world_size=collectives.world_size(),
             device=self.runtime.device.type,
             precision=self.runtime.precision,
@@ -152,7 +162,7 @@ class Stage:
             folder.mkdir()
             write_weights(folder, weights)
             model.config.torch_dtype = dtype
-            model.config.save_pretrained(folder)
+            hub.unsettled(model.config).save_pretrained(folder)
             model.generation_config.to_json_file(folder / "generation_config.json")
             self.data.tokenizer.save_pretrained(folder)
 

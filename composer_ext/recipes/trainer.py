@@ -16,7 +16,7 @@ from composer_ext.memory.trace import checkpoint_blocks
 from composer_ext.parallel import collectives, compat, shim
 from composer_ext.recipes import builders
 from composer_ext.recipes.callbacks import FiniteGuard
-from composer_ext.recipes.memory import HeapLimit, Offloading
+from composer_ext.recipes.memory import HeapLimit, Offloading, PeakMemory
 from composer_ext.recipes.stage import Stage
 from composer_ext.report.metrics import MetricsFile
 from composer_ext.report.progress import Progress
@@ -47,14 +47,15 @@ def build_trainer(
         num_checkpoints_to_keep=config.save_num_checkpoints_to_keep,
         asynchronous=config.memory.saves_in_background,
     )
-    memory: list[Callback] = []
+    progress = Progress(config.progress_bar, config.log_to_console, config.console_log_interval)
+    memory: list[Callback] = [PeakMemory(stage.plan.peak)]
     if offloads := config.memory.offload != "none":
         folder = stage.scratch if config.memory.offload == "disk" else None
         memory.append(Offloading(folder, enabled(config.algorithms).get("gradient_clipping")))
     if runtime.device.type == "cpu":
         memory.append(HeapLimit(hub.blocks_of(trained.model), stage.plan.peak))
     with compat.without_ddp() if offloads else nullcontext():
-        return Trainer(
+        trainer = Trainer(
             model=trained,
             run_name=config.run_name if round_ is None else f"{config.run_name}-round-{round_}",
             seed=config.seed,
@@ -64,6 +65,7 @@ def build_trainer(
             dist_timeout=config.dist_timeout,
             train_dataloader=batches,
             spin_dataloaders=not stage.data.domains,
+            train_subset_num_batches=config.train_subset_num_batches,
             max_duration=config.max_duration,
             device_train_microbatch_size=_microbatch_size(stage),
             accumulate_train_batch_on_tokens=True,
@@ -73,7 +75,7 @@ def build_trainer(
             eval_dataloader=list(evaluators) or None,
             eval_interval=_at_the_end if config.eval_interval == "1dur" else config.eval_interval,
             eval_subset_num_batches=config.eval_subset_num_batches,
-            callbacks=[FiniteGuard(), Progress(), *callbacks, *components.callbacks, *memory, saver],
+            callbacks=[FiniteGuard(), progress, *callbacks, *components.callbacks, *memory, saver],
             loggers=[MetricsFile(stage.folder.root, stage.folder.push, round_), *components.loggers],
             progress_bar=False,
             autoresume=config.autoresume,
@@ -82,6 +84,9 @@ def build_trainer(
             load_strict_model_weights=config.load_strict_model_weights,
             load_ignore_keys=config.load_ignore_keys,
         )
+    if config.log_config:
+        trainer.logger.log_hyperparameters(config.model_dump(mode="json", exclude={"variables"}, exclude_none=True))
+    return trainer
 
 
 def fit(trainer: Trainer, folder: Folder) -> None:
@@ -96,7 +101,7 @@ def fit(trainer: Trainer, folder: Folder) -> None:
 
 
 def discard(trainer: Trainer) -> None:
-    """Free a closed Trainer's tensors. Hooks tie them into cycles that run through C++, which Python cannot collect."""
+    """Free a finished Trainer's tensors. Hooks tie them into cycles through C++, which Python cannot collect."""
     state = trainer.state
     flat = [module._flat_param for module in FullyShardedDataParallel.fsdp_modules(state.model) if module._handle]
     for weight in (*state.model.parameters(), *flat):

@@ -1,5 +1,7 @@
 """Describe a job to the memory estimate, from its model's config alone."""
 
+import copy
+import inspect
 import math
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 from composer_ext import hub
 from composer_ext.config.checks import Job
 from composer_ext.config.schema import Config
+from composer_ext.errors import ConfigError, first_line, suggest
 from composer_ext.memory import trace
 from composer_ext.memory.estimate import Cutting, Workload
 from composer_ext.parallel.shim import save_format
@@ -18,6 +21,7 @@ DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16", "amp_bf16"), torch.bfloat16),
     "amp_fp16": torch.float16,
 }
+_ALTERED_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling")  # Such logits are computed whole.
 _MOMENTS = {"no_op": 0, "decoupled_adamw": 2}  # For each weight. The other built-in optimizers have one.
 
 
@@ -47,6 +51,8 @@ def workload(job: Job, on_gpu: bool, precision: str, rows: int) -> Workload:
         model=trace.sizes(trained),
         activations=trace.activations(trained, microbatch, weights, compute, job.recomputes),
         tokens=math.prod(microbatch),
+        whole_logits=bool(config.model.foundry_arguments)
+        or any(getattr(source.config, key, None) for key in _ALTERED_LOGITS),
         accumulates=rows < job.rank_batch_size,
         on_gpu=on_gpu,
         weight_bytes=weights.itemsize,
@@ -70,10 +76,29 @@ def workload(job: Job, on_gpu: bool, precision: str, rows: int) -> Workload:
 
 def blueprint(config: Config, name: str | None = None) -> trace.Blueprint:
     options = config.model.loading_options
+    if config.model.is_mpt:
+        return _mpt(config.model.foundry_arguments)
     described = hub.load_config(name or config.source, options["trust_remote_code"])
+    described.update(
+        {key: value for key, value in (config.model.config_overrides or {}).items() if not isinstance(value, dict)}
+    )
     # A trace runs on the CPU, where SDPA takes what flash attention takes on a GPU.
     attention = "sdpa" if options["attn_implementation"] == "flash_attention_2" else options["attn_implementation"]
     return trace.Blueprint(described, {**options, "attn_implementation": attention})
+
+
+def _mpt(arguments: dict[str, Any]) -> trace.Blueprint:
+    from llmfoundry.models.mpt import ComposerMPTCausalLM, MPTConfig, MPTForCausalLM
+
+    known = {*inspect.signature(MPTConfig).parameters, *inspect.signature(ComposerMPTCausalLM).parameters}
+    for key in arguments.keys() - known:  # MPT would accept it, and ignore it.
+        raise ConfigError(f"model.{key}: unknown key. {suggest(key, known - {'kwargs', 'tokenizer'})}")
+    try:
+        return trace.Blueprint(
+            MPTConfig(**copy.deepcopy(arguments), init_device="meta"), {}, model_class=MPTForCausalLM
+        )
+    except (ValueError, TypeError, NotImplementedError, ImportError) as error:
+        raise ConfigError(f"model: {first_line(error)}") from error
 
 
 def _state_bytes(optimizer: dict[str, Any], weights: torch.dtype) -> int:

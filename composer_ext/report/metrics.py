@@ -11,27 +11,14 @@ from composer.loggers import Logger, LoggerDestination
 
 from composer_ext import files
 from composer_ext.parallel import collectives
-
-NAME = "metrics.jsonl"
-VERSION = 1
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Return the whole lines of a metrics file. A killed run may leave half of one."""
-    rows = []
-    for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return rows
+from composer_ext.report.history import METRICS, VERSION, read_lines
 
 
 class MetricsFile(LoggerDestination):
     """`publish(name)` is called at each checkpoint and at the end, to copy the file to a remote folder."""
 
     def __init__(self, folder: Path, publish: Callable[[str], None], round_: int | None = None) -> None:
-        self.path, self.publish = folder / NAME, publish
+        self.path, self.publish = folder / METRICS, publish
         self.round = {} if round_ is None else {"round": round_}
         self.row: dict[str, float | None] = {}
 
@@ -41,7 +28,7 @@ class MetricsFile(LoggerDestination):
             done = int(state.timestamp.batch)
             rows = [
                 row
-                for row in read_metrics(self.path)
+                for row in read_lines(self.path)
                 if row.get("round", 0) < self.round.get("round", 0) or (done and row["batch"] <= done)
             ]
             files.write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows))
@@ -60,12 +47,12 @@ class MetricsFile(LoggerDestination):
                 place = {"version": VERSION, **self.round, "batch": int(state.timestamp.batch)}
                 file.write(json.dumps({**place, **self.row}) + "\n")
             if "checkpoint/stall_seconds" in self.row:
-                self.publish(NAME)
+                self.publish(METRICS)
         self.row = {}
 
     def close(self, state: State, logger: Logger) -> None:
         self.flush(state, logger)
         if collectives.rank() == 0:
-            self.publish(NAME)
+            self.publish(METRICS)
 
     batch_end = batch_checkpoint = eval_after_all = eval_standalone_end = fit_end = flush

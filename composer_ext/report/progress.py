@@ -4,8 +4,9 @@ import logging
 import sys
 import time
 
-from composer import Callback, State
+from composer import Callback, Event, State
 from composer.loggers import Logger
+from composer.utils import create_interval_scheduler
 from tqdm import tqdm
 
 from composer_ext.parallel import compat
@@ -16,13 +17,17 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 class Progress(Callback):
-    def __init__(self) -> None:
+    """`interval` is the time between lines. By default there is one every few seconds."""
+
+    def __init__(self, bar: bool = True, lines: bool = True, interval: str | None = None) -> None:
         self.bar: tqdm | None = None
+        self.wants_bar, self.wants_lines = bar, lines
+        self.is_due = interval and create_interval_scheduler(interval, include_end_of_training=False)
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self.started, self.last_line = time.monotonic(), 0.0
         self.done_at_start, self.tokens_at_start = compat.elapsed(state), int(state.timestamp.token)
-        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        if self.wants_bar and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             self.bar = tqdm(total=1, initial=self.done_at_start, bar_format="{percentage:3.0f}% |{bar:20}| {desc}")
 
     def batch_end(self, state: State, logger: Logger) -> None:
@@ -37,7 +42,9 @@ class Progress(Callback):
         if self.bar is not None:
             self.bar.n = done
             self.bar.set_description_str(text)
-        elif done == 1 or now - self.last_line >= _SECONDS_BETWEEN_LINES:
+            return
+        due = self.is_due(state, Event.BATCH_END) if self.is_due else now - self.last_line >= _SECONDS_BETWEEN_LINES
+        if self.wants_lines and (due or done == 1):
             log.info("%3.0f%%  %s", 100 * done, text)
             self.last_line = now
 

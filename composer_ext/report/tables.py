@@ -17,7 +17,7 @@ def mean(losses: Mapping[str, float]) -> float:
     return sum(losses.values()) / len(losses)
 
 
-def closing_table(models: Mapping[str, Mapping[str, Any]]) -> str:
+def loss_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     """Lay out each model's `parameters` and its `loss` by domain."""
     domains = list(dict.fromkeys(domain for model in models.values() for domain in model["loss"]))
     rows = [["model", "parameters", *domains, *["mean"] * (len(domains) > 1)]]
@@ -26,7 +26,12 @@ def closing_table(models: Mapping[str, Mapping[str, Any]]) -> str:
         if len(domains) > 1:
             losses.append(mean(model["loss"]) if model["loss"] else None)
         rows.append([name, f"{model['parameters']:,}", *("-" if loss is None else f"{loss:.3f}" for loss in losses)])
-    return f"{'Held-out loss' if domains else 'No data is held out, so there is no loss to show.'}\n{table(rows)}"
+    return rows
+
+
+def closing_table(models: Mapping[str, Mapping[str, Any]]) -> str:
+    rows = loss_rows(models)
+    return f"{'Held-out loss' if rows[0][2:] else 'No data is held out, so there is no loss to show.'}\n{table(rows)}"
 
 
 def comparison_table(results: Sequence[Mapping[str, Any]]) -> str:

@@ -110,9 +110,9 @@ def test_our_tables_match_llm_foundrys_registries(kind):
     registered = getattr(registry, kind).get_all() | (
         registry.callbacks_with_config.get_all() if kind == "callbacks" else {}
     )
-    assert set(components.NAMES[kind]) - {"adam_mini"} == set(registered)
+    assert set(components.NAMES[kind]) - {"rmsprop"} == set(registered) - {"safe_checkpoint_saver"}
     for name, arguments in components.ARGUMENTS.get(kind, {}).items():
-        if name != "adam_mini":
+        if name not in ("adam_mini", "rmsprop"):
             constructor = registered[name].__init__
             hidden = [cell.cell_contents for cell in constructor.__closure__ or ()]  # Behind a warning decorator.
             constructor = next(filter(inspect.isfunction, hidden), constructor)

@@ -42,6 +42,7 @@ def test_any_family_learns_and_stock_transformers_gives_the_reported_loss(family
     on_ranks(1, run_all, tiny("finetune", source, examples, tmp_path / "run", *lean))
 
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "huggingface")
+    assert model.config._attn_implementation == "sdpa"
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run" / "huggingface")
     assert (
         tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False, add_generation_prompt=True)

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 from composer_ext.cli import main
 from composer_ext.data import sources, tokens
 from composer_ext.recipes import run
-from composer_ext.report.metrics import read_metrics
+from composer_ext.report.history import read_lines
 from composer_ext.report.progress import Progress
 from tests.support.models import documents, largest_difference, save_model, write_jsonl
 from tests.support.ranks import Ranks, on_ranks
@@ -78,7 +78,7 @@ def test_a_longer_duration_trains_on(finished, source, corpus, tmp_path):
     folder = shutil.copytree(finished[0], tmp_path / "run", symlinks=True)
     train("prune", source, corpus, folder, "max_duration=9ba")
     assert largest_difference(weights(folder), weights(finished[0])) > 1e-4
-    assert [row["batch"] for row in read_metrics(folder / "metrics.jsonl") if "loss/train/total" in row] == list(
+    assert [row["batch"] for row in read_lines(folder / "metrics.jsonl") if "loss/train/total" in row] == list(
         range(1, 10)
     )
 
@@ -128,7 +128,7 @@ def test_interruptions_change_nothing_even_with_dropout_and_dynamic_loading(reci
         tiny(recipe, source, tmp_path / "data", tmp_path / name, *settings) for name in ("broken", "unbroken")
     )
     on_ranks(1, run_all, unbroken)
-    epoch = read_metrics(tmp_path / "unbroken" / "metrics.jsonl")[-1]["batch"] // 2
+    epoch = read_lines(tmp_path / "unbroken" / "metrics.jsonl")[-1]["batch"] // 2
     for batch in (1, epoch, epoch + 1):
         assert Ranks(1, stopped_at, batch, broken).wait()[0] == [143]
     assert Ranks(1, killed_before_export, broken).wait()[0] == [-signal.SIGKILL]
@@ -148,7 +148,7 @@ def test_the_launcher_passes_on_a_signal_and_the_run_resumes_on_fewer_ranks(sour
             time.sleep(0.05)
         process.terminate()
     assert process.returncode == 143
-    last = read_metrics(tmp_path / "metrics.jsonl")[-1]["batch"]
+    last = read_lines(tmp_path / "metrics.jsonl")[-1]["batch"]
     assert f"ba{last}-" in (tmp_path / "latest-rank0.pt").resolve().name
     train("prune", source, corpus, tmp_path, f"max_duration={last + 1}ba", "scheduler=null")
     assert summary(tmp_path)["finished"] == f"{last + 1}ba"
@@ -282,6 +282,6 @@ def test_llm_foundrys_loaders_tasks_callbacks_and_groups(source, tmp_path):
         "optimizer.param_groups=[{param_str_match: norm, lr: 0.01}]",
     ]
     train("prune", source, "null", tmp_path / "run", *loaders, *settings)
-    logged = {key for row in read_metrics(tmp_path / "run" / "metrics.jsonl") for key in row}
+    logged = {key for row in read_lines(tmp_path / "run" / "metrics.jsonl") for key in row}
     assert {"metrics/quiz/0-shot/InContextLearningMultipleChoiceAccuracy", "lr-AdamMini/group1"} <= logged
     assert summary(tmp_path / "run")["models"]["recovered"]["loss"].keys() == {"eval"}

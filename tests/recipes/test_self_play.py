@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from composer_ext.recipes import pairs
-from composer_ext.report.metrics import read_metrics
+from composer_ext.report.history import read_lines
 from composer_ext.report.progress import Progress
 from composer_ext.spin import generation
 from tests.support.models import largest_difference, questions, save_model, write_records
@@ -44,9 +44,7 @@ def reference(source, examples, tmp_path_factory):
 
 
 def test_each_round_starts_at_ln_2_and_is_logged(reference):
-    first = [
-        row for row in read_metrics(reference / "metrics.jsonl") if row["batch"] == 1 and "loss/train/total" in row
-    ]
+    first = [row for row in read_lines(reference / "metrics.jsonl") if row["batch"] == 1 and "loss/train/total" in row]
     assert [row["round"] for row in first] == [1, 2]
     for row in first:
         assert row["loss/train/total"] - 0.1 * row["loss/train/cross_entropy"] == pytest.approx(math.log(2), abs=1e-5)

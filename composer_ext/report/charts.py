@@ -1,0 +1,131 @@
+"""The report's charts, as Plotly figures. Each function returns None if the run has nothing for it."""
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from plotly.colors import qualitative
+
+Figure = dict[str, Any]
+Rows = Sequence[Mapping[str, Any]]
+
+_COLOURS = qualitative.D3
+_MOST_POINTS = 2000
+
+
+def _figure(data: list[dict[str, Any]], x: str, y: str, height: int = 340, **layout: Any) -> Figure | None:
+    axes = {
+        "xaxis": {"title": {"text": x}, **layout.pop("xaxis", {})},
+        "yaxis": {"title": {"text": y}, **layout.pop("yaxis", {})},
+    }
+    margin = {"l": 70, "r": 20, "t": 10, "b": 50}
+    return (
+        {
+            "data": data,
+            "layout": {**axes, "height": height, "margin": margin, "colorway": _COLOURS, "showlegend": True, **layout},
+        }
+        if data
+        else None
+    )
+
+
+def _lines(rows: Rows, prefix: str, suffix: str = "", **style: Any) -> list[dict[str, Any]]:
+    """Return a line for each metric named `prefix`, then any name, then `suffix`."""
+    points: dict[str, dict[int, float]] = {}
+    done = last = round_ = 0
+    for row in rows:
+        if row.get("round", 0) != round_:  # Each round of self-play counts its batches from 0.
+            done, round_ = last, row.get("round", 0)
+        last = done + row["batch"]
+        for key, value in row.items():
+            if key.startswith(prefix) and key.endswith(suffix):
+                points.setdefault(key.removeprefix(prefix).removesuffix(suffix), {})[last] = value
+    lines = []
+    for number, (name, values) in enumerate(points.items()):
+        x = list(values)[:: -(len(values) // _MOST_POINTS + 1)][::-1]
+        line = {"color": _COLOURS[number % len(_COLOURS)], **style}
+        mode = "lines+markers" if len(x) < 30 else "lines"
+        # Plotly reads some HTML tags in a name.
+        lines.append(
+            {"name": html.escape(name, quote=False), "x": x, "y": [values[at] for at in x], "mode": mode, "line": line}
+        )
+    return lines
+
+
+def held_out_loss(rows: Rows) -> Figure | None:
+    return _figure(_lines(rows, "metrics/eval/", "/LanguageCrossEntropy"), "batch", "loss")
+
+
+def training_loss(rows: Rows) -> Figure | None:
+    lines = [line for line in _lines(rows, "loss/train/") if line["name"] in ("total", "cross_entropy")]
+    return _figure(lines[:1] if len(lines) > 1 and lines[0]["y"] == lines[1]["y"] else lines, "batch", "loss")
+
+
+def self_play(rows: Rows) -> Figure | None:
+    lines = [line for line in _lines(rows, "loss/train/") if line["name"] in ("margin", "real", "generated")]
+    return _figure(lines, "batch", "log-probability of an answer")
+
+
+def domain_weights(rows: Rows, fixed: Mapping[str, float]) -> Figure | None:
+    if not (lines := _lines(rows, "mixture/", shape="hv")) and len(fixed) > 1:
+        shares = {f"mixture/{name}": weight for name, weight in fixed.items()}
+        lines = _lines([{"batch": batch, **shares} for batch in (0, rows[-1]["batch"] if rows else 0)], "mixture/")
+    return _figure(lines, "batch", "share of samples", yaxis={"rangemode": "tozero"})
+
+
+def sparsity(rows: Rows) -> Figure | None:
+    targets = [{**line, "name": f"{line['name']}: target"} for line in _lines(rows, "shear/", "/target", dash="dot")]
+    return _figure(_lines(rows, "shear/", "/sparsity") + targets, "batch", "expected sparsity")
+
+
+def kept_units(kept: Mapping[str, Any] | None, source: Mapping[str, int]) -> Figure | None:
+    if not kept:
+        return None
+    heads = dict(zip(kept["layers"], kept["heads"], strict=True))
+    depth = source.get("num_hidden_layers", max(heads) + 1)
+    width = source.get("num_attention_heads", max(map(max, kept["heads"])) + 1)
+    cells: dict[str, list[tuple[int, int]]] = {"kept": [], "head removed": [], "layer removed": []}
+    for layer in range(depth):
+        for head in range(width):
+            kind = "layer removed" if layer not in heads else "kept" if head in heads[layer] else "head removed"
+            cells[kind].append((layer, head))
+    bars = [
+        {
+            "type": "bar",
+            "name": kind,
+            "x": [layer for layer, _ in found],
+            "base": [head - 0.45 for _, head in found],
+            "y": [0.9] * len(found),
+            "width": 0.9,
+            "marker": {"color": colour},
+            "customdata": [head for _, head in found],
+            "hovertemplate": "layer %{x}, head %{customdata}",
+        }
+        for (kind, found), colour in zip(cells.items(), (_COLOURS[0], "#dde3ea", _COLOURS[1]), strict=True)
+    ]
+    plain = {"showgrid": False, "zeroline": False}
+    axes = {"xaxis": {**plain, "dtick": depth // 40 + 1}, "yaxis": {**plain, "dtick": width // 20 + 1}}
+    return _figure(bars, "the source's layers", "heads", min(560, 140 + 20 * width), barmode="overlay", **axes)
+
+
+def memory(recorded: Mapping[str, Any]) -> Figure | None:
+    plan, bars = recorded.get("plan", {}), {}
+    places = [place for place in ("device", "host") if place in plan]
+    for place in places:
+        for item, size in plan[place]["items"].items():
+            if size:
+                bars.setdefault(item, {})[f"{place}, predicted"] = size
+    for place, size in recorded.get("measured", {}).items():
+        bars.setdefault("measured peak", {})[f"{place}, measured"] = size
+    data = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": name,
+            "y": list(sizes),
+            "x": [size / 2**30 for size in sizes.values()],
+        }
+        for name, sizes in bars.items()
+    ]
+    across = {"automargin": True, "autorange": "reversed", "categoryorder": "category descending"}
+    return _figure(data, "GiB, for each rank", "", 240, barmode="stack", yaxis=across, legend={"traceorder": "normal"})

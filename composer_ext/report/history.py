@@ -1,0 +1,44 @@
+"""The two files that a run adds lines to: metrics.jsonl, and events.jsonl for its checkpoints and warnings."""
+
+import datetime
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+VERSION = 1
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """Return the whole lines of either file. A killed run may leave half of one."""
+    rows = []
+    for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict)]
+
+
+class _EventFile(logging.Handler):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING or record.name.startswith("composer_ext.checkpoint"):
+            when = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="seconds")
+            event = {"version": VERSION, "time": when, "level": record.levelname.lower(), "text": record.getMessage()}
+            with suppress(OSError), self.path.open("a") as file:  # On a full disk, the save's own error says more.
+                file.write(json.dumps(event) + "\n")
+
+
+@contextmanager
+def recording_events(path: Path) -> Iterator[None]:
+    logger, handler = logging.getLogger("composer_ext"), _EventFile(path)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,40 @@
+"""report.html: one page that needs no network, built from whatever a run has written so far."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from composer_ext import files, machine
+from composer_ext.report import charts, history, tables
+
+NAME = "report.html"
+
+
+def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> None:
+    rows = [row for row in history.read_lines(folder / history.METRICS) if "batch" in row]
+    figures = {
+        "Held-out loss by domain": charts.held_out_loss(rows),
+        "Training loss": charts.training_loss(rows),
+        "Margin and log-probabilities in training": charts.self_play(rows),
+        "Domain weights": charts.domain_weights(rows, summary.get("proportions", {})),
+        "Sparsity against its target": charts.sparsity(rows),
+        "Layers and heads that were kept": charts.kept_units(summary.get("kept"), summary.get("source_shape", {})),
+        "Predicted and measured memory": charts.memory(summary.get("memory", {})),
+    }
+    config = folder / "config.yaml"
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    environment.filters["gibibytes"] = machine.gibibytes
+    page = environment.get_template("page.html").render(
+        location=location,
+        summary=summary,
+        batch=rows[-1]["batch"] if rows else 0,
+        losses=tables.loss_rows(summary.get("models", {})),
+        figures={title: figure for title, figure in figures.items() if figure},
+        events=history.read_lines(folder / history.EVENTS),
+        config=config.read_text(errors="replace") if config.exists() else "",
+        plotly=get_plotlyjs(),
+    )
+    files.write_text(folder / NAME, page)
