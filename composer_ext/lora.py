@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from composer_ext.errors import ConfigError, first_line
 from composer_ext.tensor_files import LazyTensor
@@ -28,13 +27,14 @@ def inject(model: Any, settings: Mapping[str, Any]) -> None:
             raise ConfigError("model.peft_config.target_modules: name only linear layers, and not the output layer.")
 
 
-def describe(model: nn.Module) -> dict[str, Any] | None:
+def describe(model: Any) -> dict[str, Any] | None:
     """Return the contents of adapter_config.json, if the model has adapters."""
     if not hasattr(model, "peft_config"):
         return None
-    settings = model.peft_config[_ADAPTER].to_dict()  # type: ignore[index, union-attr]
+    settings = model.peft_config[_ADAPTER].to_dict()
     plain = {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
-    return {**plain, "peft_type": "LORA", "inference_mode": True}
+    base = Path(name).resolve() if Path(name := str(model.name_or_path)).exists() else name
+    return {**plain, "base_model_name_or_path": str(base), "peft_type": "LORA", "inference_mode": True}
 
 
 def adapter_weights(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

@@ -41,7 +41,7 @@ def test_python_examples_run(code, tmp_path):
     on_ranks(1, in_folder, tmp_path, run_example, code)
 
 
-def test_commands_run(source, corpus, tmp_path):
+def test_commands_run(source, corpus, examples, tmp_path):
     """All share one folder, with the recipes' page first, since the others use the run that it leaves."""
     pages = sorted(PAGES, key=lambda page: page.name != "recipes.md")
     lines = [line for page in pages for block in blocks(page, "bash") for line in block.splitlines()]
@@ -51,10 +51,11 @@ def test_commands_run(source, corpus, tmp_path):
         ranks, folder = 1, None
         if program == "composer":
             ranks = int(arguments[1]) if arguments[0] == "-n" else 1
-            recipe, *overrides = arguments[arguments.index("train.py") + 1 :]
+            recipe, *overrides = arguments[arguments.index("train" if "-m" in arguments else "train.py") + 1 :]
             arguments, folder = ["train", Path(recipe).stem, *overrides], number
-        if arguments[0] in ("train", "check"):
-            small = tiny(arguments[1], source, corpus, f"runs/{folder or arguments[1]}")[2:]
+        if arguments[0] in ("train", "check", "plan"):
+            data = examples if arguments[1] in ("finetune", "spin") else corpus
+            small = tiny(arguments[1], source, data, f"runs/{folder or arguments[1]}")[2:]
             own = [item for item in arguments[2:] if not item.startswith("data_local=")]
             arguments = [*arguments[:2], *small, *own]
         elif arguments[0] == "eval":
@@ -76,5 +77,7 @@ def test_every_key_is_in_the_reference():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert (page.parent / file).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

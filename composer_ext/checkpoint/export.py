@@ -59,9 +59,9 @@ def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, L
     skeleton.config.torch_dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
     skeleton.config.architectures = [type(skeleton).__name__]
     write_weights(folder, weights)
+    hub.unsettled(skeleton.config).save_pretrained(folder)
     if type(skeleton).__module__.startswith("llmfoundry."):
         _copy_code(skeleton, folder)
-    hub.unsettled(skeleton.config).save_pretrained(folder)
 
 
 def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
@@ -74,6 +74,7 @@ def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
         auto: f"{kind.__module__.rpartition('.')[2]}.{kind.__name__}" for auto, kind in classes.items()
     }
     skeleton.config.init_device = "cpu"
+    skeleton.config.save_pretrained(folder)
     for item in (skeleton.config, skeleton):
         custom_object_save(item, folder)
     edit_files_for_hf_compatibility(str(folder))

@@ -99,7 +99,8 @@ def _load_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer, sha
     saved_states = {names.get(name, name): entries for name, entries in saved.get("state", {}).items()}
 
     packed: dict[str, Any] = {"state": {}, "param_groups": []}
-    park, parked = getattr(optimizer, "park_state", None), {}  # If its state lives off the device, it moves at once.
+    park = getattr(optimizer, "park_state", None)  # If its state lives off the device, each part moves at once.
+    parked: dict[Tensor, dict[str, Any]] = {}
     first = 0
     for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
         _require_same(

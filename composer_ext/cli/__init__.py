@@ -1,6 +1,7 @@
 """The `composer-ext` command."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -82,6 +83,8 @@ class _AboveTheBar(logging.Handler):
 
 def _quieten() -> None:
     """Show our own messages once, on rank 0, and the libraries' only if they are errors or are asked for."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A domain's name must not crash a finished run in an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY"):

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -91,7 +92,7 @@ def _read(recipe: str) -> DictConfig:
     if len(data) > _MOST_BYTES:
         raise ConfigError(f"{path}: this is over {_MOST_BYTES:,} bytes, too large for a recipe.")
     try:
-        text = data.decode(encoding_of(data))
+        text = _as_typed(data.decode(encoding_of(data)))
         _check_size(text, path)
         contents = OmegaConf.create(text)
     except UnicodeDecodeError as error:
@@ -99,12 +100,19 @@ def _read(recipe: str) -> DictConfig:
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: this is not valid YAML: {error.problem}.") from None
+        cure = " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
+        raise ConfigError(f"{path}, line {line}: this is not valid YAML: {error.problem}.{cure}") from None
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
         raise ConfigError(f"{path}: this is not a recipe: {first_line(error)}") from None
     if not isinstance(contents, DictConfig) or not contents:
         raise ConfigError(f"{path}, line 1: expected keys and values, as in yamls/prune.yaml.")
     return contents
+
+
+def _as_typed(text: str) -> str:
+    """Undo what copying from a web page adds: Markdown's fences, and no-break spaces in indents and after keys."""
+    text = re.sub(r"(?m)^```.*", "", text)
+    return re.sub(r"(?m)^[ \xa0]*([\w.]+:[ \xa0]+)?", lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _check_size(text: str, path: Path) -> None:
@@ -119,7 +127,7 @@ def _check_size(text: str, path: Path) -> None:
         values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(opened) > _DEEPEST or values > _MOST_VALUES:
             raise ConfigError(
-                f"{path}, line {event.start_mark.line + 1}: a recipe may nest {_DEEPEST} deep "
+                f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}: a recipe may nest {_DEEPEST} deep "
                 f"and hold {_MOST_VALUES:,} keys and values."
             )
 
@@ -139,6 +147,12 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
     return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
+def _keywords(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return [word for word in typing.get_args(annotation) if isinstance(word, str)]
+    return [word for kind in typing.get_args(annotation) for word in _keywords(kind)]
+
+
 def _nulls(values: dict[Any, Any], section: type[BaseModel]) -> dict[Any, Any]:
     """Treat null as unset. People also write None for it, and false where a key takes no truth value."""
     result = {}
@@ -150,6 +164,8 @@ def _nulls(values: dict[Any, Any], section: type[BaseModel]) -> dict[Any, Any]:
                 continue
             if isinstance(value, dict) and (inner := _section_in(field.annotation)):
                 value = _nulls(value, inner)
+            elif isinstance(value, str) and value.lower() in _keywords(field.annotation):
+                value = value.lower()
         elif key in _REFUSED and not value:  # Off, which it always is.
             continue
         result[key] = value
@@ -163,12 +179,14 @@ def _explain(error: ValidationError) -> str:
         section: type[BaseModel] | None = Config
         path: list[str] = []
         known: list[str] = []
+        words: list[str] = []
         for part in map(str, detail["loc"]):
             if section is None:  # The rest names an alternative of a union, not a key.
                 break
             path.append(part)
             known = list(section.model_fields)
-            section = _section_in(section.model_fields[part].annotation) if part in known else None
+            annotation = section.model_fields[part].annotation if part in known else None
+            section, words = _section_in(annotation), _keywords(annotation)
         key = ".".join(path)
         if detail["type"] == "extra_forbidden":
             refusal = _REFUSED.get(key)
@@ -183,5 +201,6 @@ def _explain(error: ValidationError) -> str:
         else:
             reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             reason = "it should hold keys and values" if detail["type"] in ("model_type", "dict_type") else reason
-            problems.setdefault(key, f"{detail['input']!r:.60} is not valid: {reason}.")
+            others = f" It can also be {' or '.join(words)}." if words and detail["type"] != "literal_error" else ""
+            problems.setdefault(key, f"{detail['input']!r:.60} is not valid: {reason}.{others}")
     return "\n".join(f"{key}: {problem}" for key, problem in list(problems.items())[:5])

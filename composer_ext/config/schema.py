@@ -35,7 +35,9 @@ def _as_text(value: Any) -> Any:
 
 
 def _unquoted(value: Any) -> Any:
-    """Read "1e-4" as a number where no type says what a value is."""
+    """Read "1e-4" as a number, and None as null, where no type says what a value is."""
+    if value == "None":
+        return None
     if isinstance(value, dict):
         return {key: _unquoted(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -43,12 +45,19 @@ def _unquoted(value: Any) -> Any:
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d*\.\d+(e-?\d+)?|\d+e-\d+", value) else value
 
 
+def _switched(components: Any) -> Any:
+    """Read None and false as leaving a component out, and true as adding it."""
+    if not isinstance(components, dict):
+        return components
+    return {name: {} if on is True else None if on in ("None", False) else on for name, on in components.items()}
+
+
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Duration = Annotated[str, _time("ba", "ep", "sp", "tok")]
 Interval = Annotated[str, _time("ba", "ep", "sp", "tok", "dur", "sec", bare="ep")]
-Components = dict[str, dict[str, Any] | None]
+Components = Annotated[dict[str, dict[str, Any] | None], BeforeValidator(_switched)]
 
 
 class Section(BaseModel):
@@ -171,9 +180,10 @@ class Spin(Section):
 
 
 class Memory(Section):
-    budget: Annotated[int | str, BeforeValidator(lambda size: size if size == "auto" else parse_size(size))] | None = (
-        None
-    )
+    budget: (
+        Annotated[int | str, BeforeValidator(lambda size: "auto" if str(size).lower() == "auto" else parse_size(size))]
+        | None
+    ) = None
     offload: Annotated[Literal["none", "cpu", "disk"], BeforeValidator(lambda place: place or "none")] = "none"
     offload_folder: Text | None = None
     activation_checkpointing: bool = False

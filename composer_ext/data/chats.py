@@ -63,7 +63,7 @@ def _prompt(fields: dict[str, Any]) -> Messages:
         return _messages(prompt, name)
     message = _message("user", prompt, name)
     if name == "instruction" and (extra := _text(fields.get("input") or fields.get("context"), "input")).strip():
-        message["content"] += f"\n\n{extra}"
+        message["content"] = "\n\n".join(filter(None, (message["content"], extra)))
     return [_message("system", fields["system"], "system"), message] if fields.get("system") else [message]
 
 

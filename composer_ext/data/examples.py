@@ -152,7 +152,7 @@ def _flagged(messages: Messages, tokenizer: PreTrainedTokenizerBase, closers: se
     try:
         with compat.undated_templates():
             turns = tokenize_formatted_example({"messages": messages}, tokenizer)["turns"]
-    except (ValueError, KeyError, TypeError) as error:
+    except Exception as error:  # llm-foundry has errors of its own, and a template can raise anything.
         raise DataError(f"{where}: this conversation cannot be formatted: {first_line(error):.300}") from error
     flagged: list[int] = []
     for turn in turns:

@@ -144,6 +144,14 @@ class _JsonScanner:
         self.position += found
         return found
 
+    def skip_remark(self) -> None:
+        """Pass over a comment, or the fence around text that was copied from Markdown."""
+        while (end := self.buffer.find("\n", self.position)) < 0 and len(self.buffer) < MAX_RECORD and self.refill():
+            pass
+        if not self.buffer.startswith(("#", "//", "```"), self.position):
+            raise DataError(f"{self.path}, line {self.line}: this record is not valid JSON.")
+        self.advance(len(self.buffer) if end < 0 else end)
+
     def value(self) -> Record:
         self.peek()
         where = f"{self.path}, line {self.line}"
@@ -170,6 +178,9 @@ def _json(path: Path) -> Iterator[Record]:
     while scanner.peek():
         if scanner.accept("\ufeff"):  # Files joined with `cat` keep their byte-order marks.
             continue
+        if scanner.peek() in "#/`":
+            scanner.skip_remark()
+            continue
         if not scanner.accept("["):
             yield scanner.value()
             continue
@@ -188,7 +199,8 @@ def _csv(path: Path) -> Iterator[Record]:
     skipped = next((number for number, line in enumerate(top) if _HEADER.search(line)), 0)
     separator = max(",;\t|", key=top[skipped].count)
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True)
+    spaced = top[skipped].count(f"{separator} ") == top[skipped].count(separator) > 0  # As in "id, text".
+    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
     where = f"{path}, line {skipped + 1}"
     try:
         names = next(rows)
@@ -196,7 +208,7 @@ def _csv(path: Path) -> Iterator[Record]:
             where = f"{path}, line {skipped + rows.line_num + 1}"
             if (row := next(rows, None)) is None:
                 return
-            if not any(cell.strip() for cell in row) or row == names:
+            if not any(cell.strip() for cell in row) or row in (names, ["```"]):
                 continue
             if any(row[len(names) :]):
                 raise DataError(

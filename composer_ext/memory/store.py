@@ -25,9 +25,9 @@ class Store:
         self._thread = ThreadPoolExecutor(1, "offload")
         self._pending: deque[tuple[Future[None], int]] = deque()
         gpu = next((weight.device for weight in weights if weight.is_cuda), None)
-        self._stream = gpu and torch.cuda.Stream(gpu)
+        self._stream = torch.cuda.Stream(gpu) if gpu else None
         # Only this buffer is pinned. Pinned memory cannot be swapped or reclaimed, so much of it gets a process killed.
-        self._staging = gpu and torch.empty(RUN, dtype=torch.uint8, pin_memory=True)
+        self._staging = torch.empty(RUN, dtype=torch.uint8, pin_memory=True) if gpu else None
 
     def home(self, kind: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
         if (kind, dtype) not in self._homes:

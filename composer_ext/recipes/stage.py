@@ -181,7 +181,9 @@ class Stage:
         writes = (dist.get_local_rank() if self.folder.is_remote else collectives.rank()) == 0
         collectives.together(lambda: self._write_model(copy, stored, dtype) if writes else None)
         stored.to("meta")  # Unmaps the files.
-        yield self._prepared(load_model(copy, options))
+        model = load_model(copy, options)
+        model.name_or_path = stored.name_or_path  # An adapter names its base.
+        yield self._prepared(model)
         collectives.gather(None)
         if writes:
             files.remove(copy)

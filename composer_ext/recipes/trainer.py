@@ -103,7 +103,7 @@ def fit(trainer: Trainer, folder: Folder) -> None:
 def discard(trainer: Trainer) -> None:
     """Free a finished Trainer's tensors. Hooks tie them into cycles through C++, which Python cannot collect."""
     state = trainer.state
-    flat = [module._flat_param for module in FullyShardedDataParallel.fsdp_modules(state.model) if module._handle]
+    flat: list[Any] = [module._flat_param for module in FullyShardedDataParallel.fsdp_modules(state.model) if module._handle]
     for weight in (*state.model.parameters(), *flat):
         weight.grad, weight.data = None, weight.new_empty(0)
     for weight in flat:

@@ -109,7 +109,8 @@ def kept_units(kept: Mapping[str, Any] | None, source: Mapping[str, int]) -> Fig
 
 
 def memory(recorded: Mapping[str, Any]) -> Figure | None:
-    plan, bars = recorded.get("plan", {}), {}
+    plan = recorded.get("plan", {})
+    bars: dict[str, dict[str, int]] = {}
     places = [place for place in ("device", "host") if place in plan]
     for place in places:
         for item, size in plan[place]["items"].items():

@@ -9,6 +9,7 @@ from llmfoundry import registry
 from composer_ext.cli import main
 from composer_ext.config import checks, components
 from composer_ext.config.load import bundled_recipes, load
+from composer_ext.errors import ConfigError
 from tests.support.models import save_model
 from tests.support.recipes import tiny
 
@@ -128,3 +129,42 @@ def test_automatic_precision_spares_gpt_neox(source, corpus, tmp_path):
     neox = save_model(tmp_path / "neox", "gpt_neox")
     assert (precision(neox, "precision=auto"), precision(source, "precision=auto")) == ("fp32", "auto")
     assert precision(neox, "precision=amp_bf16") == "amp_bf16"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: f"```yaml\n{text}```\n",
+        lambda text: text.replace("\n  ", "\n\xa0\xa0").replace(": ", ":\xa0"),
+        lambda text: text.replace("null", "None").replace(": auto", ": AUTO").replace("offload: none", "offload: None"),
+        lambda text: text.replace("null", "False").replace("offload: none", "offload: off"),
+        lambda text: text + "save_overwrite: false\n",
+    ],
+)
+def test_a_recipe_as_people_write_it_reads_like_a_clean_one(change, tmp_path):
+    (tmp_path / "a.yaml").write_text(change(bundled_recipes()["finetune"].read_text()))
+    assert load(str(tmp_path / "a.yaml")) == load("finetune")
+
+
+def test_sizes_and_switches_as_people_write_them():
+    sizes = {load("finetune", [f"memory.budget={size}"]).memory.budget for size in ("24GiB", "24GB", "24 gb", "24G")}
+    assert sizes == {24 << 30}
+    assert load("finetune", ["callbacks={a: None, b: false, c: true}"]).callbacks == {"a": None, "b": None, "c": {}}
+    with pytest.raises(ConfigError, match="memory.budget: .*such as 24GiB"):
+        load("finetune", ["memory.budget=24"])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a: " + "[" * 5000, "line 1: a recipe may nest 32 deep"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 20)), "20,000 keys"),
+        ("#" * (2 << 20), "too large"),
+        ("a:\n\tb: 1", "line 2: .* Indent with spaces"),
+    ],
+    ids=["deep", "aliases", "long", "tabs"],
+)
+def test_a_recipe_past_the_limits_is_refused(text, words, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=words):
+        load(str(tmp_path / "a.yaml"))

@@ -219,3 +219,15 @@ def test_bad_shards_are_named(tmp_path, tokenizer):
     (tmp_path / "shard.00000.mds").write_bytes(b"cut short")
     with pytest.raises(InputError, match="shard.00000.mds: this shard cannot be read"):
         tokens.prepare(sources.find_domains(str(tmp_path))[0], tokenizer, 16, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '```json\n# made today\n{"text": "a, b"}\n// and\n{"text": "c"}\n```'),
+        ("a.csv", '```csv\nid, text\n1, "a, b"\n2, c\n```\n'),
+    ],
+)
+def test_fences_comments_and_spaced_separators_are_passed_over(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert [record.text() for record in records.read(tmp_path / name)] == ["a, b", "c"]

@@ -10,7 +10,7 @@ from tests.support.models import tiny_model, token_ids
 @pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("whole", [False, True])
 def test_the_loss_and_its_gradients_equal_the_plain_formula(share, whole, monkeypatch):
-    monkeypatch.setitem(loss._LOGITS_AT_ONCE, "cpu", 33)
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 33)
     torch.manual_seed(0)
     inputs = [torch.randn(*size, requires_grad=True) for size in ((10, 4), (11, 4), (11,))]
     teacher = loss.Logits(torch.randn(10, 6), torch.randn(11, 6))

@@ -133,3 +133,45 @@ def test_offload_on_a_gpu_gives_the_same_weights(plain, tmp_path):
     cases = [{**case, "folder": tmp_path / str(number)} for number, case in enumerate(offload_cases())]
     for weights in on_ranks(min(2, torch.cuda.device_count()), train_each, *cases, gpu=True)[0]:
         assert largest_difference(weights, plain) < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_widened_products_are_the_exact_ones_rounded_once(seed, monkeypatch):
+    monkeypatch.setattr(compat, "_TILE", 16)
+    torch.manual_seed(seed)
+    rows, inner, columns = torch.randint(8, 50, (3,)).tolist()
+    left, right, bias = (
+        torch.randint(-30, 30, size).bfloat16() for size in ((rows, inner), (columns, inner), (columns,))
+    )
+    exact = left.double() @ right.double().T
+    with compat.widened_bfloat16():
+        assert torch.equal(left @ right.T, exact.bfloat16())
+        assert torch.equal(torch.nn.functional.linear(left, right, bias), (exact + bias).bfloat16())
+        assert torch.equal(
+            bias.repeat(rows, 1).addmm_(left, right.T, beta=2, alpha=3), (3 * exact + 2 * bias).bfloat16()
+        )
+        assert torch.equal(left.double() @ right.double().T, exact)
+
+
+def wrapper_of_a_stock_trainer():
+    return type(build().state.model).__name__
+
+
+def test_composer_always_wraps_several_ranks_in_ddp():
+    assert on_ranks(2, wrapper_of_a_stock_trainer) == ["DistributedDataParallel"] * 2
+
+
+def test_llm_foundry_dates_its_chats_and_hides_the_model_from_optimizers(tokenizer, monkeypatch):
+    from llmfoundry import registry
+    from llmfoundry.data.finetuning.tasks import tokenize_formatted_example
+    from llmfoundry.utils import builders
+
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ date_string }}" + tokenizer.chat_template)
+    chat = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
+    with compat.undated_templates():
+        undated = tokenize_formatted_example(chat, tokenizer)
+    assert tokenize_formatted_example(chat, tokenizer) != undated
+
+    monkeypatch.setattr(builders, "construct_from_registry", lambda **given: given)
+    given = builders.build_optimizer(torch.nn.Linear(1, 1), "adam_mini", {})
+    assert given["registry"] is registry.optimizers and list(given["kwargs"]) == ["params"]

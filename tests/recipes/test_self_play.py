@@ -93,12 +93,13 @@ def killed_at(command, journal, what, call):
 
 def test_kills_repeat_no_finished_work(reference, source, examples, tmp_path):
     command = tiny("spin", source, examples, tmp_path / "run", *SETTINGS, "memory.background_save=false")
+    command.append("spin.generation_batch_size=1")
     for what, call in [
         ("generate", 5),
         ("collate_pairs", 2),
         ("batch_start", 3),
-        ("collate_pairs", 2),
         ("generate", 2),
+        ("collate_pairs", 1),
     ]:
         codes, results = Ranks(1, killed_at, command, tmp_path / "journal", what, call).wait()
         assert codes == [9], (what, results)
