@@ -12,7 +12,7 @@ DISK, TWO = "memory.offload=disk", "global_train_batch_size=2"
 CASES = {
     "falcon-disk": ("finetune", "falcon-rw-1b", [DISK, TWO], ["1ba", "2ba"]),
     "falcon": ("finetune", "falcon-rw-1b", [TWO], ["1ba", "2ba"]),
-    "phi-disk": ("finetune", "phi-2", [DISK, TWO], ["1ba"]),
+    "phi-disk": ("finetune", "phi-2", [DISK, "global_train_batch_size=1"], ["1ba"]),
     "phi-spin": ("spin", "phi-2", [DISK, "global_train_batch_size=1", "spin={rounds: 1, prompts: 1}"], ["1ba"]),
 }
 
@@ -31,7 +31,15 @@ if __name__ == "__main__":
         recipe, name, settings, durations = CASES[case]
         common = [random_model(name, work), long_examples(work), "max_seq_len=1024", "eval_sequences=1", BF16, *LEAN]
         for duration in durations:
-            result = train(recipe, work / case, *common, *settings, "scheduler=null", f"max_duration={duration}")
+            result = train(
+                recipe,
+                work / case,
+                *common,
+                *settings,
+                "scheduler=null",
+                "eval_first=false",
+                f"max_duration={duration}",
+            )
             rows.append([case, duration, *result])
             show(rows[0], rows[-1])
         shutil.rmtree(work / case)

@@ -76,7 +76,7 @@ def measured(*command, ranks=1):
     # A process starts with its parent's peak, so a small one goes between.
     report = "import os, subprocess, sys; p = subprocess.Popen(sys.argv[1:], stdout=2); print(*(r := os.wait4(p.pid, 0))[1:2], r[2].ru_maxrss)"  # noqa: E501
     started = time.perf_counter()
-    environment = {**os.environ, "OMP_NUM_THREADS": str(max(1, os.cpu_count() // ranks))}
+    environment = {"OMP_NUM_THREADS": str(max(1, os.cpu_count() // ranks)), **os.environ}
     output = subprocess.check_output(
         [sys.executable, "-c", report, sys.executable, *launcher, *command], env=environment
     )

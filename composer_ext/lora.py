@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from composer_ext import rounding
 from composer_ext.errors import ConfigError, first_line
 from composer_ext.tensor_files import LazyTensor
 
@@ -56,9 +59,15 @@ def merged_weights(weights: Mapping[str, LazyTensor], settings: Mapping[str, Any
 
         def produce() -> Any:
             change = b.produce().view(b.shape).float() @ a.produce().view(a.shape).float()
-            return base.produce().view(base.shape).float() + scale * (
-                change.T if settings["fan_in_fan_out"] else change
-            )
+            change = (change.T if settings["fan_in_fan_out"] else change).flatten()
+            exact, result = change.mul_(scale).add_(base.produce()), torch.empty(len(change), dtype=base.dtype)
+            key = f"{layer}/{float(exact[0])}"  # Other noise for each merge, since self-play merges every round.
+            for start in range(
+                0, len(exact), rounding.LONGEST
+            ):  # To the nearest bfloat16, a small change would be lost.
+                run = slice(start, start + rounding.LONGEST)
+                rounding.store(result[run], exact[run], key, start)
+            return result
 
         return base._replace(produce=produce)
 

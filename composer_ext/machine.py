@@ -9,20 +9,21 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_FILES = (  # Version 2, then version 1: the limit, the use, and the reclaimable part of that use.
-    (_CGROUP, "memory.max", "memory.current", "inactive_file"),
-    (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+_CGROUP_FILES = (  # Version 2, then version 1: the limit, the use, and the prefix of its statistics.
+    (_CGROUP, "memory.max", "memory.current", ""),
+    (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
 def available_memory(shared: bool = True) -> int:
     """Return the free bytes of host memory within container and Slurm limits; if `shared`, this rank's part of them."""
     free = psutil.virtual_memory().available
-    for root, limit, used, reclaimable in _CGROUP_FILES:
+    for root, limit, used, prefix in _CGROUP_FILES:
         for group in _own_groups(root):
             try:
                 statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                taken = int((group / used).read_text()) - int(statistics[reclaimable])
+                cache = sum(int(statistics.get(f"{prefix}{age}_file", 0)) for age in ("inactive", "active"))
+                taken = int((group / used).read_text()) - cache
                 free = min(free, int((group / limit).read_text()) - taken)
             except (OSError, ValueError, KeyError):  # No such group, or its limit is "max".
                 continue

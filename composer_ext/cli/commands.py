@@ -85,7 +85,7 @@ def plan(arguments: Namespace) -> None:
     """Itemise the memory that a recipe needs, and find the fastest settings that fit. No weights are loaded."""
     job = checks.check(load(arguments.recipe, arguments.items), arguments.world_size)
 
-    from composer_ext.recipes.plan import planner_for
+    from composer_ext.recipes.planner import planner_for
 
     planner = planner_for(job, arguments.device_memory, arguments.host_memory)
     written, fastest = planner.as_written(), planner.fastest()

@@ -33,6 +33,7 @@ class Job:
     targets: list[Shape]  # Several if `prune.target.parameters` leaves the choice to measurement.
     domains: list[sources.Domain]  # Empty with a `train_loader`.
     world_size: int
+    vocabulary: int | None
 
     @property
     def rank_batch_size(self) -> int:
@@ -85,7 +86,16 @@ def check(config: Config, world_size: int) -> Job:
     _check_mixture(config.mixture, [domain.name for domain in domains])
     family = FAMILIES.get(model.get("model_type", ""))
     precision = "fp32" if config.precision == "auto" and family and family.needs_float32 else config.precision
-    return Job(config, fsdp, precision, source, targets, domains, world_size)
+    return Job(
+        config,
+        fsdp,
+        precision,
+        source,
+        targets,
+        domains,
+        world_size,
+        None if config.model.is_mpt else model.get("vocab_size"),
+    )
 
 
 def with_config(job: Job, config: Config) -> Job:
@@ -140,9 +150,13 @@ def _check_one_task(config: Config) -> None:
                 raise ConfigError(f"{other}: it does not go with {key} in one run. Set one of them to null.")
     if config.prune and config.model.peft_config:
         raise ConfigError("model.peft_config: pruning trains all weights. Add adapters in a later stage.")
-    if config.spin and (config.mixture.dynamic or config.eval_interval != "1dur"):
-        key = "mixture.dynamic" if config.mixture.dynamic else "eval_interval"
-        raise ConfigError(f"{key}: self-play evaluates once a round. Remove this key.")
+    changed = {"mixture.dynamic": config.mixture.dynamic, "eval_interval": config.eval_interval != "1dur"}
+    for key in (
+        key for key, is_set in {**changed, "eval_first": not config.eval_first}.items() if is_set and config.spin
+    ):
+        raise ConfigError(f"{key}: self-play evaluates at the start and after each round. Remove this key.")
+    if config.finetune and config.finetune.packing and config.teacher:
+        raise ConfigError("finetune.packing: a teacher is not checked for it. Set this to false, or distill=null.")
     if config.finetune and config.finetune.packing and config.train_loader:
         raise ConfigError("finetune.packing: a train_loader packs by its own dataset.packing_ratio. Set this to false.")
 

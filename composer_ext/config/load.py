@@ -126,9 +126,9 @@ def _check_size(text: str, path: Path) -> None:
             sizes[anchor] = values - before
         values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(opened) > _DEEPEST or values > _MOST_VALUES:
+            line = event.start_mark.line + 1 if event.start_mark else 1
             raise ConfigError(
-                f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}: a recipe may nest {_DEEPEST} deep "
-                f"and hold {_MOST_VALUES:,} keys and values."
+                f"{path}, line {line}: a recipe may nest {_DEEPEST} deep and hold {_MOST_VALUES:,} keys and values."
             )
 
 

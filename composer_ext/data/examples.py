@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -145,13 +146,26 @@ def _last_answer(flagged: list[int]) -> int:
     return max(position for position, id_ in enumerate(flagged) if id_ < _ANSWER) + 1
 
 
-def _flagged(messages: Messages, tokenizer: PreTrainedTokenizerBase, closers: set[int], where: str) -> list[int]:
-    """Return a conversation's tokens. An answer runs up to the token that closes it, which a model must learn."""
+def _turns(messages: Messages, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, list[int]]]:
     from llmfoundry.data.finetuning.tasks import tokenize_formatted_example
+    from llmfoundry.utils.exceptions import InvalidConversationError
 
     try:
         with compat.undated_templates():
-            turns = tokenize_formatted_example({"messages": messages}, tokenizer)["turns"]
+            return list(tokenize_formatted_example({"messages": messages}, tokenizer)["turns"])
+    except InvalidConversationError:
+        # The template rewrites an answer once another follows it, as Qwen3's does. Only the last can be trained on.
+        render = partial(tokenizer.apply_chat_template, tokenize=False, date_string=compat.TEMPLATE_DATE)
+        prompt, whole = render(messages[:-1], add_generation_prompt=True), render(messages)
+        if not whole.startswith(prompt):
+            raise ValueError("its template writes a prompt in two ways. Set tokenizer.kwargs.chat_template.") from None
+        return [tokenizer(text=prompt, text_target=whole.removeprefix(prompt), add_special_tokens=False)]
+
+
+def _flagged(messages: Messages, tokenizer: PreTrainedTokenizerBase, closers: set[int], where: str) -> list[int]:
+    """Return a conversation's tokens. An answer runs up to the token that closes it, which a model must learn."""
+    try:
+        turns = _turns(messages, tokenizer)
     except Exception as error:  # llm-foundry has errors of its own, and a template can raise anything.
         raise DataError(f"{where}: this conversation cannot be formatted: {first_line(error):.300}") from error
     flagged: list[int] = []

@@ -31,6 +31,8 @@ class Workload:
     compute_bytes: int
     state_bytes: int  # Of optimizer state, for each trained weight.
     ranks: int = 1
+    ranks_here: int = 1  # On one machine.
+    ranks_on_disk: int = 1  # Those whose scratch files share one.
     strategy: str | None = None  # FSDP's.
     shards: int = 1
     fsdp_offload: bool = False
@@ -66,7 +68,7 @@ class Estimate:
         weights, state = model.weights * work.weight_bytes, model.trained * work.state_bytes
         gradients = 0 if work.strategy else model.trained * work.weight_bytes
         self.disk = +Counter(
-            scratch=(state + gradients) * work.ranks // work.shards * (work.offload == "disk"),
+            scratch=(state + gradients) * work.ranks_on_disk // work.shards * (work.offload == "disk"),
             checkpoints=(weights + state) * work.checkpoints,
             exports=weights * work.exports,
         )
@@ -91,6 +93,8 @@ class _Ledger:
         self.state = model.trained * work.state_bytes // work.shards
         # FSDP makes a gradient for all of a block, frozen weights included.
         self.gradients = (model.weights if work.strategy else model.trained) * work.weight_bytes // work.shards
+        # A machine holds mapped files, and what rank 0 gathers, only once. A CPU rank has them resident.
+        self.sharers = work.ranks_here if work.on_gpu else 1
         self.moves_gradients = work.offload != "none" and not work.strategy
 
     def moments(self) -> list[Moment]:
@@ -137,7 +141,7 @@ class _Ledger:
         moment.device["weights"] += self.weights
         moment.device["teacher"] += self._frozen(work.teacher) if work.teacher else 0
         mapped = work.model.weights if work.strategy else work.model.head
-        moment.host["buffers"] += mapped * work.weight_bytes
+        moment.host["buffers"] += mapped * work.weight_bytes // self.sharers
         return moment
 
     def _training(self) -> list[Moment]:
@@ -173,13 +177,13 @@ class _Ledger:
         work, moment = self.work, self._holding("saving", self.work.offload == "none")
         moment.host["save buffers"] += work.model.largest * work.weight_bytes
         if work.gathers_to_save and work.shards > 1:
-            moment.host["save buffers"] += (self.weights + self.state) * work.shards
+            moment.host["save buffers"] += (self.weights + self.state) * work.shards // self.sharers
         return moment
 
     def _cutting(self, cutting: Cutting) -> Moment:
         work, moment, source = self.work, self._idle("cutting"), cutting.source
         moment.device["teacher"] += self._frozen(source)
-        moment.host["buffers"] += source.weights * cutting.stored
+        moment.host["buffers"] += source.weights * cutting.stored // self.sharers
         moment.host["weights"] += work.model.weights * max(cutting.stored, work.compute_bytes)
         streams = cutting.calibration_tokens // work.ranks * (7 * source.hidden + cutting.widest_input)
         moment.device["activations"] += streams * work.compute_bytes + 24 * cutting.widest_input**2

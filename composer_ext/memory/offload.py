@@ -66,7 +66,7 @@ class Offload:
                     self._arrived[weight] = home.zero_()
                 for run in home.view(-1).split(RUN // home.itemsize) if ranks > 1 else ():
                     run.copy_(collectives.sum_over_ranks(run.to(weight.device).div_(ranks)))
-                norms.append(torch.linalg.vector_norm(home))
+                norms.append(torch.linalg.vector_norm(home.to(weight.device)))  # A CPU would sum it less exactly.
         return torch.nn.utils.get_total_norm(norms)
 
     def step(self, clip: Callable[[list[Tensor]], Any]) -> None:

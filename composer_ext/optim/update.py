@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from composer_ext.optim import rounding
+from composer_ext import rounding
 from composer_ext.optim.partition import Partition
 from composer_ext.parallel.layout import Shard
 

@@ -17,6 +17,7 @@ from composer.utils import checkpoint
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel
 
+TEMPLATE_DATE = "26 Jul 2024"  # Llama 3.1's default.
 _TILE = 2048
 _WORTH_WIDENING = 8  # Rows. With fewer, reading the weights takes longer than multiplying.
 
@@ -123,7 +124,7 @@ def without_ddp() -> AbstractContextManager[Any]:
 
 def undated_templates() -> AbstractContextManager[Any]:
     """llm-foundry gives chat templates today's date, so a run that is resumed tomorrow would get other tokens."""
-    return patch("llmfoundry.data.finetuning.tasks.get_date_string", lambda: "26 Jul 2024")  # Llama 3.1's default.
+    return patch("llmfoundry.data.finetuning.tasks.get_date_string", lambda: TEMPLATE_DATE)
 
 
 @contextmanager

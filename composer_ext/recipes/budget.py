@@ -13,7 +13,9 @@ from composer_ext.config import checks
 from composer_ext.config.load import overridden
 from composer_ext.errors import ComposerExtError, ConfigError, first_line
 from composer_ext.parallel import collectives
-from composer_ext.recipes.plan import BFLOAT16, Limits, Plan, Planner
+from composer_ext.recipes import record
+from composer_ext.recipes.plan import Limits, Plan
+from composer_ext.recipes.planner import BFLOAT16, Planner
 from composer_ext.recipes.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ def within_budget(stage: Stage) -> Iterator[None]:
     plan = collectives.on_first_rank(lambda: _choose(planner))
     stage.adopt(plan := replace(plan, overrides={**rounded, **plan.overrides}))
     stage.note(memory={"plan": plan.describe()})
+    stage.write_config()
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -38,6 +41,7 @@ def within_budget(stage: Stage) -> Iterator[None]:
             words in str(error) for words in ("can't allocate memory", "out of memory")
         ):
             raise
+        planner.fixed_dtype |= record.holds_work(stage.summary) or bool(stage.folder.checkpoints())
         raise ComposerExtError(
             f"Out of memory: {first_line(error):.160}\nThis was the plan:\n{plan.table()}\n{planner.next_step(plan)}\n"
             "The run resumes from its last checkpoint."
@@ -67,7 +71,10 @@ def _limits(stage: Stage) -> Limits:
 def _choose(planner: Planner) -> Plan:
     budgeted = planner.job.config.memory.budget is not None
     plan = planner.fastest() if budgeted else planner.as_written()
-    if excess := plan.excess(0 if budgeted else _ERROR):
+    judged = plan
+    if isinstance(planner.job.config.memory.budget, int) and planner.on_gpu:  # A size is the way past a wrong estimate.
+        judged = replace(plan, limits=replace(plan.limits, host=None))
+    if excess := judged.excess(0 if budgeted else _ERROR):
         hint = (
             "" if budgeted else "\nmemory.budget=auto applies that choice. A size overrides what was found to be free."
         )

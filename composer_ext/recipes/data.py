@@ -38,6 +38,11 @@ class Data:
         self.config = config = job.config
         options = {"trust_remote_code": config.model.trust_remote_code, **config.tokenizer.kwargs}
         self.tokenizer = load_tokenizer(config.tokenizer.name or config.source, **options)
+        if job.vocabulary and len(self.tokenizer) > job.vocabulary:
+            raise ConfigError(
+                f"tokenizer.name: it has {len(self.tokenizer)} tokens, but the model embeds {job.vocabulary}.\n"
+                "Use the model's own tokenizer, or first save the model after resize_token_embeddings."
+            )
         if config.has_examples:
             examples.ensure_template(self.tokenizer)
         prepare = examples.prepare if config.has_examples else tokens.prepare

@@ -107,7 +107,7 @@ class CausalLM(HuggingFaceModel):
 
     @torch.no_grad()
     def check_packing(self, length: int) -> None:
-        """Refuse a model in which one example of a packed row would see another, or see itself otherwise than alone."""
+        """Refuse a model in which one example of a packed row would see another, or lose its positions or window."""
         model, problem = self.model.eval(), None
         config, device = model.config, model.device
         if (getattr(config, "sliding_window", None) or length) < length and getattr(config, "use_sliding_window", True):

@@ -46,7 +46,7 @@ def identity(config: Config) -> dict[str, Any]:
     }
     found.update({"prune.method": None, "spin.beta": None, "model.peft_config.r": None})  # For absent sections.
     if config.spin:  # The rounds that are done cannot be trained on.
-        found["max_duration"] = config.max_duration
+        found.update(max_duration=config.max_duration, train_subset_num_batches=config.train_subset_num_batches)
     _flatten(config.model_dump(mode="json", include=_IDENTITY), "", found)
     return found
 

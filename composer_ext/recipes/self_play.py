@@ -37,6 +37,7 @@ class SelfPlay:
         self.training = {name: domain.train for name, domain in stage.data.domains.items()}
 
     def run(self) -> None:
+        self.stage.note(rounds=self.rounds)  # From here on the folder holds answers, which other settings must not use.
         for number in range(self.settings.rounds + 1):
             if "loss" in self.rounds.get(str(number), {}):
                 continue

@@ -37,7 +37,7 @@ CUT, RESULT, ADAPTER = "cut", "huggingface", "adapter"
 class Stage:
     def __init__(self, job: Job, runtime: Runtime, folder: Folder) -> None:
         self.job, self.config, self.runtime, self.folder = job, job.config, runtime, folder
-        self.data = Data(job)
+        self._given, self.data = job.config, Data(job)
         if any(theirs != self.data.identity() for theirs in collectives.gather(self.data.identity())):
             raise ConfigError(
                 "data_local: the machines read different data. Give each the same files, or share a folder."
@@ -64,6 +64,8 @@ class Stage:
         identity = {**record.identity(self.config), "data_local": self.data.identity()}
         summary = record.read(self.folder.pull(record.NAME))
         checkpoints = self.folder.checkpoints()
+        if summary is not None and "rounds" in summary:
+            checkpoints.append("rounds of self-play")
         if checkpoints and not self.config.autoresume:
             raise ConfigError(
                 f"autoresume: it is false, but {self.folder.location} holds {checkpoints[0]}.\n"
@@ -94,12 +96,21 @@ class Stage:
         self.note(models={**self.summary["models"], name: {"parameters": parameters, "loss": loss}})
 
     def write_config(self) -> None:
+        """The budget's choice is only a comment, so that the file resumes the run on another machine too."""
+
         def write() -> None:
-            resolved = self.config.model_dump(mode="json", exclude={"variables"})
-            files.write_text(self.folder.root / "config.yaml", OmegaConf.to_yaml(resolved))
+            text, chosen = (
+                OmegaConf.to_yaml(self._given.model_dump(mode="json", exclude={"variables"})),
+                self.plan.arguments(),
+            )
+            files.write_text(
+                self.folder.root / "config.yaml", f"# The memory plan added: {' '.join(chosen)}\n" * bool(chosen) + text
+            )
             self.folder.push("config.yaml")
 
         collectives.on_first_rank(write)
+
+    def note_start(self) -> None:
         if self.config.has_examples:
             counts = self.data.example_counts()
             log.log(

@@ -7,6 +7,7 @@ from typing import Any
 
 from composer import Algorithm, Callback, DataSpec, Evaluator, Trainer
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 
 from composer_ext import hub, pages
 from composer_ext.checkpoint.folder import Folder
@@ -103,7 +104,9 @@ def fit(trainer: Trainer, folder: Folder) -> None:
 def discard(trainer: Trainer) -> None:
     """Free a finished Trainer's tensors. Hooks tie them into cycles through C++, which Python cannot collect."""
     state = trainer.state
-    flat: list[Any] = [module._flat_param for module in FullyShardedDataParallel.fsdp_modules(state.model) if module._handle]
+    flat: list[Any] = [
+        module._flat_param for module in FullyShardedDataParallel.fsdp_modules(state.model) if module._handle
+    ]
     for weight in (*state.model.parameters(), *flat):
         weight.grad, weight.data = None, weight.new_empty(0)
     for weight in flat:
@@ -114,6 +117,9 @@ def discard(trainer: Trainer) -> None:
     for callback in state.callbacks:
         if isinstance(callback, Offloading):
             callback.offload.store.clear()
+    if isinstance(state.model, DistributedDataParallel):  # Its buckets are as large as the gradients.
+        state.model._remove_autograd_hooks()
+        del state.model.reducer, state.model.logger
     state.outputs = state.loss = None
     pages.trim_heap()
 

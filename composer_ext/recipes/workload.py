@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import os
 from dataclasses import asdict
 from typing import Any
 
@@ -59,6 +60,8 @@ def workload(job: Job, on_gpu: bool, precision: str, rows: int) -> Workload:
         compute_bytes=compute.itemsize,
         state_bytes=_state_bytes(config.optimizer, weights),
         ranks=job.world_size,
+        ranks_here=ranks_here(job),
+        ranks_on_disk=ranks_here(job) if config.memory.offload_folder else job.world_size,
         strategy=strategy,
         shards=shards if job.sharded else 1,
         fsdp_offload=bool(fsdp.get("cpu_offload")),
@@ -66,12 +69,18 @@ def workload(job: Job, on_gpu: bool, precision: str, rows: int) -> Workload:
         teacher=trace.sizes(blueprint(config, config.teacher)) if config.teacher else None,
         cutting=cutting,
         generation_tokens=config.spin.generation_batch_size * config.max_seq_len if config.spin else 0,
-        gathers_to_save=save_format(job.fsdp.config) == "full",
+        # With no room to gather, the saver takes another format. So a host need not have that room.
+        gathers_to_save=save_format(job.fsdp.config) == "full" and (not on_gpu or fsdp.get("fallback") == "error"),
         background_save=config.memory.saves_in_background and fsdp.get("offload_to_cpu") is not False,
         saves_midway=saves > 1,
         checkpoints=(saves if keep < 0 else min(saves, keep + 1)) * rounds,
         exports=rounds + bool(config.prune or config.spin),
     )
+
+
+def ranks_here(job: Job) -> int:
+    """Return the ranks on one machine. Without a launcher to say, that is up to 8."""
+    return min(job.world_size, int(os.environ.get("LOCAL_WORLD_SIZE", 8)))
 
 
 def blueprint(config: Config, name: str | None = None) -> trace.Blueprint:

@@ -112,3 +112,11 @@ def test_a_layout_uses_each_example_once_and_stays_within_its_tokens(seed):
     for rows in microbatches:
         width = max(lengths[row].sum() for row in rows)
         assert width <= 64 and width * len(rows) <= 64 * layout.rows
+
+
+def test_a_template_that_rewrites_earlier_answers_trains_on_the_last(tokenizer, tmp_path, monkeypatch):
+    thinks = "{{ '<think>' if loop.last and message.role == 'assistant' }}{{ message.content }}"
+    monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template.replace("{{ message.content }}", thinks))
+    example = prepared(write_records(tmp_path / "a.jsonl", [{"messages": turns(*"abcd")}] * 2), tokenizer).train[0]
+    assert tokenizer.decode(example.last_turn()[0]) == "user: a\nassistant: b\nuser: c\nassistant: "
+    assert answers(example, tokenizer) == "<think>d\n<eos>"

@@ -17,8 +17,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_ext import AdamMini
-from composer_ext.optim import adam_mini, rounding
+from composer_ext import AdamMini, rounding
+from composer_ext.optim import adam_mini
 from composer_ext.optim.partition import Partition
 from composer_ext.optim.update import tiles
 from composer_ext.parallel import collectives, compat

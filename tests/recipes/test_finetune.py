@@ -5,8 +5,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from composer_ext import lora
 from composer_ext.data import examples as examples_module
 from composer_ext.data import sources
+from composer_ext.tensor_files import LazyTensor
 from tests.support.models import largest_difference, save_model, token_ids
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny, weights
@@ -89,3 +91,24 @@ def test_lora_exports_an_adapter_and_a_merged_model_that_agree(family, settings,
     for folder in (tmp_path / "one" / "adapter", tmp_path / "two" / "adapter", tmp_path / "out"):
         adapted = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
         torch.testing.assert_close(adapted(token_ids()).logits, merged, atol=1e-4, rtol=0)
+
+
+def test_a_merge_into_bfloat16_keeps_a_small_change_on_average():
+    given = {
+        "base_layer": torch.ones(300, 300).bfloat16(),
+        "lora_A.default": torch.ones(1, 300),
+        "lora_B.default": torch.ones(300, 1),
+    }
+    lazy = {
+        f"q.{name}.weight": LazyTensor.of(weight.flatten())._replace(shape=weight.shape)
+        for name, weight in given.items()
+    }
+    merged = lora.merged_weights(lazy, {"r": 1, "lora_alpha": 1e-3, "use_rslora": False, "fan_in_fan_out": False})
+    assert merged["q.weight"].produce().double().mean() == pytest.approx(1.001, abs=5e-5)
+
+
+def test_a_tokenizer_that_outgrew_the_model_is_refused(examples, tmp_path):
+    [(code, output)] = on_ranks(
+        1, said_by, tiny("finetune", save_model(tmp_path / "a", vocab_size=200), examples, tmp_path / "run")
+    )
+    assert code == 2 and "tokenizer.name: it has 300 tokens" in output

@@ -150,6 +150,11 @@ def test_the_plan_shards_and_says_why_nothing_fits(large):
     assert found["choice"] is None and "No settings fit" in found["advice"] and "largest item" in found["advice"]
 
 
+def test_what_a_machine_holds_once_is_not_charged_to_each_rank(large):
+    found = plan("finetune", large, SHARD, "--world-size=8", "--device-memory=80GiB", "--host-memory=40GiB")
+    assert found["as_written"]["fits"]
+
+
 def in_a_container(command):
     with patch.object(machine, "available_memory", lambda shared=True: 8 << 30):
         return said_by(command)

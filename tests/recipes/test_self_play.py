@@ -133,3 +133,11 @@ def test_self_play_moves_between_machines_through_a_bucket(bucket, reference, so
     on_ranks(1, run_all, command)
     bucket.download_file("run/huggingface/model.safetensors", tmp_path / "result")
     assert largest_difference(load_file(tmp_path / "result"), weights(reference)) < 1e-5
+
+
+@pytest.mark.parametrize("change", ["spin.temperature=0.5", "autoresume=false"])
+def test_answers_that_a_kill_left_are_not_used_under_other_settings(change, source, examples, tmp_path):
+    command = tiny("spin", source, examples, tmp_path / "run")
+    assert Ranks(1, killed_at, command, tmp_path / "journal", "collate_pairs", 1).wait()[0] == [9]
+    [(code, output)] = on_ranks(1, said_by, [*command, change])
+    assert code == 2 and output.startswith(change.partition("=")[0])
