@@ -11,19 +11,19 @@ MODELS = {"smol": SMOL, "pythia": "EleutherAI/pythia-70m", "gpt2": "distilbert/d
 DISK, SHARD = "memory.offload=disk", "fsdp_config.sharding_strategy=FULL_SHARD"
 ONE = "device_train_microbatch_size=1"
 RUNS = [
-    ("finetune", "smol", 1024, 1, []),
-    ("finetune", "smol", 512, 1, [*LEAN, DISK]),
-    ("finetune", "smol", 256, 1, [*LEAN, BF16]),
-    ("finetune", "smol", 512, 1, ["model.peft_config.r=16"]),
-    ("finetune", "pythia", 1024, 1, ["optimizer.name=decoupled_adamw", "memory.offload=cpu"]),
-    ("finetune", "gpt2", 512, 2, []),
-    ("finetune", "pythia", 512, 2, [DISK]),
-    ("finetune", "smol", 256, 2, [SHARD]),
-    ("continue_pretrain", "smol", 256, 1, [ONE]),
-    ("continue_pretrain", "gpt2", 1024, 1, [*LEAN, DISK]),
-    ("prune", "smol", 256, 1, ["prune.calibration_sequences=8"]),
-    ("shear", "smol", 128, 1, ["prune.calibration_sequences=8", DISK]),
-    ("spin", "pythia", 512, 1, ["spin={rounds: 1, prompts: 2}"]),
+    ("shear", "smol", 96, 1, ["prune.calibration_sequences=4", DISK]),
+    ("continue_pretrain", "gpt2", 768, 1, [*LEAN, DISK]),
+    ("prune", "smol", 192, 1, ["prune.calibration_sequences=4"]),
+    ("finetune", "smol", 640, 1, []),
+    ("finetune", "smol", 192, 1, [*LEAN, DISK]),
+    ("finetune", "pythia", 384, 1, [*LEAN, BF16]),
+    ("finetune", "gpt2", 384, 1, ["model.peft_config.r=16"]),
+    ("finetune", "pythia", 768, 1, ["optimizer.name=decoupled_adamw", "memory.offload=cpu"]),
+    ("finetune", "pythia", 256, 2, []),
+    ("finetune", "gpt2", 256, 2, [DISK]),
+    ("finetune", "gpt2", 128, 2, [SHARD]),
+    ("continue_pretrain", "pythia", 2048, 1, [ONE]),
+    ("spin", "gpt2", 256, 1, ["spin={rounds: 1, prompts: 2}"]),
 ]
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from composer_ext.memory import loss, offload, store
 from composer_ext.memory.trace import Activations, Sizes
 
-LIBRARIES = 1100 << 20  # Measured: Python with torch, Composer, llm-foundry, a tokenizer and the matrix kernels.
+LIBRARIES = 1200 << 20  # Measured: Python with torch, Composer, llm-foundry, a tokenizer and the matrix kernels.
 _CUDA_ON_DEVICE, _CUDA_ON_HOST = 1 << 29, 1 << 30  # Allowances, not measured.
 _HEAP_SLACK = 0.15  # Of the activations: what an allocator holds beyond what is in use.
 
@@ -150,7 +150,7 @@ class _Ledger:
         table = model.head * work.weight_bytes * (model.trained == model.weights)  # A gradient of the head's size.
         vocabulary = model.head // model.hidden
         rows = min(work.tokens, max(1, loss.LOGITS_AT_ONCE["cuda" if work.on_gpu else "cpu"] // vocabulary))
-        logits = (work.tokens if work.whole_logits else rows) * vocabulary * (12 + 12 * bool(work.teacher))
+        logits = (work.tokens if work.whole_logits else rows) * vocabulary * (16 + 12 * bool(work.teacher))
         logits += model.head * work.compute_bytes * (work.compute_bytes != work.weight_bytes)
         moving = store.IN_FLIGHT + store.RUN if self.moves_gradients else 0
         gathered = 0

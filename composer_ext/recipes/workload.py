@@ -47,10 +47,17 @@ def workload(job: Job, on_gpu: bool, precision: str, rows: int) -> Workload:
     shards = job.world_size // replicas if replicas > 0 else fsdp["data_parallel_shard_degree"]
     microbatch = (rows * (2 if config.spin else 1), config.max_seq_len)
     saves, rounds = _saves(config), config.spin.rounds if config.spin else 1
+    activations = trace.activations(trained, microbatch, weights, compute, job.recomputes)
+    if job.source is not None and cutting is None:  # Each gate keeps what it multiplies.
+        shape = job.source.shape
+        gated = math.prod(microbatch) * (shape.intermediate_size + 4 * shape.hidden_size) * weights.itemsize
+        activations = activations._replace(
+            kept=activations.kept + gated * (1 if job.recomputes else shape.num_hidden_layers)
+        )
     keep = config.save_num_checkpoints_to_keep
     return Workload(
         model=trace.sizes(trained),
-        activations=trace.activations(trained, microbatch, weights, compute, job.recomputes),
+        activations=activations,
         tokens=math.prod(microbatch),
         whole_logits=bool(config.model.foundry_arguments)
         or any(getattr(source.config, key, None) for key in _ALTERED_LOGITS),
