@@ -65,6 +65,7 @@ class Estimate:
         for moment in self.moments if not work.on_gpu else ():
             moment.host, moment.device = moment.host + moment.device, Counter()
         model = work.model
+        self.jump = 2 * model.head * work.weight_bytes  # The most that is allocated outside any block.
         weights, state = model.weights * work.weight_bytes, model.trained * work.state_bytes
         gradients = 0 if work.strategy else model.trained * work.weight_bytes
         self.disk = +Counter(

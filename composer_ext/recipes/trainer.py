@@ -54,7 +54,7 @@ def build_trainer(
         folder = stage.scratch if config.memory.offload == "disk" else None
         memory.append(Offloading(folder, enabled(config.algorithms).get("gradient_clipping")))
     if runtime.device.type == "cpu":
-        memory.append(HeapLimit(hub.blocks_of(trained.model), stage.plan.peak))
+        memory.append(HeapLimit(hub.blocks_of(trained.model), stage.plan.peak - stage.plan.estimate.jump))
     with compat.without_ddp() if offloads else nullcontext():
         trainer = Trainer(
             model=trained,
