@@ -129,4 +129,4 @@ def memory(recorded: Mapping[str, Any]) -> Figure | None:
         for name, sizes in bars.items()
     ]
     across = {"automargin": True, "autorange": "reversed", "categoryorder": "category descending"}
-    return _figure(data, "GiB, for each rank", "", 240, barmode="stack", yaxis=across, legend={"traceorder": "normal"})
+    return _figure(data, "GiB, for each rank", "", 280, barmode="stack", yaxis=across, legend={"traceorder": "normal"})
