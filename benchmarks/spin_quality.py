@@ -58,7 +58,7 @@ def judge(model, pairs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a new folder")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     folder, budgets, tuned = arguments.work / "spin", [], []
     with patch.object(Journal, "fill", counted(Journal.fill)), on_batches(lambda state: None):

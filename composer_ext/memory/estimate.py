@@ -7,7 +7,8 @@ from typing import NamedTuple
 from composer_ext.memory import loss, offload, store
 from composer_ext.memory.trace import Activations, Sizes
 
-LIBRARIES = 1200 << 20  # Measured: Python with torch, Composer, llm-foundry, a tokenizer and the matrix kernels.
+# Measured: Python with torch, Composer and llm-foundry; and what a real model adds, in its tokenizer and in kernels.
+_LIBRARIES, _KERNELS = 975 << 20, 225 << 20
 _CUDA_ON_DEVICE, _CUDA_ON_HOST = 1 << 29, 1 << 30  # Allowances, not measured.
 _HEAP_SLACK = 0.15  # Of the activations: what an allocator holds beyond what is in use.
 
@@ -109,8 +110,9 @@ class _Ledger:
 
     def _idle(self, phase: str) -> Moment:
         on_gpu = self.work.on_gpu
+        libraries = _LIBRARIES + min(_KERNELS, 8 * self.work.model.weights)
         return Moment(
-            phase, Counter(libraries=_CUDA_ON_DEVICE * on_gpu), Counter(libraries=LIBRARIES + _CUDA_ON_HOST * on_gpu)
+            phase, Counter(libraries=_CUDA_ON_DEVICE * on_gpu), Counter(libraries=libraries + _CUDA_ON_HOST * on_gpu)
         )
 
     def _frozen(self, model: Sizes) -> int:
