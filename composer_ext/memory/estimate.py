@@ -164,7 +164,7 @@ class _Ledger:
             gathered = (whole * (work.shards > 1 or cast or work.fsdp_offload) + model.block) * size
         # A tied head's gradient waits for the embedding's. FSDP then copies both into its flat one.
         at_the_end = table * (model.tied + (work.accumulates or self.moves_gradients) + bool(work.strategy))
-        stepping = 3 * model.largest * work.weight_bytes * (work.state_bytes > 4)  # AdamW's temporaries.
+        stepping = 2 * model.largest * work.weight_bytes * (work.state_bytes > 4)  # AdamW's temporaries.
         if work.offload != "none":
             stepping += min(model.trained, model.largest + 2 * offload.BUCKET) * (work.weight_bytes + work.state_bytes)
         early, buffers = work.accumulates, moving + gathered
