@@ -11,7 +11,7 @@ from benchmarks.common import show
 from benchmarks.shapes import LEAN, long_examples, measured, train
 from composer_ext.report.history import read_lines
 
-LENGTH, STEPS = 512, 4
+LENGTH, STEPS = 512, 3
 DISK = "memory.offload=disk"
 
 

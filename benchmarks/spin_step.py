@@ -27,6 +27,6 @@ if __name__ == "__main__":
             "two models": lambda: step(two_model_loss(model, opponent, batch)),
             "stored": lambda: step(policy.loss(policy(batch), batch)["total"]),
         },
-        rounds=5,
+        rounds=3,
     )
     show(["", "seconds", "ratio"], *([name, time, time / seconds["two models"]] for name, time in seconds.items()))
