@@ -39,7 +39,7 @@ def read(path: Path) -> dict[str, Any] | None:
 
 def identity(config: Config) -> dict[str, Any]:
     """Return the settings that must not change within a run, by their dotted keys."""
-    found = {
+    found: dict[str, Any] = {
         hub.MODEL_KEY: config.source and hub.identify(config.source),
         "model": files.fingerprint(built) if (built := config.model.foundry_arguments) else None,
         "distill.teacher": config.teacher and hub.identify(config.teacher),
