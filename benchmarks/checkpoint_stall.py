@@ -18,7 +18,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.utils.data import DataLoader
 
 from benchmarks.common import SMOL, show
-from composer_ext import SafeCheckpointSaver, hub
+from composer_ext import SafeCheckpointSaver
+from composer_ext.models import hub
 from composer_ext.parallel.fsdp_keys import FORMATS
 
 ROUNDS = 4

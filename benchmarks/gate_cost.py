@@ -8,8 +8,9 @@ from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 
 from benchmarks.common import SMOL, median_seconds, show
-from composer_ext import AdamMini, Shearing, hub
-from composer_ext.architecture import AXES
+from composer_ext import AdamMini, Shearing
+from composer_ext.models import hub
+from composer_ext.models.architecture import AXES
 from composer_ext.recipes.model import CausalLM
 from composer_ext.recipes.runtime import Runtime
 

@@ -8,7 +8,8 @@ from composer.optim import DecoupledAdamW
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.common import SMOL, median_seconds, show
-from composer_ext import AdamMini, hub
+from composer_ext import AdamMini
+from composer_ext.models import hub
 
 
 def main():

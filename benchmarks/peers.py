@@ -8,7 +8,7 @@ import torch
 import torch_pruning as tp
 from torch_pruning.dependency import Group
 
-from composer_ext import hub
+from composer_ext.models import hub
 from composer_ext.pruning import one_shot, ranking
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.parts import Parts

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from composer_ext import hub
 from composer_ext.data import builtin
-from composer_ext.tensor_files import LazyTensor, write_weights
+from composer_ext.models import hub
+from composer_ext.tensors.streaming import LazyTensor, write_weights
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIGS = {
@@ -52,7 +52,7 @@ def random_model(name, work, weights=True):
         if weights:
             write_weights(folder, lazy)
         transformers.AutoTokenizer.from_pretrained(INSTRUCT).save_pretrained(folder)
-        hub.unsettled(skeleton.config).save_pretrained(folder)
+        hub.with_default_attention(skeleton.config).save_pretrained(folder)
     return f"model.pretrained_model_name_or_path={folder}"
 
 

@@ -4,9 +4,10 @@ import numpy as np
 
 from benchmarks.common import median_seconds, show
 from benchmarks.shapes import INSTRUCT
-from composer_ext import AdamMini, hub
+from composer_ext import AdamMini
 from composer_ext.config.schema import Spin
 from composer_ext.data.examples import Example
+from composer_ext.models import hub
 from composer_ext.recipes.pairs import Policy, collate_pairs
 from composer_ext.recipes.runtime import Runtime
 from tests.support.two_models import two_model_loss

@@ -5,7 +5,7 @@ from typing import Any
 
 from composer_ext.optim import adam_mini
 from composer_ext.parallel import compat
-from composer_ext.recipes.workload import DTYPES
+from composer_ext.tensors.dtypes import DTYPES
 
 
 class AdamMini(adam_mini.AdamMini):

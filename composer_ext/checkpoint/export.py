@@ -7,10 +7,11 @@ from typing import Any
 import transformers
 from accelerate import init_empty_weights
 
-from composer_ext import files, hub, lora
+from composer_ext import files
 from composer_ext.checkpoint import reader
 from composer_ext.errors import CheckpointError, first_line
-from composer_ext.tensor_files import LazyTensor, write_safetensors, write_weights
+from composer_ext.models import hub, lora
+from composer_ext.tensors.streaming import LazyTensor, write_safetensors, write_weights
 
 _PREFIX = "model."  # Composer's HuggingFaceModel keeps the real model under this name.
 
@@ -59,7 +60,7 @@ def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, L
     skeleton.config.torch_dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
     skeleton.config.architectures = [type(skeleton).__name__]
     write_weights(folder, weights)
-    hub.unsettled(skeleton.config).save_pretrained(folder)
+    hub.with_default_attention(skeleton.config).save_pretrained(folder)
     if type(skeleton).__module__.startswith("llmfoundry."):
         _copy_code(skeleton, folder)
 

@@ -74,7 +74,7 @@ def _load_model(saved: dict[str, Any], model: nn.Module, shards: list[layout.Sha
 
     for shard, found in names.items():
         if found and shard.stop > shard.start:
-            shard.write(shard.holder, saved[found].read(shard.start, shard.stop))
+            shard.write(shard.parameter, saved[found].read(shard.start, shard.stop))
     for name in buffers.keys() & saved.keys():
         buffers[name].copy_(saved[name].whole())
     for name in extras.keys() & saved.keys():
@@ -93,25 +93,25 @@ def _load_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer, sha
     if len(saved["param_groups"]) != len(optimizer.param_groups):
         counts = len(saved["param_groups"]), len(optimizer.param_groups)
         raise CheckpointError("its optimizer has {} parameter groups, but this run's has {}.".format(*counts))
-    held = layout.by_holder(shards)
+    held = layout.by_parameter(shards)
     names = {alias: shard.name for shard in shards for alias in (shard.name, *shard.aliases)}
-    frozen = {shard.name for shard in shards if not shard.holder.requires_grad}
+    frozen = {shard.name for shard in shards if not shard.parameter.requires_grad}
     saved_states = {names.get(name, name): entries for name, entries in saved.get("state", {}).items()}
 
     packed: dict[str, Any] = {"state": {}, "param_groups": []}
-    park = getattr(optimizer, "park_state", None)  # If its state lives off the device, each part moves at once.
+    park = getattr(optimizer, "offload_state", None)  # If its state lives off the device, each part moves at once.
     parked: dict[Tensor, dict[str, Any]] = {}
     first = 0
     for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
         _require_same(
             f"weights in optimizer group {number}",
-            {shard.name for holder in group["params"] for shard in held[holder]} - frozen,
+            {shard.name for parameter in group["params"] for shard in held[parameter]} - frozen,
             {names.get(name, name) for name in saved_group["params"]} - frozen,
         )
-        for index, holder in enumerate(group["params"], first):
-            entries = _holder_state(holder, held[holder], saved_states)
+        for index, parameter in enumerate(group["params"], first):
+            entries = _parameter_state(parameter, held[parameter], saved_states)
             if entries and park:
-                park(holder, parked.setdefault(holder, entries))
+                park(parameter, parked.setdefault(parameter, entries))
             elif entries:
                 packed["state"][index] = entries
         indices = list(range(first, first + len(group["params"])))
@@ -121,13 +121,13 @@ def _load_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer, sha
     optimizer.state.update(parked)
 
 
-def _holder_state(holder: Tensor, shards: list[layout.Shard], saved: dict[str, Any]) -> dict[str, Any]:
+def _parameter_state(parameter: Tensor, shards: list[layout.Shard], saved: dict[str, Any]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for shard in shards:
         for key, value in saved.get(shard.name, {}).items():
             if isinstance(value, Stored) and value.shape == shard.shape and value.shape:
                 if key not in entries:
-                    entries[key] = torch.zeros_like(holder, dtype=value.dtype)
+                    entries[key] = torch.zeros_like(parameter, dtype=value.dtype)
                 if shard.stop > shard.start:
                     shard.write(entries[key], value.read(shard.start, shard.stop))
             elif key not in entries:

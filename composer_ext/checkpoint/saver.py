@@ -241,6 +241,6 @@ def _expected_bytes(state: State) -> int:
     """Estimate a checkpoint's size before the optimizer has any state. Adam's two moments are the usual case."""
     moments = getattr(state.optimizers[0], "moments_per_weight", 2)
     return sum(
-        torch.Size(shard.shape).numel() * shard.holder.dtype.itemsize * (1 + moments * shard.holder.requires_grad)
+        torch.Size(shard.shape).numel() * shard.parameter.dtype.itemsize * (1 + moments * shard.parameter.requires_grad)
         for shard in layout.shards(state.model)
     )

@@ -90,7 +90,7 @@ def take(state: State, integrations: dict[str, Any]) -> Snapshot:
 
     model: dict[str, Any] = {}
     for shard in shards:
-        slot = snapshot.add(f"model/{shard.name}", shard, shard.holder)
+        slot = snapshot.add(f"model/{shard.name}", shard, shard.parameter)
         model.update(dict.fromkeys((shard.name, *shard.aliases), slot))
     model.update({name: _copy(buffer) for name, buffer in buffers(state.model)})
     model.update({name: _copy(module.get_extra_state()) for name, module in modules_with_extra_state(state.model)})
@@ -118,15 +118,15 @@ def _optimizer_state(
     optimizer: torch.optim.Optimizer, shards: list[layout.Shard], snapshot: Snapshot
 ) -> dict[str, Any]:
     """Return the optimizer's state dict keyed by weight names, as Composer stores it."""
-    held = layout.by_holder(shards)
+    held = layout.by_parameter(shards)
     packed = optimizer.state_dict()
     states, groups = {}, []
     for group, packed_group in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         names = []
-        for holder, number in zip(group["params"], packed_group["params"], strict=True):
-            if holder not in held:
+        for parameter, number in zip(group["params"], packed_group["params"], strict=True):
+            if parameter not in held:
                 raise SaveError("The optimizer has a parameter that is not part of the model, so it cannot be saved.")
-            for shard in held[holder]:
+            for shard in held[parameter]:
                 names.append(shard.name)
                 if packed["state"].get(number) and shard.primary and shard.stop > shard.start:
                     states[shard.name] = {
@@ -138,7 +138,7 @@ def _optimizer_state(
 
 def _state_entry(key: str, value: Any, shard: layout.Shard, snapshot: Snapshot) -> Any:
     if isinstance(value, Tensor) and value.ndim:
-        if value.shape == shard.holder.shape:
+        if value.shape == shard.parameter.shape:
             return snapshot.add(f"optimizer/{shard.name}/{key}", shard, value)
         if shard.sharded:
             raise SaveError(

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from composer_ext import hub
-from composer_ext.architecture import FAMILIES, Architecture, Shape
 from composer_ext.config.components import check_components, enabled
 from composer_ext.config.schema import Config, Mixture
 from composer_ext.data import sources
 from composer_ext.errors import ConfigError, suggest
+from composer_ext.models import hub
+from composer_ext.models.architecture import FAMILIES, Architecture, Shape
 from composer_ext.parallel.shim import Resolution, resolve_fsdp_config
 from composer_ext.pruning.target import shapes_for
 

@@ -29,20 +29,24 @@ class Offload:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path | None, gradients: bool):
         self.optimizer, self.moves_gradients = optimizer, gradients
         trained = {weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad}
-        held = {holder: found for holder, found in layout.by_holder(layout.shards(model)).items() if holder in trained}
+        held = {
+            parameter: found
+            for parameter, found in layout.by_parameter(layout.shards(model)).items()
+            if parameter in trained
+        }
         self.store = Store(list(held), folder)
         self._arrived: dict[Tensor, Tensor] = {}
         # By the sizes of whole weights, so that ranks with different shards step the same weights together.
         self._buckets: list[list[Tensor]] = [[]]
         size = 0
-        for holder, shards in held.items():
+        for parameter, shards in held.items():
             if size >= BUCKET:
                 self._buckets.append([])
                 size = 0
-            self._buckets[-1].append(holder)
+            self._buckets[-1].append(parameter)
             size += sum(math.prod(shard.shape) for shard in shards)
             if gradients:
-                holder.register_post_accumulate_grad_hook(self._take)
+                parameter.register_post_accumulate_grad_hook(self._take)
 
     def start_batch(self) -> None:
         self.store.wait()
@@ -88,7 +92,7 @@ class Offload:
             self.optimizer.step()
             for weight in bucket:
                 weight.grad = None
-                self.park(weight, self.optimizer.state.get(weight, {}))
+                self.offload_state(weight, self.optimizer.state.get(weight, {}))
         self.start_batch()
 
     def _fetch(self, bucket: list[Tensor]) -> Fetched:
@@ -103,7 +107,7 @@ class Offload:
                 transfers.append(transfer)
         return fetched, transfers
 
-    def park(self, weight: Tensor, state: dict[str, Any]) -> None:
+    def offload_state(self, weight: Tensor, state: dict[str, Any]) -> None:
         """Move a weight's optimizer state off the device, replacing the entries of `state` by their homes."""
         for kind, tensor in _per_weight(weight, state).items():
             state[kind] = self.store.home(kind, weight, tensor.dtype)

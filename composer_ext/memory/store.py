@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from composer_ext import machine, pages
+from composer_ext import machine
 from composer_ext.errors import ComposerExtError
+from composer_ext.tensors import pages
 
 RUN = 1 << 24  # Bytes that move at a time.
 IN_FLIGHT = 1 << 26  # Bytes that may wait on the device to be moved. One larger tensor may wait alone.

@@ -84,26 +84,26 @@ class AdamMini(torch.optim.Optimizer):
         if any(weight.shard.sharded for weight, _ in work):
             self._update(self._absorb_across_ranks(work))
         else:
-            for wave in _waves(self._fused([item for item in work if item[0].shard.holder.grad is not None])):
+            for wave in _waves(self._fused([item for item in work if item[0].shard.parameter.grad is not None])):
                 self._absorb(wave)
                 self._update(wave)
         return loss
 
-    def _momentum(self, holder: Tensor) -> Tensor:
-        state = self.state[holder]
+    def _momentum(self, parameter: Tensor) -> Tensor:
+        state = self.state[parameter]
         if not state:
-            dtype = self._momentum_dtype_for(holder)
-            state["exp_avg"] = torch.zeros_like(holder, dtype=dtype, memory_format=torch.contiguous_format)
+            dtype = self._momentum_dtype_for(parameter)
+            state["exp_avg"] = torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
         return state["exp_avg"]
 
     def _fused(self, work: list[Work]) -> list[Work]:
         """Update the weights that the one-pass kernel can take, and return the others."""
-        if sum(weight.shard.stop for weight, _ in work if weight.shard.holder.is_cpu) < _WORTH_COMPILING:
+        if sum(weight.shard.stop for weight, _ in work if weight.shard.parameter.is_cpu) < _WORTH_COMPILING:
             return work
-        places, numbers, holders, others = [], [], [], []
+        places, numbers, parameters, others = [], [], [], []
         for weight, group in work:
             shard, blocks = weight.shard, weight.partition
-            tensors = shard.holder, shard.holder.grad, self._momentum(shard.holder)
+            tensors = shard.parameter, shard.parameter.grad, self._momentum(shard.parameter)
             if blocks.by_column or blocks.pooled or not all(map(_is_plain_float32, tensors)):
                 others.append((weight, group))
                 continue
@@ -111,12 +111,12 @@ class AdamMini(torch.optim.Optimizer):
             addresses = (tensor.data_ptr() + 4 * shard.offset for tensor in tensors if tensor is not None)
             places.append((*addresses, weight.second_moment.data_ptr(), blocks.moments, blocks.width))
             numbers.append((1 - group["betas"][0], 1 - group["betas"][1], *weight.coefficients(group)))
-            holders.append(shard.holder)
-        if holders:
+            parameters.append(shard.parameter)
+        if parameters:
             from composer_ext.optim import kernel
 
             kernel.update(places, numbers)
-            torch.autograd.graph.increment_version(holders)
+            torch.autograd.graph.increment_version(parameters)
         return others
 
     def _absorb(self, work: list[Work]) -> None:
@@ -125,11 +125,11 @@ class AdamMini(torch.optim.Optimizer):
         batch = []
         for weight, group in work:
             shard = weight.shard
-            gradient = shard.holder.grad
+            gradient = shard.parameter.grad
             assert gradient is not None
             if gradient.is_sparse:
                 raise ConfigError(f"{shard.name}: AdamMini does not take sparse gradients.")
-            gradient, momentum, beta1 = shard.of(gradient), shard.of(self._momentum(shard.holder)), group["betas"][0]
+            gradient, momentum, beta1 = shard.of(gradient), shard.of(self._momentum(shard.parameter)), group["betas"][0]
             batched = _is_batched(gradient) and _is_batched(momentum)
             weight.absorb(gradient, None if batched else momentum, beta1)
             if batched:
@@ -140,7 +140,7 @@ class AdamMini(torch.optim.Optimizer):
 
     def _absorb_across_ranks(self, work: list[Work]) -> list[Work]:
         """Total the squares in the step's one collective, and return the weights that have a gradient on any rank."""
-        here = [weight.shard.holder.grad is not None for weight, _ in work]
+        here = [weight.shard.parameter.grad is not None for weight, _ in work]
         self._absorb([item for item, present in zip(work, here, strict=True) if present])
         silent = [w.squares for (w, _), present in zip(work, here, strict=True) if not (present and w.shard.primary)]
         if silent:
@@ -169,23 +169,23 @@ class AdamMini(torch.optim.Optimizer):
         decays = {
             weight: decay
             for (weight, _), (_, decay, _) in zip(work, coefficients, strict=True)
-            if decay != 1 and _is_batched(weight.shard.holder)
+            if decay != 1 and _is_batched(weight.shard.parameter)
         }
         if decays:
-            torch._foreach_mul_([weight.shard.of(weight.shard.holder) for weight in decays], list(decays.values()))
+            torch._foreach_mul_([weight.shard.of(weight.shard.parameter) for weight in decays], list(decays.values()))
         for (weight, _), (_, decay, rate) in zip(work, coefficients, strict=True):
             shard = weight.shard
-            if shard.holder.grad is None:
+            if shard.parameter.grad is None:
                 continue
-            values = shard.of(shard.holder)
-            weight.move(values, shard.of(self._momentum(shard.holder)), 1 if weight in decays else decay, rate)
-            if not shard.holder.is_contiguous():  # Such as channels-last: `values` is then a copy.
-                shard.write(shard.holder, values)
+            values = shard.of(shard.parameter)
+            weight.move(values, shard.of(self._momentum(shard.parameter)), 1 if weight in decays else decay, rate)
+            if not shard.parameter.is_contiguous():  # Such as channels-last: `values` is then a copy.
+                shard.write(shard.parameter, values)
 
-    def _momentum_dtype_for(self, holder: Tensor) -> torch.dtype:
-        if holder.dtype == torch.float64:
-            return holder.dtype
-        return self._momentum_dtype or (holder.dtype if holder.dtype == torch.bfloat16 else torch.float32)
+    def _momentum_dtype_for(self, parameter: Tensor) -> torch.dtype:
+        if parameter.dtype == torch.float64:
+            return parameter.dtype
+        return self._momentum_dtype or (parameter.dtype if parameter.dtype == torch.bfloat16 else torch.float32)
 
     def _work(self) -> list[Work]:
         """Pair each trained weight with its group. Wrapping or moving the model changes both, so look each time."""
@@ -197,15 +197,17 @@ class AdamMini(torch.optim.Optimizer):
 
     def _bind(self) -> None:
         shards, modules = layout.shards(self._model), dict(layout.named_modules(self._model))
-        group_of = {holder: number for number, group in enumerate(self.param_groups) for holder in group["params"]}
-        if group_of.keys() - {shard.holder for shard in shards}:
+        group_of = {
+            parameter: number for number, group in enumerate(self.param_groups) for parameter in group["params"]
+        }
+        if group_of.keys() - {shard.parameter for shard in shards}:
             raise ConfigError("params: AdamMini was given a parameter that is not part of its model.")
-        trained = [s for s in shards if s.holder in group_of and s.holder.requires_grad and all(s.shape)]
+        trained = [s for s in shards if s.parameter in group_of and s.parameter.requires_grad and all(s.shape)]
         partitions = {shard: partition(shard, modules) for shard in trained}
 
         self._squares: dict[torch.device, Tensor] = {}
-        for device in dict.fromkeys(shard.holder.device for shard in trained):
-            there = [shard for shard in trained if shard.holder.device == device]
+        for device in dict.fromkeys(shard.parameter.device for shard in trained):
+            there = [shard for shard in trained if shard.parameter.device == device]
             sizes = [partitions[shard].moments for shard in there]
             self._squares[device] = torch.zeros(sum(sizes), device=device)
             for shard, squares in zip(there, self._squares[device].split(sizes), strict=True):
@@ -213,7 +215,7 @@ class AdamMini(torch.optim.Optimizer):
                 if earlier := self._weights.get(shard.name):
                     weight.step, weight.second_moment = earlier.step, earlier.second_moment.to(device)
                 self._weights[shard.name] = weight
-        self._trained = [(self._weights[shard.name], group_of[shard.holder]) for shard in trained]
+        self._trained = [(self._weights[shard.name], group_of[shard.parameter]) for shard in trained]
 
     def state_dict(self) -> dict[str, Any]:
         blocks = {w.shard.name: {"step": w.step, "second_moment": w.second_moment} for w, _ in self._work()}
@@ -235,12 +237,12 @@ class AdamMini(torch.optim.Optimizer):
         # torch would cast the momentum to its weight's dtype, so it is put in place here.
         super().load_state_dict({"state": {}, "param_groups": [first, *others]})
         for group, saved_group in zip(self.param_groups, (first, *others), strict=True):
-            for holder, key in zip(group["params"], saved_group["params"], strict=True):
+            for parameter, key in zip(group["params"], saved_group["params"], strict=True):
                 if entries := state_dict["state"].get(key):
-                    if entries["exp_avg"].shape != holder.shape:
+                    if entries["exp_avg"].shape != parameter.shape:
                         raise ConfigError("optimizer: the saved momentum does not fit the shapes of these weights.")
-                    dtype = self._momentum_dtype_for(holder)
-                    self.state[holder] = {"exp_avg": entries["exp_avg"].to(holder.device, dtype).contiguous()}
+                    dtype = self._momentum_dtype_for(parameter)
+                    self.state[parameter] = {"exp_avg": entries["exp_avg"].to(parameter.device, dtype).contiguous()}
         for weight in weights:
             found = saved["weights"][weight.shard.name]
             weight.step = int(found["step"])
@@ -265,7 +267,7 @@ def _waves(work: list[Work]) -> Iterator[list[Work]]:
         wave.append(item)
         shard = item[0].shard
         size += shard.stop - shard.start
-        if size >= _WAVE and shard.holder.is_cpu:
+        if size >= _WAVE and shard.parameter.is_cpu:
             yield wave
             wave, size = [], 0
     yield wave

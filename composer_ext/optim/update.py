@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from composer_ext import rounding
 from composer_ext.optim.partition import Partition
 from composer_ext.parallel.layout import Shard
+from composer_ext.tensors import rounding
 
 _CPU_TILE = 1 << 20
 
@@ -44,7 +44,7 @@ class Weight:
         self.block_size = torch.Size(shard.shape).numel() // partition.moments
         self.axis = 0 if partition.by_column else 1
         self.step = 0
-        is_float32 = shard.holder.dtype == torch.float32
+        is_float32 = shard.parameter.dtype == torch.float32
         limit = _CPU_TILE // (1 if is_float32 else 4) if second_moment.is_cpu else rounding.LONGEST
         self.tiles = list(tiles(partition, shard.start, shard.stop, limit))
         self._square_views = [squares[tile.moments].unsqueeze(self.axis) for tile in self.tiles]

@@ -29,22 +29,22 @@ class Shard:
     shape: tuple[int, ...]  # Of the whole weight.
     start: int
     stop: int
-    holder: nn.Parameter  # What the optimizer sees: the weight, a slice of it, or a flat parameter of many.
-    offset: int  # Where the elements lie within the holder's local data.
+    parameter: nn.Parameter  # What the optimizer sees: the weight, a slice of it, or a flat parameter of many.
+    offset: int  # Where the elements lie within the parameter's local data.
     sharded: bool  # False if every rank holds all of the weight.
     primary: bool  # Among ranks that hold the same elements, exactly one is primary.
     module: nn.Module
     aliases: tuple[str, ...]  # The other names of a tied weight.
 
     def of(self, tensor: Tensor) -> Tensor:
-        """Return these elements of a tensor that is laid out like the holder: itself, its gradient or its state.
+        """Return these elements of a tensor that is laid out like the parameter: itself, its gradient or its state.
 
         The result is a view unless the tensor is not contiguous.
         """
         return local(tensor).reshape(-1)[self.offset : self.offset + self.stop - self.start]
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
-        """Set these elements of a tensor that is laid out like the holder."""
+        """Set these elements of a tensor that is laid out like the parameter."""
         target = self.of(tensor) if local(tensor).is_contiguous() else local(tensor)
         target.copy_(values.view(target.shape))
 
@@ -127,23 +127,23 @@ def _flat_shards(wrapper: FullyShardedDataParallel, prefixes: dict[nn.Module, li
                 names += [prefix + tied.param_name for prefix in prefixes[tied.module]]
         name, *aliases = dict.fromkeys(names)
         start = place.intra_param_start_idx or 0
-        holder, offset = (flat._params[index], 0) if flat._params else (flat, place.offset_in_shard or 0)
+        parameter, offset = (flat._params[index], 0) if flat._params else (flat, place.offset_in_shard or 0)
         stop = start + (place.numel_in_shard or 0)
-        yield Shard(name, tuple(shape), start, stop, holder, offset, sharded, primary, info.module, tuple(aliases))
+        yield Shard(name, tuple(shape), start, stop, parameter, offset, sharded, primary, info.module, tuple(aliases))
 
 
-def by_holder(found: list[Shard]) -> dict[Tensor, list[Shard]]:
+def by_parameter(found: list[Shard]) -> dict[Tensor, list[Shard]]:
     held: dict[Tensor, list[Shard]] = {}
     for shard in found:
-        held.setdefault(shard.holder, []).append(shard)
+        held.setdefault(shard.parameter, []).append(shard)
     return held
 
 
 def gather(shard: Shard) -> Tensor:
     """Return the whole weight, on the host of every rank. All ranks must call this."""
     if not shard.sharded:
-        return shard.of(shard.holder).cpu().view(shard.shape)
-    whole = torch.zeros(shard.shape, dtype=shard.holder.dtype)
+        return shard.of(shard.parameter).cpu().view(shard.shape)
+    whole = torch.zeros(shard.shape, dtype=shard.parameter.dtype)
     if shard.primary:
-        whole.view(-1)[shard.start : shard.stop] = shard.of(shard.holder)
+        whole.view(-1)[shard.start : shard.stop] = shard.of(shard.parameter)
     return collectives.sum_over_ranks(whole)

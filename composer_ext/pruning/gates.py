@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_ext.architecture import Shape
+from composer_ext.models.architecture import Shape
 from composer_ext.pruning.selection import Selection, Units, select
 
 _TEMPERATURE = 2 / 3

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from composer_ext.architecture import Shape
 from composer_ext.errors import ConfigError, suggest
+from composer_ext.models.architecture import Shape
 from composer_ext.pruning import gating, ranking
 from composer_ext.pruning import refit as refitting
 from composer_ext.pruning.calibration import Calibration

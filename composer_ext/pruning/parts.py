@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedModel
 
-from composer_ext.architecture import Architecture, Family
+from composer_ext.models.architecture import Architecture, Family
 
 
 @dataclass(frozen=True)

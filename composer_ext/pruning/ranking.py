@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from composer_ext.architecture import Shape
+from composer_ext.models.architecture import Shape
 from composer_ext.pruning.calibration import Calibration, layer_arguments
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Units

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from composer_ext.architecture import Shape
+from composer_ext.models.architecture import Shape
 
 
 @dataclass

@@ -12,8 +12,8 @@ from composer.loggers import Logger
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from composer_ext.architecture import Shape
 from composer_ext.errors import CheckpointError, ConfigError
+from composer_ext.models.architecture import Shape
 from composer_ext.parallel import collectives, compat, layout
 from composer_ext.pruning import gating, one_shot
 from composer_ext.pruning.calibration import Calibration

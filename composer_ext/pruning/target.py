@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from composer_ext.architecture import AXES, Architecture, Shape
 from composer_ext.errors import ConfigError, suggest
+from composer_ext.models.architecture import AXES, Architecture, Shape
 
 _KEY = "prune.target"
 _MULTIPLES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}

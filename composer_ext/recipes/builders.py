@@ -17,7 +17,7 @@ from composer_ext.config.schema import Config
 from composer_ext.errors import ComposerExtError, ConfigError, first_line
 from composer_ext.optim.adam_mini import AdamMini
 from composer_ext.parallel import layout
-from composer_ext.recipes.workload import DTYPES
+from composer_ext.tensors.dtypes import DTYPES
 
 
 @contextmanager

@@ -10,9 +10,10 @@ from composer.algorithms.gradient_clipping.gradient_clipping import _apply_agc
 from composer.loggers import Logger
 from torch import Tensor, nn
 
-from composer_ext import machine, pages
+from composer_ext import machine
 from composer_ext.memory.offload import Offload
 from composer_ext.recipes.callbacks import require_finite
+from composer_ext.tensors import pages
 
 
 class Offloading(Callback):
@@ -28,7 +29,7 @@ class Offloading(Callback):
         """The weights are now where they will stay, and the optimizer's state is yet to be loaded."""
         optimizer = state.optimizers[0]
         self.offload = Offload(state.model, optimizer, self.folder, gradients=not state.fsdp_enabled)
-        optimizer.park_state = self.offload.park
+        optimizer.offload_state = self.offload.offload_state
 
     def after_load(self, state: State, logger: Logger) -> None:
         self.offload.start_batch()

@@ -15,11 +15,11 @@ from torch import Tensor
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from composer_ext import hub, lora
 from composer_ext.data.batching import packed_inputs
 from composer_ext.errors import ConfigError, first_line
 from composer_ext.memory.head import at_head, logits_of
 from composer_ext.memory.loss import IGNORE, Logits, token_loss
+from composer_ext.models import hub, lora
 from composer_ext.recipes.runtime import Runtime
 
 Batch = Mapping[str, Any]

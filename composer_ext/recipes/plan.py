@@ -7,7 +7,7 @@ import torch
 
 from composer_ext import machine
 from composer_ext.config.checks import Job
-from composer_ext.memory.estimate import Estimate
+from composer_ext.planning.estimate import Estimate
 from composer_ext.report.tables import table
 
 MICROBATCH = "device_train_microbatch_size"

@@ -12,7 +12,7 @@ from composer_ext.config import checks
 from composer_ext.config.checks import Job
 from composer_ext.config.load import overridden
 from composer_ext.errors import ConfigError
-from composer_ext.memory.estimate import Estimate
+from composer_ext.planning.estimate import Estimate
 from composer_ext.recipes.plan import MICROBATCH, Limits, Plan
 from composer_ext.recipes.workload import ranks_here, workload
 

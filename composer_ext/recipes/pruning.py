@@ -4,8 +4,8 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from composer_ext.architecture import AXES, Shape
 from composer_ext.config.schema import Prune
+from composer_ext.models.architecture import AXES, Shape
 from composer_ext.parallel import collectives
 from composer_ext.pruning import one_shot
 from composer_ext.pruning.calibration import Calibration

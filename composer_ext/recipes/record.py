@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from composer_ext import files, hub
+from composer_ext import files
 from composer_ext.config.schema import Config
 from composer_ext.errors import ConfigError, InputError
+from composer_ext.models import hub
 
 NAME = "summary.json"
 VERSION = 1

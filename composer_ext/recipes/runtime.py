@@ -16,11 +16,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import PreTrainedModel
 
-from composer_ext import hub, machine, pages
+from composer_ext import machine
 from composer_ext.config.schema import Model
 from composer_ext.errors import ConfigError
+from composer_ext.models import hub
 from composer_ext.parallel import collectives, compat
-from composer_ext.recipes.workload import DTYPES
+from composer_ext.tensors import pages
+from composer_ext.tensors.dtypes import DTYPES
 
 
 @dataclass(frozen=True)

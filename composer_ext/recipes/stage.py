@@ -14,20 +14,22 @@ from composer.utils import dist
 from omegaconf import OmegaConf
 from transformers import PreTrainedModel
 
-from composer_ext import files, hub, lora, pages
+from composer_ext import files
 from composer_ext.checkpoint import reader
 from composer_ext.checkpoint.export import export
 from composer_ext.checkpoint.folder import Folder, open_folder
 from composer_ext.config.checks import Job
 from composer_ext.errors import ConfigError
+from composer_ext.models import hub, lora
 from composer_ext.parallel import collectives
 from composer_ext.recipes import evaluation, record
 from composer_ext.recipes.data import Data
 from composer_ext.recipes.plan import Plan
 from composer_ext.recipes.runtime import Runtime, convert, load_model
-from composer_ext.recipes.workload import DTYPES
 from composer_ext.report import history
-from composer_ext.tensor_files import LazyTensor, write_weights
+from composer_ext.tensors import pages
+from composer_ext.tensors.dtypes import DTYPES
+from composer_ext.tensors.streaming import LazyTensor, write_weights
 
 log = logging.getLogger(__name__)
 
@@ -173,7 +175,7 @@ class Stage:
             folder.mkdir()
             write_weights(folder, weights)
             model.config.torch_dtype = dtype
-            hub.unsettled(model.config).save_pretrained(folder)
+            hub.with_default_attention(model.config).save_pretrained(folder)
             model.generation_config.to_json_file(folder / "generation_config.json")
             self.data.tokenizer.save_pretrained(folder)
 

@@ -9,11 +9,11 @@ from composer import Algorithm, Callback, DataSpec, Evaluator, Trainer
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_ext import hub, pages
 from composer_ext.checkpoint.folder import Folder
 from composer_ext.checkpoint.saver import SafeCheckpointSaver
 from composer_ext.config.components import enabled
-from composer_ext.memory.trace import checkpoint_blocks
+from composer_ext.memory.recompute import checkpoint_blocks
+from composer_ext.models import hub
 from composer_ext.parallel import collectives, compat, shim
 from composer_ext.recipes import builders
 from composer_ext.recipes.callbacks import FiniteGuard
@@ -21,6 +21,7 @@ from composer_ext.recipes.memory import HeapLimit, Offloading, PeakMemory
 from composer_ext.recipes.stage import Stage
 from composer_ext.report.metrics import MetricsFile
 from composer_ext.report.progress import Progress
+from composer_ext.tensors import pages
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def discard(trainer: Trainer) -> None:
         vars(weight).clear()
     for optimizer in state.optimizers:
         optimizer.state.clear()
-        vars(optimizer).pop("park_state", None)
+        vars(optimizer).pop("offload_state", None)
     for callback in state.callbacks:
         if isinstance(callback, Offloading):
             callback.offload.store.clear()

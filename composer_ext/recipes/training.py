@@ -10,8 +10,8 @@ import torch
 from composer import Callback
 
 from composer_ext import files
-from composer_ext.architecture import Shape
 from composer_ext.data.mixture import predict_loss
+from composer_ext.models.architecture import Shape
 from composer_ext.parallel import collectives
 from composer_ext.recipes import builders, foundry, pruning
 from composer_ext.recipes.callbacks import DynamicLoading, HeldOutLoss

@@ -9,19 +9,15 @@ from typing import Any
 
 import torch
 
-from composer_ext import hub
 from composer_ext.config.checks import Job
 from composer_ext.config.schema import Config
 from composer_ext.errors import ConfigError, first_line, suggest
-from composer_ext.memory import trace
-from composer_ext.memory.estimate import Cutting, Workload
+from composer_ext.models import hub
 from composer_ext.parallel.shim import save_format
+from composer_ext.planning import trace
+from composer_ext.planning.estimate import Cutting, Workload
+from composer_ext.tensors.dtypes import DTYPES
 
-DTYPES = {
-    **dict.fromkeys(("fp32", "float32"), torch.float32),
-    **dict.fromkeys(("bf16", "bfloat16", "amp_bf16"), torch.bfloat16),
-    "amp_fp16": torch.float16,
-}
 _ALTERED_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling")  # Such logits are computed whole.
 _MOMENTS = {"no_op": 0, "decoupled_adamw": 2}  # For each weight. The other built-in optimizers have one.
 

@@ -8,9 +8,10 @@ from composer.models import HuggingFaceModel
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from composer_ext import SafeCheckpointSaver, tensor_files
+from composer_ext import SafeCheckpointSaver
 from composer_ext.checkpoint.formats.sharded import boxes
 from composer_ext.cli import main
+from composer_ext.tensors import streaming
 from tests.support.models import largest_difference, tiny_model, token_ids
 
 
@@ -28,7 +29,7 @@ def test_any_checkpoint_becomes_a_stock_model(format_, tokenizer, tmp_path, monk
         callbacks=[] if stock else [SafeCheckpointSaver(tmp_path / "run", format=format_)],
     ).fit()
     if format_ == "local":
-        monkeypatch.setattr(tensor_files, "_SHARD_BYTES", 50_000)
+        monkeypatch.setattr(streaming, "_SHARD_BYTES", 50_000)
     command = ["export", str(tmp_path / "run"), str(tmp_path / "out")]
     assert main(command) == 0
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")

@@ -17,11 +17,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_ext import AdamMini, rounding
+from composer_ext import AdamMini
 from composer_ext.optim import adam_mini
 from composer_ext.optim.partition import Partition
 from composer_ext.optim.update import tiles
 from composer_ext.parallel import collectives, compat
+from composer_ext.tensors import rounding
 from tests.support.models import largest_difference, tiny_model, token_ids
 from tests.support.ranks import on_ranks, teach_gloo_to_average
 from tests.support.trainers import train_each, whole_weights

@@ -6,8 +6,8 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 from composer_ext import prune
-from composer_ext.architecture import Architecture
 from composer_ext.config.load import load
+from composer_ext.models.architecture import Architecture
 from composer_ext.pruning import gating
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.parts import Parts

@@ -5,10 +5,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from composer_ext import lora
 from composer_ext.data import examples as examples_module
 from composer_ext.data import sources
-from composer_ext.tensor_files import LazyTensor
+from composer_ext.models import lora
+from composer_ext.tensors.streaming import LazyTensor
 from tests.support.models import largest_difference, save_model, token_ids
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny, weights

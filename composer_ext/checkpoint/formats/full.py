@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from composer_ext import machine, pages
+from composer_ext import machine
 from composer_ext.checkpoint import tree
 from composer_ext.checkpoint.snapshot import CHANNEL, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
 from composer_ext.parallel import collectives
+from composer_ext.tensors import pages
 
 
 class _File(io.BufferedWriter):

@@ -18,7 +18,7 @@ from composer_ext.checkpoint.snapshot import CHANNEL, Piece, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
 from composer_ext.errors import SaveError
 from composer_ext.parallel import collectives
-from composer_ext.tensor_files import LazyTensor, write_safetensors
+from composer_ext.tensors.streaming import LazyTensor, write_safetensors
 
 INDEX = "index.json"
 VERSION = 1

@@ -15,10 +15,10 @@ from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint._traverse import traverse_state_dict
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from composer_ext import pages
 from composer_ext.checkpoint.snapshot import CHANNEL, Piece, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
 from composer_ext.parallel import collectives
+from composer_ext.tensors import pages
 
 INDEX = ".metadata"
 # The format drops empty dicts and turns keys into strings, so this extra item holds the small state exactly.

@@ -74,12 +74,12 @@ def load_config(name: str | Path, trust_remote_code: bool = False, key: str = MO
     from transformers import AutoConfig
 
     try:
-        return unsettled(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))
+        return with_default_attention(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))
     except (OSError, ValueError, KeyError, ImportError) as error:
         raise ConfigError(f"{key}: {name} cannot be loaded: {first_line(error)}") from error
 
 
-def unsettled(config: Any) -> Any:
+def with_default_attention(config: Any) -> Any:
     """Return a copy of a config with which transformers chooses the attention anew.
 
     A model's own config says that the choice is made, but does not store it. Saved so, it loads with eager attention,

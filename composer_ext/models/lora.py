@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from composer_ext import rounding
 from composer_ext.errors import ConfigError, first_line
-from composer_ext.tensor_files import LazyTensor
+from composer_ext.tensors import rounding
+from composer_ext.tensors.streaming import LazyTensor
 
 _ADAPTER = "default"
 

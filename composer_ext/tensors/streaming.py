@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import save
 
-from composer_ext import pages
+from composer_ext.tensors import pages
 
 _SHARD_BYTES = 5 * 10**9
 _RUN = 1 << 22  # Elements converted at a time.

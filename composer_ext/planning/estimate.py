@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from composer_ext.memory import loss, offload, store
-from composer_ext.memory.trace import Activations, Sizes
+from composer_ext.planning.trace import Activations, Sizes
 
 # Measured: Python with torch, Composer and llm-foundry; and what a real model adds, in its tokenizer and in kernels.
 _LIBRARIES, _KERNELS = 975 << 20, 225 << 20

@@ -5,15 +5,15 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from composer_ext import files, hub, lora
+from composer_ext import files
 from composer_ext.errors import first_line
+from composer_ext.memory.recompute import checkpoint_blocks
+from composer_ext.models import hub, lora
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,6 @@ class Blueprint(NamedTuple):
         if self.adapters:
             lora.inject(model, self.adapters)
         return model
-
-
-def checkpoint_blocks(model: Any) -> None:
-    """Have each block keep only its input, and run again during the backward pass."""
-    for block in hub.blocks_of(model):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def sizes(blueprint: Blueprint) -> Sizes:

@@ -1,0 +1,1 @@
+"""Stock transformers models: their families, loading them, and LoRA adapters."""

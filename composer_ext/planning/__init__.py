@@ -1,0 +1,1 @@
+"""What a run will need, and the settings with which it fits."""
