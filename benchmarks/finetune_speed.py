@@ -42,7 +42,7 @@ if __name__ == "__main__":
         peak, _ = measured("-m", "benchmarks.stock_trainer", str(work), str(LENGTH), str(STEPS))
         theirs = step_seconds(json.loads((work / "steps.json").read_text()))
         imports = [
-            measured("-c", f"import {name}")[0] for name in ("benchmarks.stock_trainer", "composer_ext.recipes.run")
+            measured("-c", f"import {name}")[0] for name in ("benchmarks.stock_trainer", "composer_ext.recipes.prune")
         ]
         rows = [["2 sequences a step", "tokens/s", "peak GiB", "above the imports"]]
         rows.append(["Hugging Face Trainer", round(2 * LENGTH / theirs), peak, peak - imports[0]])

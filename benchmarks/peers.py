@@ -9,10 +9,11 @@ import torch_pruning as tp
 from torch_pruning.dependency import Group
 
 from composer_ext.models import hub
-from composer_ext.pruning import one_shot, ranking
+from composer_ext.models.families import Layout
+from composer_ext.pruning import activation
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.selection import Selection, Units
+from composer_ext.pruning.selection import Selection, Units, select_by_heads
 
 IMPORTANCES = {
     "magnitude": tp.importance.GroupMagnitudeImportance(),
@@ -39,7 +40,7 @@ def _importance(measure, readers, writers):
 def _scores(parts, measure):
     scores = Units.full(parts.shape, 0.0)
     for index, layer in enumerate(parts.layers):
-        queries = [] if parts.family.fused else layer.attention_in[:1]
+        queries = layer.attention_in[:1] if parts.family.attention_layout is Layout.SEPARATE else []
         channels = _importance(measure, [layer.attention_out], queries)
         scores.heads[index] = channels.view(parts.shape.num_attention_heads, -1).sum(1)
         scores.neurons[index] = _importance(measure, [layer.mlp_out], layer.mlp_in)
@@ -56,10 +57,10 @@ def torch_pruning(running, stored, shapes, calibration, *_):
     scores go through our cut, which reaches the same shape as ours.
     """
     [shape] = shapes
-    layers = one_shot.activation_scores(running, calibration).layers
-    layers = ranking.layers_by_loss(running, calibration.part(one_shot._MEASURING_SHARE), layers, shape)
+    layers = activation.score_units(running, calibration).layers
+    layers = activation.layers_by_loss(running, calibration.for_measuring(), layers, shape)
     parts = Parts(hub.load_model(stored.model.name_or_path).float())
-    for ids in calibration.part(one_shot._RANKING_SHARE).batches:
+    for ids in calibration.for_ranking().batches:
         parts.model.zero_grad()
         with torch.autocast("cpu", running.model.dtype):
             loss = parts.model(ids, labels=ids).loss
@@ -72,7 +73,7 @@ def torch_pruning(running, stored, shapes, calibration, *_):
 
     results = []
     for name, measure in IMPORTANCES.items():
-        selection = one_shot._select(replace(_scores(parts, measure), layers=layers), parts.shape, shape)
+        selection = select_by_heads(replace(_scores(parts, measure), layers=layers), parts.shape, shape)
         student = cut(stored.model, selection)
         with torch.no_grad():
             loss = sum(float(student(ids, labels=ids).loss) for ids in calibration.batches[-2:]) / 2

@@ -12,13 +12,12 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.common import show
-from composer_ext.config import checks
+from composer_ext import recipes
 from composer_ext.config.load import load
-from composer_ext.recipes import run
-from composer_ext.recipes.data import Data
-from composer_ext.recipes.pairs import Pairs, answer_scores, collate_pairs
 from composer_ext.report.progress import Progress
 from composer_ext.spin.journal import Journal
+from composer_ext.training.loaders import Data
+from composer_ext.training.pairs import Pairs, answer_scores, collate_pairs
 from tests.support.recipes import run_all, summary
 
 seconds = 0.0
@@ -66,7 +65,7 @@ if __name__ == "__main__":
             run_all(["train", "spin", f"save_folder={folder}", f"spin.rounds={number}", "precision=fp32"])
             budgets.append(seconds)
 
-    data = Data(checks.check(load("spin"), 1))
+    data = Data(recipes.check(load("spin"), 1))
     rows = Journal(folder / "round-0" / "held-out-pairs").rows
     pairs = Pairs([rows[number] for number in sorted(rows)], {name: d.held_out for name, d in data.domains.items()})
 
@@ -79,21 +78,8 @@ if __name__ == "__main__":
     seconds = 0.0
     try:
         with on_batches(check):  # With no end in view, the rate is constant.
-            run.run(
-                checks.check(
-                    load(
-                        "finetune",
-                        [
-                            f"save_folder={arguments.work / 'plain'}",
-                            "precision=fp32",
-                            "scheduler=null",
-                            "max_duration=99ep",
-                            "eval_first=false",
-                        ],
-                    ),
-                    1,
-                )
-            )
+            settings = ["precision=fp32", "scheduler=null", "max_duration=99ep", "eval_first=false"]
+            run_all(["train", "finetune", f"save_folder={arguments.work / 'plain'}", *settings])
     except StopIteration:
         rounds = summary(folder)["rounds"].values()
     plain = [("", ""), *tuned]

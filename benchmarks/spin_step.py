@@ -8,15 +8,15 @@ from composer_ext import AdamMini
 from composer_ext.config.schema import Spin
 from composer_ext.data.examples import Example
 from composer_ext.models import hub
-from composer_ext.recipes.pairs import Policy, collate_pairs
-from composer_ext.recipes.runtime import Runtime
+from composer_ext.training.pairs import Pair, Policy, collate_pairs
+from composer_ext.training.runtime import Runtime
 from tests.support.two_models import two_model_loss
 
 if __name__ == "__main__":
     model, opponent = (hub.load_model(INSTRUCT).float() for _ in range(2))
     policy, optimizer = Policy(model, None, Runtime.start("fp32"), Spin()), AdamMini(model, lr=1e-7)
     tokens = np.random.default_rng(0).integers(1000, size=(2, 2, 256))
-    batch = collate_pairs([[(Example.of(a[:64], a[64:]), Example.of(a[:64], b[64:]), [0, 0])] for a, b in tokens])
+    batch = collate_pairs([[Pair(Example.of(a[:64], a[64:]), Example.of(a[:64], b[64:]))] for a, b in tokens])
 
     def step(loss):
         loss.backward()

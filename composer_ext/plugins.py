@@ -5,12 +5,12 @@ from typing import Any
 
 from composer_ext.optim import adam_mini
 from composer_ext.parallel import compat
-from composer_ext.tensors.dtypes import DTYPES
+from composer_ext.tensors.dtypes import dtype_named
 
 
 class AdamMini(adam_mini.AdamMini):
     """Takes parameters first, as llm-foundry's optimizers do. Checkpoints know an optimizer by its class's name."""
 
     def __init__(self, params: Iterable[Any], momentum_dtype: Any = None, **arguments: Any) -> None:
-        dtype = DTYPES.get(momentum_dtype, momentum_dtype)
+        dtype = dtype_named(momentum_dtype)
         super().__init__(compat.model_being_optimized(), params=params, momentum_dtype=dtype, **arguments)

@@ -10,11 +10,13 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from composer_ext.config import checks
+from composer_ext import recipes
+from composer_ext.config.job import Job
 from composer_ext.config.load import load, load_for_eval
 from composer_ext.errors import ConfigError
-from composer_ext.recipes import record
 from composer_ext.report import tables
+from composer_ext.training import identity, names, record
+from composer_ext.training.record import RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +27,12 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _checked(arguments: Namespace, world_size: int) -> checks.Job:
-    job = checks.check(load(arguments.recipe, arguments.items), world_size)
-    summary = record.read(Path(job.config.folder).expanduser() / record.NAME)
-    if summary is not None and record.holds_work(summary):
-        record.refuse_changes(summary, record.identity(job.config), job.config.folder)
+def _checked(arguments: Namespace, world_size: int) -> Job:
+    """Check the recipe, and that it matches any run that a local save_folder holds."""
+    job = recipes.check(load(arguments.recipe, arguments.items), world_size)
+    earlier = RunRecord.read(Path(job.config.folder).expanduser() / record.NAME)
+    if earlier is not None and earlier.holds_work:
+        identity.refuse_changed_settings(earlier.identity, identity.of(job), job.config.folder)
     return job
 
 
@@ -44,62 +47,65 @@ def train(arguments: Namespace) -> None:
     for change in job.fsdp.changes:
         log.info("%s", change)
 
-    from composer_ext.recipes.run import RESULT, run
-
-    summary = run(job)
+    finished = recipes.train(job)
     if _is_first_rank():
         folder = job.config.folder.rstrip("/")
-        print(f"\n{tables.closing_table(summary['models'])}\n")
-        print(f"The report is in {folder}/report.html\nThe model is in {folder}/{RESULT}")
+        print(f"\n{tables.closing_table(finished.as_json()['models'])}\n")
+        print(f"The report is in {folder}/report.html\nThe model is in {folder}/{names.RESULT}")
 
 
 def check(arguments: Namespace) -> None:
     """Check a recipe and show what would run, without loading weights."""
     job = _checked(arguments, arguments.world_size)
-    source = job.source
-    shapes = (
-        [] if source is None else [("source", source), *(("target", source.resized(shape)) for shape in job.targets)]
-    )
+    models = []
+    if job.pruning is not None:
+        source = job.pruning.source
+        models = [("source", source), *(("target", source.resized(shape)) for shape in job.pruning.targets)]
     if arguments.json:
         result = {
             "world_size": arguments.world_size,
             "fsdp_config": job.fsdp.config,
             "changes": [asdict(change) for change in job.fsdp.changes],
-            "shapes": [{"role": role, **asdict(model.shape), "parameters": model.parameters} for role, model in shapes],
+            "shapes": [{"role": role, **asdict(model.shape), "parameters": model.parameters} for role, model in models],
             "domains": [domain.name for domain in job.domains],
         }
         print(json.dumps(result, indent=2))
         return
     print(f"The recipe is valid on {arguments.world_size} rank(s).")
-    for role, model in shapes:
-        label = "candidate" if role == "target" and len(shapes) > 2 else role
+    has_candidates = job.pruning is not None and len(job.pruning.targets) > 1
+    for role, model in models:
+        label = "candidate" if role == "target" and has_candidates else role
         print(f"{label}: {model.shape}; {model.parameters:,} parameters")
     print(f"domains: {', '.join(domain.name for domain in job.domains) or 'those of train_loader'}")
-    print(
-        "fsdp_config:" + ("".join(f"\n  {key}: {value}" for key, value in (job.fsdp.config or {}).items()) or " null")
-    )
-    print("changes:" + ("".join(f"\n  {change}" for change in job.fsdp.changes) or " none"))
+    _print_list("fsdp_config", [f"{key}: {value}" for key, value in (job.fsdp.config or {}).items()], if_empty="null")
+    _print_list("changes", [str(change) for change in job.fsdp.changes], if_empty="none")
+
+
+def _print_list(title: str, lines: list[str], if_empty: str) -> None:
+    print("\n  ".join([f"{title}:", *lines]) if lines else f"{title}: {if_empty}")
 
 
 def plan(arguments: Namespace) -> None:
     """Itemise the memory that a recipe needs, and find the fastest settings that fit. No weights are loaded."""
-    job = checks.check(load(arguments.recipe, arguments.items), arguments.world_size)
+    job = recipes.check(load(arguments.recipe, arguments.items), arguments.world_size)
 
-    from composer_ext.recipes.planner import planner_for
+    from composer_ext.planning.search import planner_for
 
     planner = planner_for(job, arguments.device_memory, arguments.host_memory)
     written, fastest = planner.as_written(), planner.fastest()
     if arguments.json:
-        choice = None if fastest.excess() else fastest.describe()
+        choice = fastest.describe() if fastest.fits else None
         print(json.dumps({"as_written": written.describe(), "choice": choice, "advice": planner.advice()}, indent=2))
         return
     device = "GPU" if planner.on_gpu else "CPU"
-    print(f"On {job.world_size} {device} rank(s) in {planner.precision}, in microbatches of {written.rows}:\n")
+    print(
+        f"On {job.world_size} {device} rank(s) in {planner.precision}, in microbatches of {written.microbatch_size}:\n"
+    )
     print(f"{written.table()}\n")
-    if not written.excess():
+    if written.fits:
         print("This fits as it is.")
         return
-    print(f"This needs {'; '.join(written.excess())}.\n{planner.advice()}\n\n{fastest.table()}")
+    print(f"This needs {'; '.join(written.shortfalls())}.\n{planner.advice()}\n\n{fastest.table()}")
 
 
 def verify(arguments: Namespace) -> None:
@@ -129,14 +135,14 @@ def export(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Compare models on held-out data, domain by domain."""
     overrides = [item for item in arguments.items if re.match(r"[\w.]+=", item)]
-    names = [item for item in arguments.items if item not in overrides]
-    if not names:
+    models = [item for item in arguments.items if item not in overrides]
+    if not models:
         raise ConfigError("eval: name at least one model.")
-    jobs = [checks.check(load_for_eval(name, overrides), 1) for name in names]
+    jobs = [recipes.check(load_for_eval(name, overrides), 1) for name in models]
 
-    from composer_ext.recipes.evaluation import measure_job
+    from composer_ext.training.evaluation import measure_job
 
-    results = [{"model": name, **measure_job(job)} for name, job in zip(names, jobs, strict=True)]
+    results = [{"model": name, **measure_job(job)} for name, job in zip(models, jobs, strict=True)]
     for result in results:
         result["perplexity"] = {domain: math.exp(loss) for domain, loss in result["loss"].items()}
     if _is_first_rank():
@@ -149,11 +155,11 @@ def report(arguments: Namespace) -> None:
     from composer_ext.report import history, page
 
     folder = open_folder(arguments.folder)
-    summary = record.read(folder.pull(record.NAME))
-    if summary is None:
+    run_record = RunRecord.read(folder.pull(record.NAME))
+    if run_record is None:
         raise ConfigError(f"{arguments.folder}: it holds no {record.NAME}, so it is no run's save_folder.")
-    for name in (history.METRICS, history.EVENTS, "config.yaml"):
+    for name in (history.METRICS, history.EVENTS, names.CONFIG):
         folder.pull(name)
-    page.write_report(folder.root, folder.location, summary)
+    page.write_report(folder.root, folder.location, run_record.as_json())
     folder.push(page.NAME)
     print(f"The report is in {folder.root / page.NAME}")

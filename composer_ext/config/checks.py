@@ -1,18 +1,24 @@
 """Hold a config against itself, the model's config.json and the data's file names, before any long work."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from composer_ext.config.components import check_components, enabled
+from composer_ext.config.job import Job, Pruning
+from composer_ext.config.load import overridden
+from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config, Mixture
 from composer_ext.data import sources
 from composer_ext.errors import ConfigError, suggest
 from composer_ext.models import hub
-from composer_ext.models.architecture import FAMILIES, Architecture, Shape
+from composer_ext.models.architecture import Architecture
+from composer_ext.models.families import FAMILIES
 from composer_ext.parallel.shim import Resolution, resolve_fsdp_config
 from composer_ext.pruning.target import shapes_for
 
+_DEFAULT_CHECKPOINT_NAME = "ep{epoch}-ba{batch}"
 _UNSUPPORTED_FSDP = {
     "load_planner": "checkpoints are read without a planner",
     "save_planner": "checkpoints are written without a planner",
@@ -22,53 +28,17 @@ _UNSUPPORTED_FSDP = {
 }
 
 
-@dataclass(frozen=True)
-class Job:
-    """A config that passed the checks, with what they found out."""
-
-    config: Config
-    fsdp: Resolution
-    precision: str
-    source: Architecture | None  # Only when pruning.
-    targets: list[Shape]  # Several if `prune.target.parameters` leaves the choice to measurement.
-    domains: list[sources.Domain]  # Empty with a `train_loader`.
-    world_size: int
-    vocabulary: int | None
-
-    @property
-    def rank_batch_size(self) -> int:
-        return -(-self.config.global_train_batch_size // self.world_size)
-
-    @property
-    def sharded(self) -> bool:
-        return self.fsdp.config is not None and self.fsdp.config.get("sharding_strategy") != "NO_SHARD"
-
-    @property
-    def recomputes(self) -> bool:
-        return self.config.memory.activation_checkpointing or bool(
-            (self.fsdp.config or {}).get("activation_checkpointing")
-        )
-
-    @property
-    def fsdp_config(self) -> dict[str, Any] | None:
-        """What to wrap the model with. An FSDP with nothing to do would only keep gradients from being offloaded."""
-        fsdp = self.fsdp.config or {}
-        busy = (
-            fsdp.get("cpu_offload")
-            or fsdp.get("activation_cpu_offload")
-            or isinstance(fsdp.get("mixed_precision"), dict)
-        )
-        return self.fsdp.config if self.sharded or busy or self.config.memory.offload == "none" else None
-
-
-def check(config: Config, world_size: int) -> Job:
+def check(config: Config, recipe: Recipe, world_size: int) -> Job:
     check_components(config)
     fsdp = resolve_fsdp_config(config.fsdp_config, world_size)
     _check_fsdp(config, fsdp)
     _check_keys_together(config)
-    _check_one_task(config)
+    for key, reason in recipe.refused.items():
+        if config.is_set(key):
+            raise ConfigError(f"{key}: {reason}")
+    _check_packing(config)
     _check_memory(config)
-    _check_foundry_model(config)
+    _check_foundry_model(config, recipe)
 
     model = config.model.foundry_arguments if config.model.is_mpt else hub.read_config(config.source)
     model = {**model, **(config.model.config_overrides or {})}
@@ -80,26 +50,29 @@ def check(config: Config, world_size: int) -> Job:
     for name in config.mixture.reference_models or ():
         hub.read_config(name, "mixture.reference_models")
 
-    source = Architecture.of(model) if config.prune else None
-    targets = shapes_for(source, config.prune.target.model_dump()) if source and config.prune else []
-    domains = [] if config.train_loader else sources.find_domains(config.data_local, config.has_examples)
+    pruning = None
+    if config.prune:
+        source = Architecture.of(model)
+        pruning = Pruning(config.prune, source, shapes_for(source, config.prune.target.model_dump()))
+    domains = [] if config.train_loader else sources.find_domains(config.data_local, recipe.reads_examples)
     _check_mixture(config.mixture, [domain.name for domain in domains])
     family = FAMILIES.get(model.get("model_type", ""))
-    precision = "fp32" if config.precision == "auto" and family and family.needs_float32 else config.precision
+    needs_float32 = family is not None and family.needs_float32
     return Job(
-        config,
-        fsdp,
-        precision,
-        source,
-        targets,
-        domains,
-        world_size,
-        None if config.model.is_mpt else model.get("vocab_size"),
+        config=config,
+        recipe=recipe,
+        world_size=world_size,
+        fsdp=fsdp,
+        precision="fp32" if config.precision == "auto" and needs_float32 else config.precision,
+        pruning=pruning,
+        domains=domains,
+        vocabulary=None if config.model.is_mpt else model.get("vocab_size"),
     )
 
 
-def with_config(job: Job, config: Config) -> Job:
-    """Return the job under other memory settings."""
+def with_overrides(job: Job, overrides: Mapping[str, Any]) -> Job:
+    """Return the job under other memory settings, given by their dotted keys."""
+    config = overridden(job.config, overrides)
     _check_memory(config)
     return replace(job, config=config)
 
@@ -116,7 +89,7 @@ def _check_memory(config: Config) -> None:
         raise ConfigError("callbacks.optimizer_monitor: it cannot see what memory.offload moves away. Set it to null.")
 
 
-def _check_foundry_model(config: Config) -> None:
+def _check_foundry_model(config: Config, recipe: Recipe) -> None:
     model = config.model
     if model.is_mpt:
         for key in (
@@ -129,35 +102,22 @@ def _check_foundry_model(config: Config) -> None:
                 raise ConfigError(f"model.{key}: mpt_causal_lm is built from its sizes. Remove this key.")
         if not config.tokenizer.name or not model.model_extra:
             raise ConfigError("model.name: mpt_causal_lm needs its sizes, such as model.d_model, and tokenizer.name.")
-    ours: dict[str, Any] = {
-        "prune": config.prune,
-        "distill": config.teacher,
-        "spin": config.spin,
-        "model.peft_config": model.peft_config,
-    }
-    ours["finetune.packing"] = config.finetune and config.finetune.packing
-    for key in (key for key, used in ours.items() if used and model.foundry_arguments):
-        raise ConfigError(f"{key}: it needs a pretrained hf_causal_lm with no config_overrides.")
+    if model.foundry_arguments:
+        needs_pretrained = {
+            recipe.section: recipe.needs_pretrained,
+            "distill": config.teacher is not None,
+            "model.peft_config": model.peft_config is not None,
+            "finetune.packing": config.packs,
+        }
+        for feature, is_used in needs_pretrained.items():
+            if is_used:
+                raise ConfigError(f"{feature}: it needs a pretrained hf_causal_lm with no config_overrides.")
 
 
-def _check_one_task(config: Config) -> None:
-    for key, others in (
-        ("prune", ("finetune", "spin")),
-        ("spin", ("finetune", "distill", "train_loader", "eval_loader", "icl_tasks", "load_path")),
-    ):
-        for other in others:
-            if getattr(config, key) and getattr(config, other):
-                raise ConfigError(f"{other}: it does not go with {key} in one run. Set one of them to null.")
-    if config.prune and config.model.peft_config:
-        raise ConfigError("model.peft_config: pruning trains all weights. Add adapters in a later stage.")
-    changed = {"mixture.dynamic": config.mixture.dynamic, "eval_interval": config.eval_interval != "1dur"}
-    for key in (
-        key for key, is_set in {**changed, "eval_first": not config.eval_first}.items() if is_set and config.spin
-    ):
-        raise ConfigError(f"{key}: self-play evaluates at the start and after each round. Remove this key.")
-    if config.finetune and config.finetune.packing and config.teacher:
+def _check_packing(config: Config) -> None:
+    if config.packs and config.teacher:
         raise ConfigError("finetune.packing: a teacher is not checked for it. Set this to false, or distill=null.")
-    if config.finetune and config.finetune.packing and config.train_loader:
+    if config.packs and config.train_loader:
         raise ConfigError("finetune.packing: a train_loader packs by its own dataset.packing_ratio. Set this to false.")
 
 
@@ -176,9 +136,9 @@ def _check_teacher(config: Config, model: dict[str, Any], teacher: dict[str, Any
 
 def _check_fsdp(config: Config, fsdp: Resolution) -> None:
     resolved = fsdp.config or {}
-    for key in resolved.keys() & _UNSUPPORTED_FSDP.keys():
-        if resolved[key] != "ep{epoch}-ba{batch}":
-            raise ConfigError(f"fsdp_config.{key}: remove this key: {_UNSUPPORTED_FSDP[key]}.")
+    for key, reason in _UNSUPPORTED_FSDP.items():
+        if key in resolved and resolved[key] != _DEFAULT_CHECKPOINT_NAME:
+            raise ConfigError(f"fsdp_config.{key}: remove this key: {reason}.")
     if resolved.get("use_orig_params") is False:
         for key in ("param_groups", "disable_grad"):
             if config.optimizer.get(key):
@@ -212,7 +172,8 @@ def _check_keys_together(config: Config) -> None:
 
 def _check_mixture(mixture: Mixture, domains: list[str]) -> None:
     for key in ("proportions", "reference_losses"):
-        if isinstance(given := getattr(mixture, key), dict):
+        given = getattr(mixture, key)
+        if isinstance(given, dict):
             for name in given:
                 if name not in domains:
                     raise ConfigError(f"mixture.{key}.{name}: the data has no such domain. {suggest(name, domains)}")

@@ -1,11 +1,12 @@
 """Every key of a recipe, with its type and default. docs/config.md describes them."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from composer_ext.machine import parse_size
+from composer_ext.pruning.methods import METHODS
 
 
 def _time(*units: str, bare: str | None = None) -> BeforeValidator:
@@ -14,11 +15,12 @@ def _time(*units: str, bare: str | None = None) -> BeforeValidator:
             return f"{value}{bare}"
         text = str(value).strip().lower().replace(" ", "").replace("_", "")
         match = re.fullmatch(r"(\d*\.?\d+(?:e\d+)?)([a-z]+)", text)
-        number, unit = (float(match[1]), match[2]) if match and match[2] in units else (0.0, "")
-        if unit == "dur" and 0 < number <= 1:
-            return text
-        if unit != "dur" and number > 0 and number.is_integer():
-            return f"{int(number)}{unit}"
+        if match and match[2] in units:
+            number, unit = float(match[1]), match[2]
+            if unit == "dur" and 0 < number <= 1:
+                return text
+            if unit != "dur" and number > 0 and number.is_integer():
+                return f"{int(number)}{unit}"
         raise ValueError(f"it needs a positive amount and a unit ({', '.join(units)}), such as 100ba for 100 batches")
 
     return BeforeValidator(check)
@@ -49,7 +51,17 @@ def _switched(components: Any) -> Any:
     """Read None and false as leaving a component out, and true as adding it."""
     if not isinstance(components, dict):
         return components
-    return {name: {} if on is True else None if on in ("None", False) else on for name, on in components.items()}
+    result = dict(components)
+    for name, arguments in components.items():
+        if arguments is True:
+            result[name] = {}
+        elif arguments in ("None", False):
+            result[name] = None
+    return result
+
+
+def _budget(size: Any) -> int | str:
+    return "auto" if str(size).lower() == "auto" else parse_size(size)
 
 
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
@@ -58,6 +70,10 @@ Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Duration = Annotated[str, _time("ba", "ep", "sp", "tok")]
 Interval = Annotated[str, _time("ba", "ep", "sp", "tok", "dur", "sec", bare="ep")]
 Components = Annotated[dict[str, dict[str, Any] | None], BeforeValidator(_switched)]
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Literal[tuple(METHODS)]
 
 
 class Section(BaseModel):
@@ -106,7 +122,7 @@ class Model(Section):
 
     @property
     def in_bfloat16(self) -> bool:
-        return self.master_weights_dtype.startswith("b")
+        return self.master_weights_dtype in ("bf16", "bfloat16")
 
     @property
     def adapters(self) -> dict[str, Any] | None:
@@ -139,7 +155,7 @@ class Shear(Section):
 
 
 class Prune(Section):
-    method: Literal["activation", "shear", "magnitude"] = "activation"
+    method: MethodName = "activation"
     target: Target = Target()
     calibration_sequences: Count = 96
     refit: bool = True
@@ -180,14 +196,16 @@ class Spin(Section):
 
 
 class Memory(Section):
-    budget: (
-        Annotated[int | str, BeforeValidator(lambda size: "auto" if str(size).lower() == "auto" else parse_size(size))]
-        | None
-    ) = None
+    budget: Annotated[int | str, BeforeValidator(_budget)] | None = None
     offload: Annotated[Literal["none", "cpu", "disk"], BeforeValidator(lambda place: place or "none")] = "none"
     offload_folder: Text | None = None
     activation_checkpointing: bool = False
     background_save: bool | None = None
+
+    @property
+    def budget_bytes(self) -> int | None:
+        """The budget, if it is a size."""
+        return self.budget if isinstance(self.budget, int) else None
 
     @property
     def saves_in_background(self) -> bool:
@@ -266,9 +284,8 @@ class Config(Section):
         return self.distill.teacher or (self.source if self.prune else None)
 
     @property
-    def has_examples(self) -> bool:
-        """Whether `data_local` holds conversations, and not plain text."""
-        return bool(self.finetune or self.spin) and not self.train_loader
+    def packs(self) -> bool:
+        return self.finetune is not None and self.finetune.packing
 
     @property
     def hidden_weight(self) -> float:
@@ -277,3 +294,18 @@ class Config(Section):
     @property
     def folder(self) -> str:
         return self.save_folder.replace("{run_name}", self.run_name)
+
+    def lookup(self, key: str) -> Any:
+        """Return the value of a dotted key, or None if its section is absent."""
+        value: Any = self
+        for name in key.split("."):
+            value = None if value is None else getattr(value, name)
+        return value
+
+    def is_set(self, key: str) -> bool:
+        """Whether a dotted key has a value that is neither its default nor empty."""
+        path, _, name = key.rpartition(".")
+        section = self.lookup(path) if path else self
+        if section is None:
+            return False
+        return getattr(section, name) not in (type(section).model_fields[name].default, [], {})

@@ -36,7 +36,8 @@ def config_file(name: str, key: str = MODEL_KEY) -> Path:
         problem = f"{name} is gated. Accept its licence on huggingface.co, then run `huggingface-cli login`."
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         answer = getattr(error, "response", None)
-        answer = getattr(error.__cause__, "response", None) if answer is None else answer
+        if answer is None:
+            answer = getattr(error.__cause__, "response", None)
         if answer is None:
             problem = f"{name} is not a folder or in the cache, and huggingface.co cannot be reached."
         else:

@@ -24,9 +24,8 @@ def inject(model: Any, settings: Mapping[str, Any]) -> None:
         raise ConfigError(f"model.peft_config.target_modules: {first_line(error)}") from error
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     for module in model.modules():
-        if isinstance(module, peft.tuners.lora.LoraLayer) and (
-            module in tables or not isinstance(module, peft.tuners.lora.Linear)
-        ):
+        is_adapted = isinstance(module, peft.tuners.lora.LoraLayer)
+        if is_adapted and (module in tables or not isinstance(module, peft.tuners.lora.Linear)):
             raise ConfigError("model.peft_config.target_modules: name only linear layers, and not the output layer.")
 
 
@@ -36,7 +35,8 @@ def describe(model: Any) -> dict[str, Any] | None:
         return None
     settings = model.peft_config[_ADAPTER].to_dict()
     plain = {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
-    base = Path(name).resolve() if Path(name := str(model.name_or_path)).exists() else name
+    name = str(model.name_or_path)
+    base = Path(name).resolve() if Path(name).exists() else name
     return {**plain, "base_model_name_or_path": str(base), "peft_type": "LORA", "inference_mode": True}
 
 
@@ -60,11 +60,11 @@ def merged_weights(weights: Mapping[str, LazyTensor], settings: Mapping[str, Any
         def produce() -> Any:
             change = b.produce().view(b.shape).float() @ a.produce().view(a.shape).float()
             change = (change.T if settings["fan_in_fan_out"] else change).flatten()
-            exact, result = change.mul_(scale).add_(base.produce()), torch.empty(len(change), dtype=base.dtype)
+            exact = change.mul_(scale).add_(base.produce())
+            result = torch.empty(len(exact), dtype=base.dtype)
             key = f"{layer}/{float(exact[0])}"  # Other noise for each merge, since self-play merges every round.
-            for start in range(
-                0, len(exact), rounding.LONGEST
-            ):  # To the nearest bfloat16, a small change would be lost.
+            # Rounded stochastically: to the nearest bfloat16, a small change would be lost.
+            for start in range(0, len(exact), rounding.LONGEST):
                 run = slice(start, start + rounding.LONGEST)
                 rounding.store(result[run], exact[run], key, start)
             return result

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
+from composer_ext.models.families import Layout, fused_heads, query_and_key_modules
 from composer_ext.parallel.layout import Shard
 
-_QUERY_OR_KEY = {"q_proj", "k_proj", "wq", "wk", "query", "key", "q", "k", "q_lin", "k_lin"}
-_STACKED = {"c_attn", "wqkv", "qkv_proj", "qkv", "in_proj_weight"}  # All queries, then all keys, then all values.
-_INTERLEAVED = {"query_key_value"}  # For each key-value group: its queries, its key, its value.
 _ADAPTER_INPUTS = {"lora_A", "lora_embedding_A"}
 
 
@@ -38,30 +36,38 @@ def partition(shard: Shard, modules: Mapping[str, nn.Module]) -> Partition:
     shape, path = shard.shape, shard.name.split(".")
     size = math.prod(shape)
     if "bias" in path[-1]:
-        return Partition("element", 1, size, decays=False)
+        return Partition("element", width=1, moments=size, decays=False)
     if len(shape) < 2 or "norm" in type(shard.module).__name__.lower():
-        return Partition("tensor", size, 1, decays=False)
+        return Partition("tensor", width=size, moments=1, decays=False)
 
-    by_column = type(shard.module).__name__ == "Conv1D"  # GPT-2 stores its linear layers transposed.
-    outputs, width = shape[by_column], size // shape[0]
-    rule = "output"
-    pooled: tuple[bool, ...] = ()
-    for depth, name in enumerate(part.lower() for part in path):
-        if name in _QUERY_OR_KEY | _STACKED | _INTERLEAVED and not _ADAPTER_INPUTS.intersection(path):
-            heads, head_dim = _heads(path[:depth], modules)
-            if not head_dim or outputs % head_dim:
-                continue
-            if name in _QUERY_OR_KEY and not by_column:
+    transposed = type(shard.module).__name__ == "Conv1D"  # GPT-2 stores its linear layers so.
+    outputs = shape[1] if transposed else shape[0]
+    width = size // shape[0]
+    by_output = Partition("output", width, outputs, by_column=transposed)
+    if _ADAPTER_INPUTS.intersection(path):
+        return by_output
+
+    layouts = query_and_key_modules()
+    for depth, name in enumerate(path):
+        layout = layouts.get(name.lower())
+        if layout is None:
+            continue
+        query_heads, head_dim = _heads(path[:depth], modules)
+        if not head_dim or outputs % head_dim:
+            continue
+        if layout is Layout.SEPARATE:
+            if not transposed:
                 return Partition("head", width * head_dim, outputs // head_dim)
-            if pooled := _query_and_key_heads(name, outputs // head_dim, heads):
-                rule = "head for queries and keys, output for values"
-    return Partition(rule, width, outputs, by_column, pooled=pooled)
+        elif pooled := _query_and_key_heads(layout, outputs // head_dim, query_heads):
+            return replace(by_output, rule="head for queries and keys, output for values", pooled=pooled)
+    return by_output
 
 
 def _heads(path: list[str], modules: Mapping[str, nn.Module]) -> tuple[int, int]:
     """Return the number and size of the heads of the attention module at `path`, or 0 where it does not say."""
-    lineage = [modules["".join(f"{part}." for part in path[:depth])] for depth in range(len(path), -1, -1)]
-    sources = [lineage[0], *(module.config for module in lineage if hasattr(module, "config"))]
+    prefixes = ["".join(f"{part}." for part in path[:depth]) for depth in range(len(path), -1, -1)]
+    attention, *parents = [modules[prefix] for prefix in prefixes]
+    sources = [attention, *(module.config for module in (attention, *parents) if hasattr(module, "config"))]
 
     def find(*names: str) -> int:
         values = (getattr(source, name, None) for source in sources for name in names)
@@ -69,13 +75,14 @@ def _heads(path: list[str], modules: Mapping[str, nn.Module]) -> tuple[int, int]
 
     heads = find("num_heads", "num_attention_heads", "n_heads", "n_head")
     head_dim = find("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
-    return heads, head_dim or (heads and find("hidden_size", "embed_dim", "d_model", "dim") // heads)
+    if heads and not head_dim:
+        head_dim = find("hidden_size", "embed_dim", "d_model", "dim") // heads
+    return heads, head_dim
 
 
-def _query_and_key_heads(name: str, total: int, queries: int) -> tuple[bool, ...]:
-    groups, odd = divmod(total - queries, 2)
-    if name in _QUERY_OR_KEY or groups < 1 or odd or queries % groups:
+def _query_and_key_heads(layout: Layout, all_heads: int, query_heads: int) -> tuple[bool, ...]:
+    """Say, for each head of a fused weight, whether it is a query or a key. Return nothing if the counts do not fit."""
+    key_value_heads, remainder = divmod(all_heads - query_heads, 2)
+    if key_value_heads < 1 or remainder or query_heads % key_value_heads:
         return ()
-    if name in _STACKED:
-        return (True,) * (queries + groups) + (False,) * groups
-    return ((True,) * (queries // groups + 1) + (False,)) * groups
+    return tuple(head.role != "value" for head in fused_heads(layout, query_heads, key_value_heads))

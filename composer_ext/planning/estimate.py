@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from composer_ext.memory import loss, offload, store
@@ -15,7 +16,7 @@ _HEAP_SLACK = 0.15  # Of the activations: what an allocator holds beyond what is
 
 class Cutting(NamedTuple):
     source: Sizes
-    stored: int  # Bytes for each of the source's weights in its files.
+    stored_bytes: int  # Bytes for each of the source's weights in its files.
     calibration_tokens: int
     widest_input: int  # Of the projections that are refitted.
 
@@ -25,16 +26,16 @@ class Workload:
     model: Sizes
     activations: Activations
     tokens: int  # In a microbatch.
-    whole_logits: bool
-    accumulates: bool
+    whole_logits: bool  # The loss cannot take them a few rows at a time.
+    accumulates: bool  # A step has several microbatches.
     on_gpu: bool
-    weight_bytes: int
-    compute_bytes: int
+    weight_bytes: int  # For each stored weight, and for each gradient.
+    compute_bytes: int  # For each value in the forward pass.
     state_bytes: int  # Of optimizer state, for each trained weight.
     ranks: int = 1
-    ranks_here: int = 1  # On one machine.
-    ranks_on_disk: int = 1  # Those whose scratch files share one.
-    strategy: str | None = None  # FSDP's.
+    ranks_per_machine: int = 1
+    ranks_per_disk: int = 1  # Those whose scratch files share one.
+    strategy: str | None = None  # FSDP's, if it wraps the model.
     shards: int = 1
     fsdp_offload: bool = False
     offload: str = "none"
@@ -45,7 +46,7 @@ class Workload:
     background_save: bool = True
     saves_midway: bool = True
     checkpoints: int = 2  # On disk at once.
-    exports: int = 1
+    exports: int = 1  # Hugging Face folders.
 
 
 @dataclass
@@ -62,18 +63,13 @@ class Estimate:
 
     def __init__(self, work: Workload) -> None:
         self.on_gpu = work.on_gpu
-        self.moments = _Ledger(work).moments()
-        for moment in self.moments if not work.on_gpu else ():
-            moment.host, moment.device = moment.host + moment.device, Counter()
-        model = work.model
-        self.jump = 2 * model.head * work.weight_bytes  # The most that is allocated outside any block.
-        weights, state = model.weights * work.weight_bytes, model.trained * work.state_bytes
-        gradients = 0 if work.strategy else model.trained * work.weight_bytes
-        self.disk = +Counter(
-            scratch=(state + gradients) * work.ranks_on_disk // work.shards * (work.offload == "disk"),
-            checkpoints=(weights + state) * work.checkpoints,
-            exports=weights * work.exports,
-        )
+        self.places = ("device", "host") if work.on_gpu else ("host",)
+        self.compute_place = self.places[0]
+        self.moments = _Moments(work).all()
+        if not work.on_gpu:
+            self.moments = [Moment(moment.phase, host=moment.host + moment.device) for moment in self.moments]
+        self.largest_allocation = 2 * work.model.head * work.weight_bytes  # At once, outside any block.
+        self.disk = _disk(work)
 
     def peak(self, place: str, phase: str | None = None) -> int:
         return self.items(place, phase).total()
@@ -81,123 +77,189 @@ class Estimate:
     def items(self, place: str, phase: str | None = None) -> Counter[str]:
         """Return the items in `device` or `host` when it is fullest, during one phase or the whole run."""
         found = [getattr(moment, place) for moment in self.moments if phase in (None, moment.phase)]
-        return +max(found, key=Counter.total)
+        return _without_zeros(max(found, key=Counter.total))
 
     @property
     def phases(self) -> list[str]:
         return list(dict.fromkeys(moment.phase for moment in self.moments))
 
 
-class _Ledger:
+def _without_zeros(sizes: Counter[str]) -> Counter[str]:
+    return Counter({item: size for item, size in sizes.items() if size > 0})
+
+
+def _disk(work: Workload) -> Counter[str]:
+    weights = work.model.weights * work.weight_bytes
+    state = work.model.trained * work.state_bytes
+    scratch = 0
+    if work.offload == "disk":
+        gradients = 0 if work.strategy else work.model.trained * work.weight_bytes  # FSDP keeps its own.
+        scratch = (state + gradients) * work.ranks_per_disk // work.shards
+    checkpoints = (weights + state) * work.checkpoints
+    return _without_zeros(Counter(scratch=scratch, checkpoints=checkpoints, exports=weights * work.exports))
+
+
+class _Moments:
+    """Lists the moments of a run. Each is what lasts from step to step, plus what exists only then."""
+
     def __init__(self, work: Workload) -> None:
-        self.work, model = work, work.model
+        self.work = work
+        model = work.model
         self.weights = model.weights * work.weight_bytes // work.shards
         self.state = model.trained * work.state_bytes // work.shards
         # FSDP makes a gradient for all of a block, frozen weights included.
         self.gradients = (model.weights if work.strategy else model.trained) * work.weight_bytes // work.shards
         # A machine holds mapped files, and what rank 0 gathers, only once. A CPU rank has them resident.
-        self.sharers = work.ranks_here if work.on_gpu else 1
-        self.moves_gradients = work.offload != "none" and not work.strategy
+        self.ranks_sharing = work.ranks_per_machine if work.on_gpu else 1
+        self.offloads_gradients = work.offload != "none" and not work.strategy
+        self.logits_at_once = loss.LOGITS_AT_ONCE["cuda" if work.on_gpu else "cpu"]
 
-    def moments(self) -> list[Moment]:
+    def all(self) -> list[Moment]:
+        moments = []
+        if self.work.generation_tokens:
+            moments.append(self._generating())
+        if self.work.cutting:
+            moments.append(self._cutting(self.work.cutting))
+        return [*moments, self._loading(), *self._training(), self._saving()]
+
+    def _libraries_only(self, phase: str) -> Moment:
+        moment = Moment(phase)
+        moment.host["libraries"] = _LIBRARIES + min(_KERNELS, 8 * self.work.model.weights)
+        if self.work.on_gpu:
+            moment.device["libraries"] = _CUDA_ON_DEVICE
+            moment.host["libraries"] += _CUDA_ON_HOST
+        return moment
+
+    def _frozen_model(self, model: Sizes) -> int:
+        """Its blocks are sharded over all ranks if the run shards, and two of them are gathered at a time."""
+        weights = model.weights
+        if self.work.shards > 1:
+            weights = model.outside + (model.weights - model.outside) // self.work.ranks + 2 * model.block
+        return weights * self.work.compute_bytes
+
+    def _in_training(self, phase: str, has_gradients: bool, **on_device: int) -> Moment:
+        """Return all that lasts from step to step, with more items `on_device`."""
         work = self.work
-        found = [self._loading(), *self._training(), self._saving()]
-        if work.cutting:
-            found.insert(0, self._cutting(work.cutting))
-        if work.generation_tokens:
-            found.insert(0, self._generating())
-        return found
+        moment = self._libraries_only(phase)
+        with_weights = moment.host if work.fsdp_offload else moment.device
+        with_weights["weights"] += self.weights
+        if work.offload == "none":
+            with_weights["optimizer"] += self.state
+        elif work.offload == "cpu":
+            moment.host["optimizer"] += self.state
 
-    def _idle(self, phase: str) -> Moment:
-        on_gpu = self.work.on_gpu
-        libraries = _LIBRARIES + min(_KERNELS, 8 * self.work.model.weights)
-        return Moment(
-            phase, Counter(libraries=_CUDA_ON_DEVICE * on_gpu), Counter(libraries=libraries + _CUDA_ON_HOST * on_gpu)
-        )
-
-    def _frozen(self, model: Sizes) -> int:
-        shards = self.work.ranks if self.work.shards > 1 else 1
-        gathered = 2 * model.block * (shards > 1)
-        return (model.outside + (model.weights - model.outside) // shards + gathered) * self.work.compute_bytes
-
-    def _holding(self, phase: str, filled: bool, **passing: int) -> Moment:
-        """Return all that lasts from step to step, with `passing` on the device. `filled`: all gradients exist."""
-        work, moment = self.work, self._idle(phase)
-        own = moment.host if work.fsdp_offload else moment.device
-        own["weights"] += self.weights
-        if work.offload != "disk":
-            (own if work.offload == "none" else moment.host)["optimizer"] += self.state
-        if not self.moves_gradients:
-            in_buckets = work.ranks > 1 and not work.strategy  # DDP reduces a copy.
-            own["gradients"] += self.gradients * (filled + in_buckets + (work.fsdp_offload and work.accumulates))
+        if not self.offloads_gradients:
+            copies = 1 if has_gradients else 0
+            if work.ranks > 1 and not work.strategy:  # DDP reduces a copy.
+                copies += 1
+            if work.fsdp_offload and work.accumulates:  # The earlier microbatches' sum.
+                copies += 1
+            with_weights["gradients"] += copies * self.gradients
         elif work.offload == "cpu":
             moment.host["gradients"] += self.gradients
+
         if work.teacher:
-            moment.device["teacher"] += self._frozen(work.teacher)
+            moment.device["teacher"] += self._frozen_model(work.teacher)
         if work.background_save and (work.saves_midway or phase == "saving"):
             moment.host["save buffers"] += self.weights + self.state
-        moment.device.update(passing)
+        moment.device.update(on_device)
         return moment
 
     def _loading(self) -> Moment:
-        work, moment = self.work, self._idle("loading")
+        work = self.work
+        moment = self._libraries_only("loading")
         moment.device["weights"] += self.weights
-        moment.device["teacher"] += self._frozen(work.teacher) if work.teacher else 0
+        if work.teacher:
+            moment.device["teacher"] += self._frozen_model(work.teacher)
         mapped = work.model.weights if work.strategy else work.model.head
-        moment.host["buffers"] += mapped * work.weight_bytes // self.sharers
+        moment.host["buffers"] += mapped * work.weight_bytes // self.ranks_sharing
         return moment
 
     def _training(self) -> list[Moment]:
         work, model = self.work, self.work.model
-        kept, working = (int(part * (1 + _HEAP_SLACK)) for part in work.activations)
-        table = model.head * work.weight_bytes * (model.trained == model.weights)  # A gradient of the head's size.
-        vocabulary = model.head // model.hidden
-        rows = min(work.tokens, max(1, loss.LOGITS_AT_ONCE["cuda" if work.on_gpu else "cpu"] // vocabulary))
-        logits = (work.tokens if work.whole_logits else rows) * vocabulary * (16 + 12 * bool(work.teacher))
-        logits += model.head * work.compute_bytes * (work.compute_bytes != work.weight_bytes)
-        moving = store.IN_FLIGHT + store.RUN if self.moves_gradients else 0
-        gathered = 0
-        if work.strategy:
-            whole = 2 * model.block + model.outside if work.strategy.endswith("_SHARD") else model.weights
-            cast = work.on_gpu and work.compute_bytes != work.weight_bytes
-            size = work.compute_bytes if cast else work.weight_bytes
-            gathered = (whole * (work.shards > 1 or cast or work.fsdp_offload) + model.block) * size
-        # A tied head's gradient waits for the embedding's. FSDP then copies both into its flat one.
-        at_the_end = table * (model.tied + (work.accumulates or self.moves_gradients) + bool(work.strategy))
-        stepping = 2 * model.largest * work.weight_bytes * (work.state_bytes > 4)  # AdamW's temporaries.
-        if work.offload != "none":
-            stepping += min(model.trained, model.largest + 2 * offload.BUCKET) * (work.weight_bytes + work.state_bytes)
-        early, buffers = work.accumulates, moving + gathered
+        kept = int(work.activations.kept * (1 + _HEAP_SLACK))
+        working = int(work.activations.working * (1 + _HEAP_SLACK))
+        gathered = self._gathered_by_fsdp()
+        buffers = gathered + (store.IN_FLIGHT + store.RUN if self.offloads_gradients else 0)
+
+        head_gradient = model.head * work.weight_bytes if model.trained == model.weights else 0
+        waiting_gradient = head_gradient if model.tied else 0  # A tied head's waits for the embedding's.
+        embedding_gradients = waiting_gradient
+        if work.accumulates or self.offloads_gradients:  # The new gradient exists beside the sum that it joins.
+            embedding_gradients += head_gradient
+        if work.strategy:  # FSDP copies it into its flat gradient.
+            embedding_gradients += head_gradient
+
+        moment = partial(self._in_training, "training")
+        from_earlier = work.accumulates  # Only an earlier microbatch leaves gradients before the backward pass.
         return [
-            self._holding("training", early, activations=kept, logits=logits, gradients=table, buffers=gathered),
-            self._holding("training", early, activations=kept + working, gradients=table, buffers=buffers),
-            self._holding("training", True, activations=working, gradients=table * model.tied, buffers=buffers),
-            self._holding("training", True, gradients=at_the_end, buffers=buffers),
-            self._holding("training", True, buffers=stepping),
+            # At the loss.
+            moment(from_earlier, activations=kept, logits=self._logits(), gradients=head_gradient, buffers=gathered),
+            # In the last block's backward pass, and then in the first block's.
+            moment(from_earlier, activations=kept + working, gradients=head_gradient, buffers=buffers),
+            moment(has_gradients=True, activations=working, gradients=waiting_gradient, buffers=buffers),
+            # In the embedding's backward pass.
+            moment(has_gradients=True, gradients=embedding_gradients, buffers=buffers),
+            # In the optimizer's step.
+            moment(has_gradients=True, buffers=self._step_buffers()),
         ]
 
+    def _logits(self) -> int:
+        work, model = self.work, self.work.model
+        vocabulary = model.head // model.hidden
+        rows = work.tokens if work.whole_logits else min(work.tokens, max(1, self.logits_at_once // vocabulary))
+        float32_copies = 7 if work.teacher else 4
+        size = rows * vocabulary * float32_copies * 4
+        if work.compute_bytes != work.weight_bytes:  # The output layer is cast for the product.
+            size += model.head * work.compute_bytes
+        return size
+
+    def _gathered_by_fsdp(self) -> int:
+        """Return the whole weights that FSDP holds beside the shards, and one block's whole gradient."""
+        work, model = self.work, self.work.model
+        if not work.strategy:
+            return 0
+        casts = work.on_gpu and work.compute_bytes != work.weight_bytes
+        weights = 0
+        if work.shards > 1 or casts or work.fsdp_offload:
+            frees_after_forward = work.strategy.endswith("_SHARD")
+            weights = 2 * model.block + model.outside if frees_after_forward else model.weights
+        return (weights + model.block) * (work.compute_bytes if casts else work.weight_bytes)
+
+    def _step_buffers(self) -> int:
+        work, model = self.work, self.work.model
+        size = 0
+        if work.state_bytes > 4:  # AdamW's two temporaries.
+            size += 2 * model.largest * work.weight_bytes
+        if work.offload != "none":
+            size += min(model.trained, model.largest + 2 * offload.BUCKET) * (work.weight_bytes + work.state_bytes)
+        return size
+
     def _saving(self) -> Moment:
-        work, moment = self.work, self._holding("saving", self.work.offload == "none")
+        work = self.work
+        moment = self._in_training("saving", has_gradients=work.offload == "none")
         moment.host["save buffers"] += work.model.largest * work.weight_bytes
         if work.gathers_to_save and work.shards > 1:
-            moment.host["save buffers"] += (self.weights + self.state) * work.shards // self.sharers
+            moment.host["save buffers"] += (self.weights + self.state) * work.shards // self.ranks_sharing
         return moment
 
     def _cutting(self, cutting: Cutting) -> Moment:
-        work, moment, source = self.work, self._idle("cutting"), cutting.source
-        moment.device["teacher"] += self._frozen(source)
-        moment.host["buffers"] += source.weights * cutting.stored // self.sharers
-        moment.host["weights"] += work.model.weights * max(cutting.stored, work.compute_bytes)
-        streams = cutting.calibration_tokens // work.ranks * (7 * source.hidden + cutting.widest_input)
-        moment.device["activations"] += streams * work.compute_bytes + 24 * cutting.widest_input**2
-        moment.device["logits"] += 12 * loss.LOGITS_AT_ONCE["cuda" if work.on_gpu else "cpu"]
+        work, source = self.work, cutting.source
+        moment = self._libraries_only("cutting")
+        moment.device["teacher"] += self._frozen_model(source)
+        moment.host["buffers"] += source.weights * cutting.stored_bytes // self.ranks_sharing
+        moment.host["weights"] += work.model.weights * max(cutting.stored_bytes, work.compute_bytes)
+        # The refit holds seven versions of the hidden states, one projection's inputs, and three float64 matrices.
+        values = cutting.calibration_tokens // work.ranks * (7 * source.hidden + cutting.widest_input)
+        moment.device["activations"] += values * work.compute_bytes + 3 * 8 * cutting.widest_input**2
+        moment.device["logits"] += 3 * 4 * self.logits_at_once
         return moment
 
     def _generating(self) -> Moment:
-        work, moment, model = self.work, self._idle("generating"), self.work.model
-        moment.device["weights"] += model.weights * work.compute_bytes + model.outside * (
-            work.weight_bytes - work.compute_bytes
-        )
-        moment.device["activations"] += work.generation_tokens * model.cache_per_token * work.compute_bytes
-        moment.device["activations"] += work.generation_tokens * 20 * model.hidden * work.compute_bytes
+        work, model = self.work, self.work.model
+        moment = self._libraries_only("generating")
+        in_blocks = model.weights - model.outside
+        moment.device["weights"] += in_blocks * work.compute_bytes + model.outside * work.weight_bytes
+        values_per_token = model.cache_per_token + 20 * model.hidden  # The cache, and one layer's work on the prompt.
+        moment.device["activations"] += work.generation_tokens * values_per_token * work.compute_bytes
         return moment

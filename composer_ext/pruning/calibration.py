@@ -1,9 +1,10 @@
 """Sample text for ranking and refitting, and a way to run it through a model one layer at a time."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,11 @@ from composer_ext.parallel import collectives
 from composer_ext.pruning.parts import Parts
 
 _BATCH_TOKENS = 1024
+
+
+class WeightedBatch(NamedTuple):
+    ids: Tensor
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,8 @@ class Calibration:
     def of(cls, samples: Tensor | Iterable[Tensor | Mapping[str, Tensor]], shared: bool = False) -> "Calibration":
         """Take batches of token ids, alone or as `input_ids`, and pack them into full rows without padding."""
         runs, length = [], 0
-        for sample in [samples] if isinstance(samples, Tensor | Mapping) else samples:
+        batches = [samples] if isinstance(samples, Tensor | Mapping) else samples
+        for sample in batches:
             ids = sample if isinstance(sample, Tensor) else sample["input_ids"]
             mask = None if isinstance(sample, Tensor) else sample.get("attention_mask")
             runs.append((ids if mask is None else ids[mask.bool()]).flatten().cpu())
@@ -38,15 +45,24 @@ class Calibration:
         rows = tokens[: len(tokens) // length * length].view(-1, length).long()
         return cls(list(rows.split(max(1, _BATCH_TOKENS // length))), shared)
 
-    def part(self, one_in: int) -> "Calibration":
-        return Calibration(self.batches[: max(1, len(self.batches) // one_in)], self.shared)
+    # Ranking and comparing settle on a small part of the text. Only the refit gains from all of it.
+    def for_ranking(self) -> "Calibration":
+        return self._first(len(self.batches) // 4)
 
-    def mine(self, device: torch.device) -> list[tuple[Tensor, float]]:
-        """Return this rank's batches with their weights. A sharded model needs as many calls on every rank, so a
-        rank that is one short repeats a row, with weight 0."""
+    def for_measuring(self) -> "Calibration":
+        return self._first(len(self.batches) // 24)
+
+    def _first(self, batches: int) -> "Calibration":
+        return Calibration(self.batches[: max(1, batches)], self.shared)
+
+    def on_this_rank(self, device: torch.device) -> list[WeightedBatch]:
+        """Return this rank's batches. A sharded model needs as many calls on every rank, so a rank that is one short
+        repeats a row, with weight 0."""
         rank, ranks = (collectives.rank(), collectives.world_size()) if self.shared else (0, 1)
-        mine = [(batch.to(device), 1.0) for batch in self.batches[rank::ranks]]
-        return mine + [(self.batches[0][:1].to(device), 0.0)] * (len(self.batches[::ranks]) - len(mine))
+        batches = [WeightedBatch(ids.to(device), 1.0) for ids in self.batches[rank::ranks]]
+        if len(batches) < math.ceil(len(self.batches) / ranks):
+            batches.append(WeightedBatch(self.batches[0][:1].to(device), 0.0))
+        return batches
 
     def total(self, tensor: Tensor) -> Tensor:
         return collectives.sum_over_ranks(tensor) if self.shared else tensor

@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from composer_ext.models.families import Head, Layout, fused_heads
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Selection, Units
 
@@ -31,11 +33,21 @@ def cut(
 
 def attention_rows(source: Parts, selection: Selection, position: int) -> list[Tensor]:
     """Return, for each projection into the attention of the `position`th kept layer, the rows that stay."""
-    head_dim = source.shape.head_dim
-    if source.family.fused:
-        return [_channels(selection.heads[position], 3 * head_dim)]
-    keys = _channels(selection.groups[position], head_dim)
-    return [_channels(selection.heads[position], head_dim), keys, keys]
+    layout, shape = source.family.attention_layout, source.shape
+    kept = {"query": selection.heads[position], "key": selection.groups[position], "value": selection.groups[position]}
+    if layout is Layout.SEPARATE:
+        return [_channels(heads, shape.head_dim) for heads in kept.values()]
+    before = fused_heads(layout, shape.num_attention_heads, shape.num_key_value_heads)
+    after = fused_heads(layout, len(kept["query"]), len(kept["key"]))
+    places = [before.index(Head(role, int(kept[role][number]))) for role, number in after]
+    return [_channels(torch.tensor(places), shape.head_dim)]
+
+
+def mlp_rows(source: Parts, selection: Selection, position: int) -> list[Tensor]:
+    """Return, for each projection into the MLP of the `position`th kept layer, the rows that stay."""
+    neurons, width = selection.neurons[position], source.shape.intermediate_size
+    rows = torch.cat([neurons + part * width for part in range(source.family.rows_per_neuron)])
+    return [rows for _ in source.family.mlp_in]
 
 
 def _channels(units: Tensor, width: int) -> Tensor:
@@ -49,59 +61,78 @@ def _config(source: Parts, selection: Selection, dtype: torch.dtype) -> object:
     config.num_hidden_layers, config.num_attention_heads = selection.heads.shape
     config.intermediate_size = selection.neurons.shape[1]
     config.head_dim = source.shape.head_dim
-    if not source.family.fused:
+    if source.family.grouped_queries:
         config.num_key_value_heads = selection.groups.shape[1]
     if getattr(config, "max_window_layers", None) is not None:  # Qwen: the layers from this one on slide a window.
         config.max_window_layers = int((selection.layers < config.max_window_layers).sum())
     return config
 
 
-def _weights(source: Parts, selection: Selection, gates: Units, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    family, shape = source.family, source.shape
-    hidden, hidden_gate = selection.hidden, gates.hidden[selection.hidden]
+@dataclass(frozen=True)
+class _Slice:
+    """What stays of one module's parameters, and the gates to fold into them. None leaves an axis as it is."""
 
-    def sliced(
-        path: str,
-        module: nn.Module,
-        rows: Tensor | None = None,
-        columns: Tensor | None = None,
-        row_scale: Tensor | None = None,
-        column_scale: Tensor | None = None,
-    ) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in module.named_parameters():
-            tensor = weight.detach() if rows is None else weight[rows]
-            if columns is not None and tensor.ndim == 2:
-                tensor = tensor[:, columns]
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+    row_gates: Tensor | None = None
+    column_gates: Tensor | None = None
+    offset: float = 0.0  # The module multiplies by `offset + weight`, as some norms do.
+
+    def of(self, module: nn.Module, path: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in module.named_parameters():
+            tensor = parameter.detach() if self.rows is None else parameter[self.rows]
+            is_matrix = tensor.ndim == 2
+            if self.columns is not None and is_matrix:
+                tensor = tensor[:, self.columns]
             tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-            if row_scale is not None:
-                tensor *= row_scale.to(tensor.device).view(-1, *[1] * (tensor.ndim - 1))
-            if column_scale is not None and tensor.ndim == 2:
-                tensor *= column_scale.to(tensor.device)
+            if self.row_gates is not None:
+                gates = self.row_gates.to(tensor.device)
+                tensor *= gates[:, None] if is_matrix else gates
+                if self.offset and name == "weight":
+                    tensor += self.offset * (gates - 1)
+            if self.column_gates is not None and is_matrix:
+                tensor *= self.column_gates.to(tensor.device)
             yield f"{path}.{name}", tensor.to(dtype)
 
+
+def _weights(source: Parts, selection: Selection, gates: Units, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    family = source.family
     # The final norm's gate goes into the head, which keeps a tied head equal to the embedding.
-    yield from sliced(family.embedding, source.embedding, None, hidden, None, hidden_gate)
-    yield from sliced(family.head, source.head, None, hidden, None, hidden_gate)
-    yield from sliced(family.final_norm, source.final_norm, hidden)
+    table = _Slice(columns=selection.hidden, column_gates=gates.hidden[selection.hidden])
+    yield from table.of(source.embedding, family.embedding, dtype)
+    yield from table.of(source.head, family.head, dtype)
+    yield from _Slice(rows=selection.hidden).of(source.final_norm, family.final_norm, dtype)
 
     for position, index in enumerate(selection.layers.tolist()):
-        layer, heads, neurons = source.layers[index], selection.heads[position], selection.neurons[position]
-        head_gate = gates.heads[index, heads] * gates.groups[index, heads // shape.group_size]
-        output_gate = gates.layers[index] * hidden_gate
-        plan: dict[str, tuple[Tensor | None, ...]] = {
-            family.attention_norm: (hidden, None, hidden_gate),
-            family.mlp_norm: (hidden, None, hidden_gate),
-            family.attention_out: (
-                hidden,
-                _channels(heads, shape.head_dim),
-                output_gate,
-                head_gate.repeat_interleave(shape.head_dim),
-            ),
-            family.mlp_out: (hidden, neurons, output_gate, gates.neurons[index, neurons]),
-        }
-        for path, rows in zip(family.attention_in, attention_rows(source, selection, position), strict=True):
-            plan[path] = (rows, hidden)
-        plan.update(dict.fromkeys(family.mlp_in, (neurons, hidden)))
-        for path, module in layer.module.named_modules():
-            if next(module.parameters(recurse=False), None) is not None:
-                yield from sliced(f"{family.layers}.{position}.{path}", module, *plan.get(path, ()))
+        slices = _layer_slices(source, selection, gates, position)
+        for path, module in source.layers[index].module.named_modules():
+            if list(module.parameters(recurse=False)):
+                yield from slices.get(path, _Slice()).of(module, f"{family.layers}.{position}.{path}", dtype)
+
+
+def _layer_slices(source: Parts, selection: Selection, gates: Units, position: int) -> dict[str, _Slice]:
+    """Return what stays of each module of the `position`th kept layer, by its path from the layer."""
+    family, shape = source.family, source.shape
+    index = int(selection.layers[position])
+    hidden, heads, neurons = selection.hidden, selection.heads[position], selection.neurons[position]
+    head_gates = gates.heads[index, heads] * gates.groups[index, heads // shape.group_size]
+    output_gates = gates.layers[index] * gates.hidden[hidden]
+
+    norm = _Slice(rows=hidden, row_gates=gates.hidden[hidden], offset=family.norm.offset)
+    slices = {
+        family.attention_norm: norm,
+        family.mlp_norm: norm,
+        family.attention_out: _Slice(
+            rows=hidden,
+            columns=_channels(heads, shape.head_dim),
+            row_gates=output_gates,
+            column_gates=head_gates.repeat_interleave(shape.head_dim),
+        ),
+        family.mlp_out: _Slice(
+            rows=hidden, columns=neurons, row_gates=output_gates, column_gates=gates.neurons[index, neurons]
+        ),
+    }
+    input_rows = [*attention_rows(source, selection, position), *mlp_rows(source, selection, position)]
+    for path, rows in zip((*family.attention_in, *family.mlp_in), input_rows, strict=True):
+        slices[path] = _Slice(rows=rows, columns=hidden)
+    return slices

@@ -24,7 +24,7 @@ def open_probability(logits: Tensor) -> Tensor:
     return torch.sigmoid(logits + _TEMPERATURE * math.log(11))
 
 
-def settled(logits: Tensor) -> Tensor:
+def deterministic(logits: Tensor) -> Tensor:
     """Return the value that a gate keeps once it is no longer sampled."""
     return torch.sigmoid(0.8 * logits / _TEMPERATURE)
 
@@ -35,17 +35,19 @@ class Gates:
 
     def __init__(self, source: Shape, target: Shape, lr: float) -> None:
         self.source, self.target, self.lr = source, target, lr
-        rows = {
+        row_sizes = {  # In the source, and in the target.
             "layers": (source.num_hidden_layers, target.num_hidden_layers),
             "groups": (source.num_key_value_heads, target.num_key_value_heads),
             "heads": (source.group_size, target.group_size),
             "neurons": (source.intermediate_size, target.intermediate_size),
             "hidden": (source.hidden_size, target.hidden_size),
         }
-        self.keep = {axis: kept for axis, (size, kept) in rows.items() if kept < size}
+        self.keep = {axis: kept for axis, (size, kept) in row_sizes.items() if kept < size}
         self._ones = Units.full(source, 1.0)
         self.logits = {
-            axis: (_LIMIT * getattr(self._ones, axis)).view(-1, rows[axis][0]).requires_grad_() for axis in self.keep
+            axis: (_LIMIT * getattr(self._ones, axis)).view(-1, size).requires_grad_()
+            for axis, (size, _) in row_sizes.items()
+            if axis in self.keep
         }
         self.multipliers = {axis: torch.zeros(2, len(self.logits[axis]), requires_grad=True) for axis in self.keep}
         groups: list[dict[str, Any]] = [
@@ -74,13 +76,14 @@ class Gates:
         values = {}
         for axis, logits in self.logits.items():
             closed = (1 - open_probability(logits)).sum(1, keepdim=True).round()
-            values[axis] = settled(logits) * (logits.argsort(stable=True).argsort() >= closed)
+            is_open = logits.argsort(stable=True).argsort() >= closed
+            values[axis] = deterministic(logits) * is_open
         return self._units(values)
 
     @torch.no_grad()
     def choose(self) -> tuple[Selection, Units]:
         """Return exactly the target's number of units, those with the widest gates, and the values to fold in."""
-        values = self._units({axis: settled(logits) for axis, logits in self.logits.items()})
+        values = self._units({axis: deterministic(logits) for axis, logits in self.logits.items()})
         return select(self._units(self.logits), self.source, self.target), values
 
     def sparsity(self) -> dict[str, Tensor]:
@@ -104,7 +107,8 @@ class Gates:
         """Descend the gates on the loss, whose `gradients` are with respect to `drawn`, and ascend the multipliers."""
         objective = torch.zeros(())
         for axis, sparsity in self.sparsity().items():
-            gap, (linear, quadratic) = sparsity - ramp * self.goal(axis), self.multipliers[axis]
+            gap = sparsity - ramp * self.goal(axis)
+            linear, quadratic = self.multipliers[axis]
             objective = objective + (linear * gap + _STIFFNESS * quadratic * gap**2).sum()
             objective = objective + (getattr(drawn, axis) * gradients[axis]).sum()
         self.optimizer.zero_grad()

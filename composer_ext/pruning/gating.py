@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from composer_ext.models.families import Norm
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Units
 
@@ -52,7 +53,7 @@ def gated(parts: Parts, current: Callable[[], Units], axes: Collection[str] | No
         scale_output(parts.embedding, lambda: current().hidden)
         for norm in parts.norms:
             # Set on the instance, in place of a hook, so that the stock norm is not computed and thrown away.
-            norm.forward = partial(_norm_over_kept, norm, current)
+            norm.forward = partial(_norm_over_kept, norm, parts.family.norm, current)
             hooks.callback(delattr, norm, "forward")
     return hooks
 
@@ -61,15 +62,16 @@ def _times(tensor: Tensor, gate: Tensor) -> Tensor:
     return tensor * gate.to(tensor.dtype)
 
 
-def _norm_over_kept(norm: Any, current: Callable[[], Units], hidden: Tensor) -> Tensor:
+def _norm_over_kept(norm: Any, kind: Norm, current: Callable[[], Units], hidden: Tensor) -> Tensor:
     """Normalise over the channels whose gate is open. The others hold zeros, as everything that writes is gated."""
     gate = current().hidden
     kept = gate > 0
     count = kept.sum().clamp_min(1)
     x = hidden.float()
-    if isinstance(norm, nn.LayerNorm):
+    if kind.centred:
         x = (x - x.sum(-1, keepdim=True) / count) * kept
-    epsilon = norm.eps if isinstance(norm, nn.LayerNorm) else norm.variance_epsilon
+    epsilon = getattr(norm, kind.epsilon)
     x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) / count + epsilon)
-    output = x.to(hidden.dtype) * _times(norm.weight, gate)
+    scale = norm.weight + kind.offset if kind.offset else norm.weight
+    output = x.to(hidden.dtype) * _times(scale, gate)
     return output if getattr(norm, "bias", None) is None else output + _times(norm.bias, gate)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedModel
 
-from composer_ext.models.architecture import Architecture, Family
+from composer_ext.models.architecture import Architecture
+from composer_ext.models.families import Family
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext.pruning.calibration import Calibration, layer_arguments, recording
-from composer_ext.pruning.cut import attention_rows
+from composer_ext.pruning.cut import attention_rows, mlp_rows
 from composer_ext.pruning.parts import Layer, Parts
 from composer_ext.pruning.selection import Selection
 
@@ -30,22 +30,25 @@ class _Reached(Exception):
 def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, calibration: Calibration) -> None:
     """Update `student` in place. The source is run as `running`, which may be sharded, and read as `stored`."""
     device, dtype = running.embedding.weight.device, running.embedding.weight.dtype
-    batches, weights = zip(*calibration.mine(device), strict=True)
+    batches, weights = zip(*calibration.on_this_rank(device), strict=True)
     arguments = layer_arguments(running, batches[0])
     fitter = _Fitter(calibration, weights, selection.hidden.to(device), arguments)
     narrower = student.shape.hidden_size < running.shape.hidden_size
-    theirs = [running.embedding(ids) for ids in batches]
-    ours = [fitter.kept(hidden) for hidden in theirs]
+    source_streams = [running.embedding(ids) for ids in batches]
+    student_streams = [fitter.kept(hidden) for hidden in source_streams]
     kept_layers = selection.layers.tolist()
 
     for index, source in enumerate(running.layers):
         after_attention: list[Tensor] = []
-        normed: list[tuple[Tensor, ...]] = []
+        attention_inputs: list[Tensor] = []
+        mlp_inputs: list[Tensor] = []
         with recording(source.attention_out, source.attention_norm, source.mlp_norm) as seen:
-            for number, hidden in enumerate(theirs):
-                theirs[number] = source.module(hidden, **arguments)[0]
+            for number, hidden in enumerate(source_streams):
+                source_streams[number] = source.module(hidden, **arguments)[0]
                 after_attention.append(fitter.kept(hidden + seen[source.attention_out]))
-                normed.append((seen[source.attention_norm], seen[source.mlp_norm]) if narrower else ())
+                if narrower:
+                    attention_inputs.append(seen[source.attention_norm])
+                    mlp_inputs.append(seen[source.mlp_norm])
         if index not in kept_layers:
             continue
         position = kept_layers.index(index)
@@ -53,30 +56,34 @@ def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, c
         layer = Layer.of(copy.deepcopy(result.module).to(device, dtype), student.family)
         if narrower:
             rows = attention_rows(stored, selection, position)
-            inputs = [layer.attention_norm(hidden) for hidden in ours]
-            fitter.readers(layer.attention_in, original.attention_in, rows, inputs, [pair[0] for pair in normed])
-        features = fitter.inputs_of(layer.attention_out, layer, ours)
-        middle = fitter.writer(layer.attention_out, features, ours, after_attention)
+            inputs = [layer.attention_norm(hidden) for hidden in student_streams]
+            fitter.fit_inputs(layer.attention_in, original.attention_in, rows, inputs, attention_inputs)
+        features = fitter.inputs_of(layer.attention_out, layer, student_streams)
+        middle = fitter.fit_output(layer.attention_out, features, student_streams, after_attention)
         if narrower:
-            rows = [selection.neurons[position]] * len(layer.mlp_in)
-            inputs = fitter.inputs_of(layer.mlp_in[0], layer, ours)
-            fitter.readers(layer.mlp_in, original.mlp_in, rows, inputs, [pair[1] for pair in normed])
-        features = fitter.inputs_of(layer.mlp_out, layer, ours)
-        ours = fitter.writer(layer.mlp_out, features, middle, [fitter.kept(hidden) for hidden in theirs])
+            rows = mlp_rows(stored, selection, position)
+            inputs = fitter.inputs_of(layer.mlp_in[0], layer, student_streams)
+            fitter.fit_inputs(layer.mlp_in, original.mlp_in, rows, inputs, mlp_inputs)
+        features = fitter.inputs_of(layer.mlp_out, layer, student_streams)
+        student_streams = fitter.fit_output(
+            layer.mlp_out, features, middle, [fitter.kept(hidden) for hidden in source_streams]
+        )
         for fitted, kept in zip(_fitted(layer, narrower), _fitted(result, narrower), strict=True):
             kept.load_state_dict(fitted.state_dict())
 
     if narrower:
-        inputs = list(map(copy.deepcopy(student.final_norm).to(device, dtype), ours))
-        wanted = [running.final_norm(hidden) for hidden in theirs]
+        final_norm = copy.deepcopy(student.final_norm).to(device, dtype)
+        inputs = [final_norm(hidden) for hidden in student_streams]
+        wanted = [running.final_norm(hidden) for hidden in source_streams]
         if student.head.weight is student.embedding.weight:
-            fitter.rescale(student.final_norm, running.head.weight, inputs, wanted)
+            fitter.rescale(student.final_norm, student.family.norm.offset, running.head.weight, inputs, wanted)
         else:
-            fitter.readers([student.head], [stored.head], [slice(None)], inputs, wanted)
+            fitter.fit_inputs([student.head], [stored.head], [slice(None)], inputs, wanted)
 
 
 def _fitted(layer: Layer, narrower: bool) -> list[nn.Linear]:
-    return [layer.attention_out, layer.mlp_out, *(layer.attention_in + layer.mlp_in if narrower else [])]
+    outputs = [layer.attention_out, layer.mlp_out]
+    return outputs + layer.attention_in + layer.mlp_in if narrower else outputs
 
 
 class _Fitter:
@@ -103,17 +110,18 @@ class _Fitter:
 
     def moments(self, pair: Callable[[int], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """Return X'X and X'Y over all batches of all ranks."""
-        gram = cross = torch.zeros((), dtype=torch.float64, device=self.channels.device)
         for number, weight in enumerate(self.weights):
             x, y = (tensor.flatten(0, 1) for tensor in pair(number))
-            x, y = (x.float(), y.float()) if x.dtype == torch.float16 else (x, y)
-            gram, cross = (
-                (total if number else torch.zeros_like(part, dtype=total.dtype)).add_(part, alpha=weight)
-                for total, part in ((gram, x.T @ x), (cross, x.T @ y))
-            )
+            if x.dtype == torch.float16:  # The products would overflow.
+                x, y = x.float(), y.float()
+            if number == 0:
+                gram = x.new_zeros(x.shape[1], x.shape[1], dtype=torch.float64)
+                cross = x.new_zeros(x.shape[1], y.shape[1], dtype=torch.float64)
+            gram.add_(x.T @ x, alpha=weight)
+            cross.add_(x.T @ y, alpha=weight)
         return self.calibration.total(gram), self.calibration.total(cross)
 
-    def writer(
+    def fit_output(
         self, linear: nn.Linear, features: list[Tensor], streams: list[Tensor], wanted: list[Tensor]
     ) -> list[Tensor]:
         """Fit an output projection so that `streams + linear(features)` nears `wanted`, and return that sum."""
@@ -131,7 +139,7 @@ class _Fitter:
             linear.bias.add_(change[:, -1])
         return [stream + linear(x) for stream, x in zip(streams, features, strict=True)]
 
-    def readers(
+    def fit_inputs(
         self,
         linears: list[nn.Linear],
         originals: list[nn.Linear],
@@ -153,7 +161,7 @@ class _Fitter:
             if has_bias:
                 linear.bias.add_(update[:, -1])
 
-    def rescale(self, norm: nn.Module, head: Tensor, inputs: list[Tensor], wanted: list[Tensor]) -> None:
+    def rescale(self, norm: Any, offset: float, head: Tensor, inputs: list[Tensor], wanted: list[Tensor]) -> None:
         """A tied head must stay the embedding, so fit one scale for each channel of the norm before it."""
         gram, cross = self.moments(lambda number: (inputs[number].float(), wanted[number].float()))
         centred = head.float() - head.float().mean(0)  # Adding one number to all logits changes nothing.
@@ -163,6 +171,8 @@ class _Fitter:
         scale = 1 + _ridge(gram, error[:, None], _INPUT_RIDGE)[:, 0]
         for weight in norm.parameters():
             weight.mul_(scale.to(weight.device))
+        if offset:
+            norm.weight.add_(offset * (scale.to(norm.weight.device) - 1))
 
 
 def _with_constant(features: Tensor, wanted: bool) -> Tensor:

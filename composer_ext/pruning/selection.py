@@ -3,7 +3,7 @@
 Shapes: L layers, H heads, G key-value groups, F neurons, D hidden channels; lower case after the cut.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -75,10 +75,15 @@ def select(scores: Units, source: Shape, target: Shape) -> Selection:
     return Selection(layers, groups, torch.stack(heads), neurons, top(scores.hidden, target.hidden_size))
 
 
-def group_scores(heads: Tensor, source: Shape, target: Shape) -> Tensor:
+def select_by_heads(scores: Units, source: Shape, target: Shape) -> Selection:
+    """Select from scores that say nothing of the key-value groups."""
+    return select(with_group_scores(scores, source, target), source, target)
+
+
+def with_group_scores(scores: Units, source: Shape, target: Shape) -> Units:
     """Score each key-value group by the heads that it would keep."""
-    by_group = heads.unflatten(-1, (-1, source.group_size))
-    return by_group.topk(min(source.group_size, target.group_size)).values.sum(-1)
+    by_group = scores.heads.unflatten(-1, (-1, source.group_size))
+    return replace(scores, groups=by_group.topk(min(source.group_size, target.group_size)).values.sum(-1))
 
 
 def _heads(scores: Tensor, groups: Tensor, source: Shape, target: Shape) -> Tensor:

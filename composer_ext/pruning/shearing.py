@@ -1,8 +1,8 @@
 """Learned masks as a Composer algorithm."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,14 +13,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from composer_ext.errors import CheckpointError, ConfigError
-from composer_ext.models.architecture import Shape
+from composer_ext.models.architecture import AXES, Shape
 from composer_ext.parallel import collectives, compat, layout
-from composer_ext.pruning import gating, one_shot
+from composer_ext.pruning import activation, gating, search
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.gates import Gates
 from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.selection import Units, group_scores
+from composer_ext.pruning.selection import Selection, Units, with_group_scores
 from composer_ext.pruning.target import shapes_for
 
 _VERSION = 1
@@ -72,7 +72,7 @@ class Shearing(Algorithm):
         model = next((module for module in state.model.modules() if isinstance(module, PreTrainedModel)), None)
         if model is None:
             raise ConfigError("Shearing: the Trainer's model holds no Hugging Face model.")
-        self._trained, self._device = state.model, state.device._device
+        self._trained, self._device = state.model, compat.torch_device(state.device)
         self._parts = parts = Parts(model)
         shapes = shapes_for(parts.architecture, self._target)
         start = self._start
@@ -83,13 +83,13 @@ class Shearing(Algorithm):
         def measure() -> tuple[Units | None, Shape]:
             if calibration is None:
                 return start if isinstance(start, Units) else None, shapes[0]
-            scores = one_shot.activation_scores(parts, calibration)
-            return scores, one_shot.best_shape(parts, scores, shapes, calibration)
+            scores = activation.score_units(parts, calibration)
+            return scores, search.best_shape(parts, scores, shapes, calibration)
 
         scores, shape = collectives.on_first_rank(measure)  # The ranks may have been given different text.
         self._gates = Gates(parts.shape, shape, self._lr)
         if scores is not None:
-            self._gates.start_from(replace(scores, groups=group_scores(scores.heads, parts.shape, shape)))
+            self._gates.start_from(with_group_scores(scores, parts.shape, shape))
         gating.gated(parts, self._values, self._gates.keep)
 
     def _values(self) -> Units:
@@ -143,3 +143,15 @@ class Shearing(Algorithm):
             raise CheckpointError(f"its gates were learned for another target: {state['target']}.")
         self._gates.load_state_dict(state["gates"])
         self._current = None
+
+
+def build_algorithm(shape: Shape, scores: Callable[[], Units] | None, options: Mapping[str, Any]) -> Shearing:
+    """`options` are the keys of `prune.shear`. There are no `scores` when the gates are about to be loaded."""
+    start = scores() if scores is not None and options["start"] == "activation" else None
+    target = {axis: getattr(shape, axis) for axis in AXES}
+    return Shearing(target, start, lr=options["lr"], warmup=options["warmup"])
+
+
+def learned_units(algorithm: Shearing) -> tuple[Selection, Units]:
+    """Return the units that stay, and the values of their gates."""
+    return algorithm._gates.choose()

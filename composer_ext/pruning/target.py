@@ -34,13 +34,13 @@ def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
                 f"{_KEY}.{axis}: {size!r} is impossible, as the source has {most}.\n"
                 f"Use a whole number from 1 to {most}, or null to keep {most}."
             )
-    if source.family.fused:  # Every head has its own key and value.
+    if not source.family.grouped_queries:  # Every head has its own key and value.
         heads = sizes.get("num_attention_heads", sizes.get("num_key_value_heads", source.shape.num_attention_heads))
         sizes = {"num_attention_heads": heads, "num_key_value_heads": heads, **sizes}
     shape = replace(source.shape, **sizes)
     heads, groups = shape.num_attention_heads, shape.num_key_value_heads
 
-    if source.family.fused and heads != groups:
+    if not source.family.grouped_queries and heads != groups:
         raise ConfigError(
             f"{_KEY}.num_key_value_heads: this family has one for each attention head.\nUse {heads}, or null."
         )
@@ -81,7 +81,7 @@ def _candidates(source: Architecture, budget: int) -> list[Shape]:
     if budget == source.parameters:
         return [source.shape]
     outlines = list(dict.fromkeys(_outlines(source)))
-    shapes = [shape for outline in outlines if (shape := _widest(source, outline, budget))]
+    shapes = [shape for shape in (_widest(source, outline, budget) for outline in outlines) if shape is not None]
     if not shapes:
         least = min(source.resized(replace(shape, intermediate_size=1)).parameters for shape in outlines)
         raise ConfigError(f"{_KEY}.parameters: {budget:,} is too few. This model cannot go below {least:,}.")
@@ -113,7 +113,9 @@ def _outlines(source: Architecture) -> Iterator[Shape]:
 
 def _widest(source: Architecture, outline: Shape, budget: int) -> Shape | None:
     """Give `outline` the widest FFN within the budget, in a size that suits matrix kernels."""
-    base, one = (source.resized(replace(outline, intermediate_size=size)).parameters for size in (0, 1))
-    size = min(outline.intermediate_size, (budget - base) // (one - base))
-    size -= size % (32 if size >= 512 else 1)
+    without_neurons = source.resized(replace(outline, intermediate_size=0)).parameters
+    per_neuron = source.resized(replace(outline, intermediate_size=1)).parameters - without_neurons
+    size = min(outline.intermediate_size, (budget - without_neurons) // per_neuron)
+    if size >= 512:
+        size -= size % 32
     return replace(outline, intermediate_size=size) if size >= 1 else None

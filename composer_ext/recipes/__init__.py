@@ -1,1 +1,74 @@
-"""From a checked config to a trained model."""
+"""The table of recipes. It imports no torch, so that a config can be checked against it at once."""
+
+import importlib
+
+from composer_ext.config import checks
+from composer_ext.config.job import Job
+from composer_ext.config.recipe import Recipe
+from composer_ext.config.schema import Config
+from composer_ext.errors import ConfigError
+from composer_ext.training.record import RunRecord
+
+RECIPES = [
+    Recipe(
+        "composer_ext.recipes.prune",
+        section="prune",
+        refused={"model.peft_config": "pruning trains all weights. Add adapters in a later stage."},
+        needs_pretrained=True,
+        identity=("prune",),
+        extra_models=1,
+    ),
+    Recipe(
+        "composer_ext.recipes.spin",
+        section="spin",
+        refused={
+            **dict.fromkeys(
+                ("distill", "train_loader", "eval_loader", "icl_tasks", "load_path"),
+                "it does not go with spin in one run. Set one of them to null.",
+            ),
+            **dict.fromkeys(
+                ("mixture.dynamic", "eval_interval", "eval_first"),
+                "self-play evaluates at the start and after each round. Remove this key.",
+            ),
+        },
+        needs_pretrained=True,
+        reads_examples=True,
+        identity=(
+            "spin.prompts",
+            "spin.beta",
+            "spin.loss",
+            "spin.supervised_weight",
+            "spin.mix_previous",
+            "spin.max_new_tokens",
+            "spin.temperature",
+            "spin.top_p",
+            "max_duration",  # A round that is done cannot be trained on.
+            "train_subset_num_batches",
+        ),
+        rounds_key="spin.rounds",
+        sequences_per_sample=2,
+        generation_batch_key="spin.generation_batch_size",
+        extra_models=1,
+    ),
+    Recipe("composer_ext.recipes.finetune", section="finetune", reads_examples=True),
+]
+DEFAULT = Recipe("composer_ext.recipes.continue_pretrain")  # For a config with none of those sections.
+
+
+def recipe_for(config: Config) -> Recipe:
+    named = [recipe for recipe in RECIPES if recipe.section and config.is_set(recipe.section)]
+    if len(named) > 1:
+        first, second = named[0].section, named[1].section
+        raise ConfigError(f"{second}: it does not go with {first} in one run. Set one of them to null.")
+    return named[0] if named else DEFAULT
+
+
+def check(config: Config, world_size: int) -> Job:
+    return checks.check(config, recipe_for(config), world_size)
+
+
+def train(job: Job) -> RunRecord:
+    """Run the job, or resume it, and return the finished run's record."""
+    from composer_ext.training.lifecycle import execute
+
+    return execute(job, importlib.import_module(job.recipe.module).train)

@@ -6,8 +6,9 @@ import sys
 import pytest
 from llmfoundry import registry
 
+from composer_ext import recipes
 from composer_ext.cli import main
-from composer_ext.config import checks, components
+from composer_ext.config import components
 from composer_ext.config.load import bundled_recipes, load
 from composer_ext.errors import ConfigError
 from tests.support.models import save_model
@@ -122,7 +123,7 @@ def test_our_tables_match_llm_foundrys_registries(kind):
 
 def test_automatic_precision_spares_gpt_neox(source, corpus, tmp_path):
     def precision(model, given):
-        return checks.check(
+        return recipes.check(
             load("continue_pretrain", tiny("continue_pretrain", model, corpus, tmp_path, given)[2:]), 1
         ).precision
 

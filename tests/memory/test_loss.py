@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from composer_ext.memory import head, loss
-from composer_ext.recipes.model import Teacher, summed_losses
+from composer_ext.training.model import Teacher, summed_losses
 from tests.support.models import tiny_model, token_ids
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from adam_mini import Adam_mini
+from composer.distributed import dist_strategy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
@@ -81,7 +82,7 @@ def wrapped(model, how, **options):
         for module in (*blocks, model):
             fully_shard(module, mesh=mesh or init_device_mesh("cpu", (dist.get_world_size(),)))
         return model
-    return compat.dist_strategy.FullyShardedDataParallel(
+    return dist_strategy.FullyShardedDataParallel(
         model,
         auto_wrap_policy=ModuleWrapPolicy({type(blocks[0])}),
         device_id=torch.device("cpu"),

@@ -95,7 +95,7 @@ def test_stock_loading_goes_by_the_config_and_not_the_files(tmp_path):
 
 
 def offload_without(cure, case):
-    with patch.object(compat, cure):
+    with patch.object(compat.fsdp, cure):
         return train(**case)
 
 
@@ -137,7 +137,7 @@ def test_offload_on_a_gpu_gives_the_same_weights(plain, tmp_path):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_widened_products_are_the_exact_ones_rounded_once(seed, monkeypatch):
-    monkeypatch.setattr(compat, "_TILE", 16)
+    monkeypatch.setattr(compat.bfloat16, "_TILE", 16)
     torch.manual_seed(seed)
     rows, inner, columns = torch.randint(8, 50, (3,)).tolist()
     left, right, bias = (

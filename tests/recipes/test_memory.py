@@ -11,8 +11,8 @@ import torch
 
 from composer_ext import machine
 from composer_ext.memory import offload, store
-from composer_ext.recipes.model import CausalLM
 from composer_ext.report.progress import Progress
+from composer_ext.training.model import CausalLM
 from tests.support.models import largest_difference, save_model
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny, weights

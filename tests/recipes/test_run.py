@@ -18,9 +18,9 @@ from transformers import AutoTokenizer
 
 from composer_ext.cli import main
 from composer_ext.data import sources, tokens
-from composer_ext.recipes import stage
 from composer_ext.report.history import read_lines
 from composer_ext.report.progress import Progress
+from composer_ext.training import run_folder
 from tests.support.models import documents, largest_difference, save_model, write_jsonl
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny, weights
@@ -108,7 +108,7 @@ def stopped_at(batch, command):
 
 
 def killed_before_export(command):
-    with patch.object(stage, "export", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+    with patch.object(run_folder, "export", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
         run_all(command)
 
 

@@ -8,10 +8,10 @@ from unittest.mock import patch
 import pytest
 from safetensors.torch import load_file
 
-from composer_ext.recipes import pairs
 from composer_ext.report.history import read_lines
 from composer_ext.report.progress import Progress
 from composer_ext.spin import generation
+from composer_ext.training import opponent
 from tests.support.models import largest_difference, questions, save_model, write_records
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny, weights
@@ -78,16 +78,16 @@ def killed_at(command, journal, what, call):
     def noting(owner, name):
         function, calls = getattr(owner, name), iter(range(1, 1000))
 
-        def wrapper(*arguments):
+        def wrapper(*arguments, **options):
             if name == what and next(calls) == call:
                 os._exit(9)
             with journal.open("a") as file:
-                file.write(f"{name} {len(arguments[1]) if name == 'generate' else 1}\n")
-            return function(*arguments)
+                file.write(f"{name} {len(options['prompts']) if name == 'generate' else 1}\n")
+            return function(*arguments, **options)
 
         return patch.object(owner, name, wrapper)
 
-    with noting(generation, "generate"), noting(pairs, "collate_pairs"), noting(Progress, "batch_start"):
+    with noting(generation, "generate"), noting(opponent, "collate_pairs"), noting(Progress, "batch_start"):
         run_all(command)
 
 

@@ -9,9 +9,9 @@ import torch
 from composer_ext.config.schema import Spin
 from composer_ext.data.examples import Example
 from composer_ext.memory import loss
-from composer_ext.recipes.pairs import Policy, answer_scores, collate_pairs
-from composer_ext.recipes.runtime import Runtime
 from composer_ext.spin.generation import generate
+from composer_ext.training.pairs import Pair, Policy, answer_scores, collate_pairs
+from composer_ext.training.runtime import Runtime
 from tests.support.models import tiny_model
 from tests.support.two_models import two_model_loss
 
@@ -20,7 +20,8 @@ def random_pairs(rng, count):
     def tokens():
         return rng.integers(1, 300, rng.integers(1, 12))
 
-    return [[(Example.of(prompt := tokens(), tokens()), Example.of(prompt, tokens()), [0, 0])] for _ in range(count)]
+    prompts = [tokens() for _ in range(count)]
+    return [[Pair(Example.of(prompt, tokens()), Example.of(prompt, tokens()))] for prompt in prompts]
 
 
 @pytest.mark.parametrize("family", ["llama", "phi", "gemma2"])  # Tied; with a bias; with capped logits.

@@ -12,7 +12,9 @@ import torch.distributed._tools.mem_tracker  # noqa: E402, F401
 import transformers  # noqa: E402
 from composer.utils import get_composer_env_dict  # noqa: E402
 
-import composer_ext.recipes.run  # noqa: E402, F401
+import composer_ext.recipes.prune  # noqa: E402
+import composer_ext.recipes.spin  # noqa: E402
+import composer_ext.training.lifecycle  # noqa: E402, F401
 
 get_composer_env_dict()  # Takes a second, once.
 transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values()  # Composer does this for each model, and the first time takes two.

@@ -1,0 +1,79 @@
+"""A config that passed the checks, with what they found out."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from composer_ext.config.recipe import Recipe
+from composer_ext.config.schema import Config, Prune
+from composer_ext.data.sources import Domain
+from composer_ext.models.architecture import Architecture, Shape
+from composer_ext.parallel.shim import Resolution
+from composer_ext.pruning.methods import METHODS, Method
+
+
+@dataclass(frozen=True)
+class Pruning:
+    settings: Prune
+    source: Architecture
+    targets: list[Shape]  # Several if `prune.target.parameters` leaves the choice to measurement.
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.settings.method]
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    recipe: Recipe
+    world_size: int
+    fsdp: Resolution
+    precision: str  # Still `auto` unless the config or the model's family decides it.
+    pruning: Pruning | None
+    domains: list[Domain]  # Empty with a `train_loader`.
+    vocabulary: int | None
+
+    @property
+    def reads_examples(self) -> bool:
+        return self.recipe.reads_examples and not self.config.train_loader
+
+    @property
+    def goal(self) -> str | int:
+        return self.config.lookup(self.recipe.goal_key)
+
+    @property
+    def rounds(self) -> int:
+        return self.config.lookup(self.recipe.rounds_key) if self.recipe.rounds_key else 1
+
+    @property
+    def generation_batch_size(self) -> int:
+        """0 if the recipe generates nothing."""
+        key = self.recipe.generation_batch_key
+        return self.config.lookup(key) if key else 0
+
+    @property
+    def rank_batch_size(self) -> int:
+        return math.ceil(self.config.global_train_batch_size / self.world_size)
+
+    @property
+    def sharded(self) -> bool:
+        return self.fsdp.config is not None and self.fsdp.config.get("sharding_strategy") != "NO_SHARD"
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether activation checkpointing is on, by either key."""
+        fsdp = self.fsdp.config or {}
+        return bool(self.config.memory.activation_checkpointing or fsdp.get("activation_checkpointing"))
+
+    @property
+    def fsdp_config(self) -> dict[str, Any] | None:
+        """What to wrap the model with. An FSDP with nothing to do would only keep gradients from being offloaded."""
+        fsdp = self.fsdp.config or {}
+        has_work = (
+            self.sharded
+            or fsdp.get("cpu_offload")
+            or fsdp.get("activation_cpu_offload")
+            or isinstance(fsdp.get("mixed_precision"), dict)
+        )
+        return self.fsdp.config if has_work or self.config.memory.offload == "none" else None

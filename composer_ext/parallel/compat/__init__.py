@@ -1,0 +1,41 @@
+"""Patches to dependencies and uses of their private names, each with its reason.
+
+tests/parallel/test_compat.py shows that each patch is still needed. docs/architecture.md lists the few modules
+elsewhere whose whole job is to read a dependency's internals.
+"""
+
+from composer_ext.parallel.compat.bfloat16 import widened_bfloat16
+from composer_ext.parallel.compat.foundry import (
+    TEMPLATE_DATE,
+    model_being_optimized,
+    pop_parameter_groups,
+    undated_templates,
+)
+from composer_ext.parallel.compat.fsdp import flat_parameters, fsdp_wrapping, unwrapped
+from composer_ext.parallel.compat.trainer import (
+    checkpoint_loading,
+    clip_adaptively,
+    elapsed,
+    free_ddp_buckets,
+    state_without_weights,
+    torch_device,
+    without_ddp,
+)
+
+__all__ = [
+    "TEMPLATE_DATE",
+    "checkpoint_loading",
+    "clip_adaptively",
+    "elapsed",
+    "flat_parameters",
+    "free_ddp_buckets",
+    "fsdp_wrapping",
+    "model_being_optimized",
+    "pop_parameter_groups",
+    "state_without_weights",
+    "torch_device",
+    "undated_templates",
+    "unwrapped",
+    "widened_bfloat16",
+    "without_ddp",
+]

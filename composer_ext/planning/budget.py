@@ -1,0 +1,59 @@
+"""Settle the plan of a run that is starting: apply `memory.budget`, or refuse a run that cannot fit."""
+
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from composer_ext.config import checks
+from composer_ext.config.job import Job
+from composer_ext.errors import ConfigError
+from composer_ext.parallel import collectives
+from composer_ext.planning.plan import WEIGHTS_DTYPE, Limits, Plan
+from composer_ext.planning.search import Planner
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 0.1  # The estimate's error. A run with no budget is refused only if it is over by more.
+
+
+def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, weights_dtype: str | None) -> Plan:
+    """Return the same plan on all ranks. `weights_dtype` is the one that an earlier start's plan chose, if any."""
+    kept = {} if weights_dtype is None else {WEIGHTS_DTYPE: weights_dtype}
+    job = checks.with_overrides(job, kept)
+    planner = Planner(job, _smallest_limits(job, scratch), precision, fixed_dtype=resumed)
+    plan = collectives.on_first_rank(lambda: _plan_that_fits(planner))
+    return replace(plan, overrides={**kept, **plan.overrides})
+
+
+def _smallest_limits(job: Job, scratch: Path) -> Limits:
+    """Return the limits of the rank that has least."""
+    try:
+        scratch.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"memory.offload_folder: {scratch} cannot be written: {error.strerror}.") from error
+    own = replace(Limits.here(job), disk=shutil.disk_usage(scratch).free)
+    return min(collectives.gather(own), key=lambda limits: (limits.device or 0, limits.host or 0))
+
+
+def _plan_that_fits(planner: Planner) -> Plan:
+    memory = planner.job.config.memory
+    if memory.budget is None:
+        plan = planner.as_written()
+        shortfalls = plan.shortfalls(margin=_TOLERANCE)
+        hint = "\nmemory.budget=auto applies that choice. A size overrides what was found to be free."
+    else:
+        plan = planner.fastest()
+        shortfalls = plan.shortfalls()
+        if memory.budget_bytes and planner.on_gpu:  # A size is the way past a wrong estimate, the host's included.
+            shortfalls = replace(plan, limits=replace(plan.limits, host=None)).shortfalls()
+        hint = ""
+    if shortfalls:
+        raise ConfigError(
+            f"memory.budget: this run needs {'; '.join(shortfalls)}.\n{plan.table()}\n{planner.advice()}{hint}"
+        )
+    if not plan.fits:
+        log.warning("This run needs about %s, so it may run out. %s", "; ".join(plan.shortfalls()), planner.advice())
+    if plan.arguments():
+        log.info("memory.budget: %s", planner.advice())
+    return plan

@@ -1,0 +1,118 @@
+"""A job's estimated memory, held against a machine's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from composer_ext import machine
+from composer_ext.config.job import Job
+from composer_ext.planning.estimate import Estimate
+from composer_ext.report.tables import table
+
+MICROBATCH = "device_train_microbatch_size"
+WEIGHTS_DTYPE = "model.master_weights_dtype"
+_ITEMS = (
+    "libraries",
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "logits",
+    "teacher",
+    "buffers",
+    "save buffers",
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The bytes that one rank may use, where that is known. With no `device`, it runs on the CPU."""
+
+    host: int | None
+    device: int | None = None
+    disk: int | None = None
+
+    @classmethod
+    def here(cls, job: Job, device: int | None = None, host: int | None = None) -> "Limits":
+        """Return what is given, or else `memory.budget`, or else what is free on this machine."""
+        budget = job.config.memory.budget_bytes
+        free_on_host = machine.available_memory() + machine.resident_memory()
+        if device is None and not torch.cuda.is_available():
+            return cls(host=host or budget or free_on_host)
+        if not (device or budget):
+            device, _ = torch.cuda.mem_get_info()
+        return cls(host=host or free_on_host, device=device or budget)
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job  # With the overrides applied.
+    overrides: dict[str, Any]  # What the plan changed, by dotted key.
+    microbatch_size: int
+    precision: str
+    estimate: Estimate
+    limits: Limits
+
+    @property
+    def peak(self) -> int:
+        """The most bytes in the place where the model computes."""
+        return self.estimate.peak(self.estimate.compute_place)
+
+    @property
+    def fits(self) -> bool:
+        return not self.shortfalls()
+
+    def shortfalls(self, margin: float = 0.0) -> list[str]:
+        """Describe each place that needs more than it has, by more than the share `margin`."""
+        found = []
+        for name, need, limit in (
+            ("device memory", self.estimate.peak("device"), self.limits.device),
+            ("host memory", self.estimate.peak("host"), self.limits.host),
+            ("disk", self.estimate.disk["scratch"], self.limits.disk),
+        ):
+            if limit is not None and need > limit * (1 + margin):
+                found.append(f"{machine.gibibytes(need)} of {name}, and has {machine.gibibytes(limit)}")
+        return found
+
+    def arguments(self) -> list[str]:
+        """Return the `key=value` arguments that give this plan without a budget."""
+        given = self.job.config.device_train_microbatch_size
+        if given == "auto":  # Alone, the run finds this size by itself. Beside other overrides it may find another.
+            names_microbatch = bool(self.overrides)
+        else:
+            names_microbatch = self.microbatch_size < min(given, self.job.rank_batch_size)
+        overrides = dict(self.overrides)
+        if names_microbatch:
+            overrides[MICROBATCH] = self.microbatch_size
+        return [f"{key}={str(value).lower()}" for key, value in overrides.items()]
+
+    def describe(self) -> dict[str, Any]:
+        """Return the plan as `plan --json` prints it and summary.json holds it."""
+        estimate = self.estimate
+        described = {"fits": self.fits, "overrides": self.arguments(), "microbatch": self.microbatch_size}
+        for place in estimate.places:
+            described[place] = {
+                "peak": estimate.peak(place),
+                "limit": getattr(self.limits, place),
+                "items": {item: estimate.items(place)[item] for item in _ITEMS},
+                "phases": {phase: estimate.peak(place, phase) for phase in estimate.phases},
+            }
+        described["disk"] = {"peak": estimate.disk.total(), "limit": self.limits.disk, "items": dict(estimate.disk)}
+        return described
+
+    def table(self) -> str:
+        described = self.describe()
+        names = [*self.estimate.places, "disk"]
+        columns = [described[name] for name in names]
+        rows = {item: [column["items"].get(item) for column in columns] for item in (*_ITEMS, *self.estimate.disk)}
+        rows["peak"] = [column["peak"] for column in columns]
+        for phase in self.estimate.phases:
+            rows[f"  while {phase}"] = [column.get("phases", {}).get(phase) for column in columns]
+        rows["available"] = [column["limit"] for column in columns]
+
+        lines = [["GiB, for each rank", *names]]
+        for name, sizes in rows.items():
+            if any(sizes):
+                lines.append([name, *(f"{size / 2**30:.2f}" if size else "-" for size in sizes)])
+        return table(lines)

@@ -1,0 +1,8 @@
+"""Supervised fine-tuning: next-token loss on conversations, whose batches label only the answers."""
+
+from composer_ext.training.next_token import train_and_export
+from composer_ext.training.run import Run
+
+
+def train(run: Run) -> None:
+    train_and_export(run, run.config.source, before="start", after="trained")

@@ -1,0 +1,130 @@
+"""Pruning. A one-shot method cuts and then trains; a learned one trains and then cuts."""
+
+import functools
+import logging
+
+from composer_ext import files
+from composer_ext.config.job import Pruning
+from composer_ext.models.architecture import Shape
+from composer_ext.parallel import collectives
+from composer_ext.pruning import activation, one_shot, search
+from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.cut import cut
+from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.selection import Selection, Units
+from composer_ext.tensors.dtypes import DTYPES
+from composer_ext.training.loading import load_model
+from composer_ext.training.names import CUT, RESULT
+from composer_ext.training.next_token import train_and_export, train_next_token
+from composer_ext.training.record import KeptUnits
+from composer_ext.training.run import Run
+
+log = logging.getLogger(__name__)
+
+_UNCUT = ".uncut"
+
+
+def train(run: Run) -> None:
+    pruning = run.job.pruning
+    assert pruning is not None
+    if "source" not in run.record.models:
+        log.info("Measuring %s.", run.config.source)
+        run.record_model("source", run.measure(run.config.source))
+    if pruning.method.learned:
+        _train_then_cut(run, pruning)
+    else:
+        _cut_then_train(run, pruning)
+
+
+def _cut_then_train(run: Run, pruning: Pruning) -> None:
+    if run.record.kept is None or not run.folder.has(CUT):
+        _cut_source(run, pruning)
+    assert run.record.kept is not None
+    start = run.folder.fetch(CUT)
+    train_and_export(run, start, before="cut", after="recovered", teacher_channels=run.record.kept.hidden)
+
+
+def _cut_source(run: Run, pruning: Pruning) -> None:
+    config = run.config
+    student, selection = one_shot.prune_source(
+        Parts(run.frozen.load(config.source)),
+        Parts(load_model(config.source, config.model)),
+        pruning.targets,
+        _calibration(run, pruning),
+        pruning.method,
+        pruning.settings.refit,
+    )
+    # Stored in the dtype it trains in, so that each rank can map the file and copy only its shard.
+    dtype = DTYPES[config.model.master_weights_dtype]
+    collectives.on_first_rank(lambda: run.folder.write_model(CUT, student, run.data.tokenizer, dtype))
+    _record_cut(run, selection, Parts(student).shape)
+
+
+def _train_then_cut(run: Run, pruning: Pruning) -> None:
+    method = pruning.method.load()
+
+    @functools.cache
+    def scores() -> Units:
+        return activation.score_units(Parts(run.frozen.load(run.config.source)), _calibration(run, pruning))
+
+    shape = run.record.shape
+    if shape is None:
+        shape = pruning.targets[0]
+        if len(pruning.targets) > 1:
+            shape = search.best_shape(
+                Parts(run.frozen.load(run.config.source)), scores(), pruning.targets, _calibration(run, pruning)
+            )
+        run.record.shape = shape
+        run.save_record()
+
+    options = pruning.settings.model_dump()[pruning.settings.method]
+    gates_are_saved = bool(run.folder.checkpoints())
+    algorithm = method.build_algorithm(shape, None if gates_are_saved else scores, options)
+    train_next_token(run, run.config.source, before=None, after="gated", algorithms=[algorithm])
+
+    selection, gate_values = method.learned_units(algorithm)
+    _cut_checkpoint(run, selection, gate_values)
+    run.record.gates = algorithm.convergence()
+    _log_gates(run.record.gates)
+    _record_cut(run, selection, shape)
+    run.record_model("cut", run.measure(run.folder.fetch(RESULT)))
+
+
+def _cut_checkpoint(run: Run, selection: Selection, gate_values: Units) -> None:
+    """Make the result from the newest checkpoint, whose weights still have the source's shape."""
+    uncut = run.folder.export(_UNCUT, publish=False)
+
+    def write() -> None:
+        model = load_model(uncut, run.config.model)
+        run.folder.write_model(RESULT, cut(model, selection, gate_values), run.data.tokenizer, model.dtype)
+        files.remove(uncut)
+
+    collectives.on_first_rank(write)
+
+
+def _calibration(run: Run, pruning: Pruning) -> Calibration:
+    return Calibration.of(run.data.calibration(pruning.settings.calibration_sequences), shared=True)
+
+
+def _record_cut(run: Run, selection: Selection, shape: Shape) -> None:
+    log.info("Cut to %s.", shape)
+    run.record.shape = shape
+    run.record.kept = KeptUnits(
+        layers=selection.layers.tolist(),
+        groups=selection.groups.tolist(),
+        heads=selection.heads.tolist(),
+        hidden=selection.hidden.tolist(),
+    )
+    run.save_record()
+
+
+def _log_gates(convergence: dict[str, dict[str, float]]) -> None:
+    for axis, gates in convergence.items():
+        log.info(
+            "Gates on %s: sparsity %.3f for a target of %.3f (worst gap %.3f), %.0f%% undecided.",
+            axis,
+            gates["sparsity"],
+            gates["target"],
+            gates["worst_gap"],
+            100 * gates["undecided"],
+        )

@@ -1,0 +1,199 @@
+"""Self-play. Each round generates, scores, trains and evaluates, skipping what an earlier start finished."""
+
+import logging
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from composer import Trainer
+
+from composer_ext import files
+from composer_ext.config.schema import Spin
+from composer_ext.data import batching, loaders
+from composer_ext.data.order import SampleOrder
+from composer_ext.parallel import collectives
+from composer_ext.report.tables import mean
+from composer_ext.spin.journal import Journal, Row
+from composer_ext.spin.loss import margins
+from composer_ext.training import evaluation
+from composer_ext.training.names import RESULT
+from composer_ext.training.opponent import Opponent
+from composer_ext.training.pairs import Pairs, Policy, collate_pairs, pair_length
+from composer_ext.training.record import Round
+from composer_ext.training.run import Run
+from composer_ext.training.trainable import pretrained_model
+from composer_ext.training.trainer import build_trainer, fit, free_memory
+
+log = logging.getLogger(__name__)
+
+
+def train(run: Run) -> None:
+    assert run.config.spin is not None
+    SelfPlay(run, run.config.spin).play()
+
+
+class SelfPlay:
+    """Round 0 stands for the model that the run starts from. It is only evaluated."""
+
+    def __init__(self, run: Run, settings: Spin) -> None:
+        self.run, self.settings = run, settings
+        self.training_examples = {name: domain.train for name, domain in run.data.domains.items()}
+        self.held_out_examples = {name: domain.held_out for name, domain in run.data.domains.items()}
+        self._model_paths: dict[int, str | Path] = {0: run.config.source}
+        if run.record.rounds is None:
+            run.record.rounds = {}
+        self.rounds = run.record.rounds
+
+    def play(self) -> None:
+        self.run.save_record()  # From here on the folder holds answers, which other settings must not use.
+        for number in range(self.settings.rounds + 1):
+            recorded = self.rounds.get(number, Round())
+            if recorded.loss is not None:
+                continue
+            # `trained` is recorded after the export, which an object store receives file by file.
+            if number == 0 or (recorded.trained and self.run.folder.of_round(number).has(RESULT)):
+                self._evaluate(number)
+            else:
+                self._train_and_evaluate(number)
+        self._export_best()
+
+    def _train_and_evaluate(self, number: int) -> None:
+        log.info("Round %d of %d.", number, self.settings.rounds)
+        folder = self.run.folder.of_round(number)
+        trainer = self._build_trainer(number, self._training_pairs(number))
+        try:
+            fit(trainer, folder)
+            free_memory(trainer)
+            folder.export()
+            self.rounds[number].trained = True
+            self.run.save_record()
+            measures = self._evaluate(number)
+            trainer.logger.log_metrics({f"held_out/{name}": value for name, value in measures.items()})
+        finally:
+            trainer.engine.close()
+
+    def _model_path(self, number: int) -> str | Path:
+        if number not in self._model_paths:
+            self._model_paths[number] = self.run.folder.of_round(number).fetch(RESULT)
+        return self._model_paths[number]
+
+    def _journal(self, number: int, name: str) -> Journal:
+        storage = self.run.folder.of_round(number).storage
+        collectives.on_first_rank(lambda: storage.pull(name))
+        return Journal(storage.root / name, lambda file: storage.push(f"{name}/{file.name}"))
+
+    def _prompts(self, number: int) -> list[Row]:
+        """The rounds go on through the data, so that all prompts are used before any is used twice."""
+        available = sum(len(examples) for examples in self.training_examples.values())
+        per_round = min(available, self.settings.prompts or available)
+        order = self.run.data.new_order(self.run.config.seed)
+        drawn_so_far = [order.draw(quietly=True) for _ in range(number * per_round)]
+        return [{"domain": domain, "index": index} for domain, index in drawn_so_far[-per_round:]]
+
+    def _training_pairs(self, number: int) -> Pairs:
+        opponent = Opponent(self.run, self.settings, self._model_path(number - 1))
+        prompts = Pairs(self._prompts(number), self.training_examples)
+        rows = opponent.answer(self._journal(number, "answers"), prompts, seed=number, use_ready=number == 1)
+        cut_off = sum(row["cut_off"] for row in rows)
+        log.info("Of %d answers, %d were cut off by spin.max_new_tokens or max_seq_len.", len(rows), cut_off)
+        self.rounds[number] = Round(answers=len(rows), cut_off=cut_off)
+        self.run.save_record()
+        if self.settings.mix_previous and number > 1:
+            previous = self._journal(number - 1, "answers").rows
+            rows += [previous[position] for position in sorted(previous)]
+        return opponent.score(self._journal(number, "pairs"), Pairs(rows, self.training_examples))
+
+    def _build_trainer(self, number: int, pairs: Pairs) -> Trainer:
+        run, config = self.run, self.run.config
+        run.frozen.release()
+        order = SampleOrder({"pairs": pairs}, {"pairs": 1}, seed=f"{config.seed}/{number}")
+        layout = run.data.layout(run.plan.microbatch_size)
+        batches = batching.TrainingExamples(order, config.global_train_batch_size, layout, pair_length, collate_pairs)
+        with pretrained_model(run, self._model_path(number - 1)) as model:
+            policy = Policy(model, run.data.tokenizer, run.runtime, self.settings)
+            return build_trainer(run, policy, batching.data_spec(batches, paired=True), round_number=number)
+
+    def _held_out_pairs(self) -> Pairs:
+        """Return held-out prompts, answered and scored by round 0. All rounds are measured on these, to compare."""
+        prompts: list[Row] = [
+            {"domain": domain, "index": index}
+            for domain, examples in self.held_out_examples.items()
+            for index in loaders.evenly_spaced(len(examples), self.run.config.eval_sequences)
+        ]
+        start = Opponent(self.run, self.settings, self._model_path(0))
+        answers = self._journal(0, "held-out-answers")
+        rows = start.answer(answers, Pairs(prompts, self.held_out_examples), seed=0, use_ready=True)
+        return start.score(self._journal(0, "held-out-pairs"), Pairs(rows, self.held_out_examples))
+
+    def _evaluate(self, number: int) -> dict[str, float]:
+        """Measure a round's model, record the measures, and return them."""
+        run = self.run
+        at_start = self._held_out_pairs()
+        latest = Opponent(run, self.settings, self._model_path(number))
+        pairs = latest.score(self._journal(number, "held-out-pairs"), at_start)
+        measured = evaluation.measure(latest.model, run.data.held_out, run.runtime, run.config.eval_subset_num_batches)
+
+        scores = pairs.scores()  # [pairs, 2]: real, then generated.
+        per_token = scores / pairs.answer_lengths()
+        measures = {
+            "loss": mean(measured.loss),
+            "margin": float(margins(scores, at_start.scores()).mean()),
+            "real": float(scores[:, 0].mean()),
+            "generated": float(scores[:, 1].mean()),
+            "prefers_real": fmean(torch.gt(per_token[:, 0], per_token[:, 1]).tolist()),
+        }
+        log.info(
+            "Round %d, held out: loss %.3f, margin %.2f, log-probability %.1f real and %.1f generated, "
+            "real preferred in %.0f%%.",
+            number,
+            measures["loss"],
+            measures["margin"],
+            measures["real"],
+            measures["generated"],
+            100 * measures["prefers_real"],
+        )
+        if number > 0 and measures["loss"] > self._loss(number - 1):
+            log.warning(
+                "Round %d got worse: held-out loss rose from %.3f to %.3f. "
+                "Try a lower optimizer.lr or a higher spin.supervised_weight.",
+                number,
+                self._loss(number - 1),
+                measures["loss"],
+            )
+        self.rounds[number] = self.rounds.get(number, Round()).model_copy(update=measures)
+        run.record_model(f"round {number}" if number else "start", measured)
+        return measures
+
+    def _loss(self, number: int) -> float:
+        loss = self.rounds[number].loss
+        assert loss is not None
+        return loss
+
+    def _export_best(self) -> None:
+        run = self.run
+        best = min(range(1, self.settings.rounds + 1), key=self._loss)
+        source = self._model_path(best)
+
+        def write() -> None:
+            with files.atomic(run.folder.root / RESULT) as folder:
+                shutil.copytree(source, folder, copy_function=_link_or_copy)
+            run.folder.storage.push(RESULT)
+
+        collectives.on_first_rank(write)
+        run.record.best_round = best
+        run.save_record()
+        log.info("Round %d has the lowest held-out loss of the rounds, and is the result.", best)
+        if self._loss(best) > self._loss(0):
+            log.warning("Even that round has a higher held-out loss than the model that the run started from.")
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """Only weights are linked: people edit the other files, and a link would carry that into the round's folder."""
+    if source.endswith(".safetensors"):
+        with suppress(OSError):  # Not every file system has links.
+            os.link(source, target)
+            return
+    shutil.copy(source, target)

@@ -1,0 +1,1 @@
+"""From a checked job to a Trainer, and all that the recipes share: hardware, models, data, the record, the folder."""

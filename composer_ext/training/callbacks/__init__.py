@@ -1,0 +1,1 @@
+"""What a recipe's Trainer does besides training, one callback a file."""

@@ -1,0 +1,170 @@
+"""What happens around every recipe: claim the folder, settle the config, keep the record, and leave a report."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from composer_ext import machine
+from composer_ext.checkpoint.folder import open_folder
+from composer_ext.config.job import Job
+from composer_ext.config.schema import Config
+from composer_ext.errors import ComposerExtError, first_line
+from composer_ext.parallel import collectives
+from composer_ext.planning.budget import choose_plan
+from composer_ext.planning.plan import WEIGHTS_DTYPE
+from composer_ext.planning.search import next_step
+from composer_ext.report import history, page
+from composer_ext.training import builders, identity
+from composer_ext.training.frozen import FrozenModels
+from composer_ext.training.loaders import Data
+from composer_ext.training.names import RESULT
+from composer_ext.training.record import VERSION, FsdpRecord, MemoryRecord, PlanRecord, RunRecord
+from composer_ext.training.run import Run
+from composer_ext.training.run_folder import RunFolder
+from composer_ext.training.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+
+def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
+    """Have `train` do whatever an earlier start left undone, and return the finished run's record."""
+    _configure_cuda(job.config)
+    runtime = Runtime.start(job.precision, job.config.dist_timeout)
+    builders.try_components(job.config)
+    with _claimed(job.config.folder) as folder:
+        earlier = folder.record_to_resume(job.config.autoresume)
+        settings = collectives.on_first_rank(lambda: identity.of(job))
+        if earlier is not None:
+            identity.refuse_changed_settings(earlier.identity, settings, folder.location)
+            if earlier.finished == job.goal and folder.has(RESULT):
+                identity.refuse_changed_data(earlier.identity, Data(job).identity(), folder.location)
+                log.info("This run is already finished. To train on, raise %s.", job.recipe.goal_key)
+                return earlier
+
+        log.info("Running on %d %s rank(s) in %s.", job.world_size, runtime.device.type, runtime.precision)
+        with _recording_events(folder):
+            record = earlier or RunRecord(version=VERSION, identity=settings, models={})
+            run = _prepare(job, runtime, folder, record, resumed=earlier is not None)
+            _record_start(run)
+            folder.write_config(job.config, added=run.plan.arguments())
+            try:
+                with _explaining_out_of_memory(run), runtime.fast_matmuls():
+                    train(run)
+                _record_end(run)
+            finally:
+                _write_report(run)
+        return record
+
+
+def _configure_cuda(config: Config) -> None:
+    settings = {"max_split_size_mb": config.max_split_size_mb, "expandable_segments": config.expandable_segments}
+    if any(settings.values()):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(f"{key}:{value}" for key, value in settings.items() if value)
+
+
+@contextmanager
+def _claimed(location: str) -> Iterator[RunFolder]:
+    storage = open_folder(location)
+    collectives.on_first_rank(storage.lock)
+    try:
+        storage.require_shared()
+        yield RunFolder(storage)
+    finally:
+        if collectives.rank() == 0:
+            storage.unlock()
+
+
+def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord, resumed: bool) -> Run:
+    """The plan comes first, since it may change the config, from which all else is built."""
+    weights_dtype = record.memory.plan.overrides.get(WEIGHTS_DTYPE) if record.memory else None
+    plan = choose_plan(given, runtime.precision, folder.scratch(given.config), resumed, weights_dtype)
+    data = Data(plan.job)
+    if resumed:
+        identity.refuse_changed_data(record.identity, data.identity(), folder.location)
+        collectives.on_first_rank(lambda: folder.storage.pull(history.METRICS))
+    else:
+        record.identity[identity.DATA] = data.identity()
+    return Run(plan, runtime, data, FrozenModels(plan.job, runtime), folder, record)
+
+
+def _record_start(run: Run) -> None:
+    job, record = run.job, run.record
+    if job.reads_examples:
+        record.examples = counts = run.data.example_counts()
+        log.log(
+            logging.WARNING if counts.truncated or counts.dropped else logging.INFO,
+            "Of %d examples, %d were truncated to max_seq_len, and %d dropped for having no answer within it.",
+            counts.read,
+            counts.truncated,
+            counts.dropped,
+        )
+    if job.pruning is not None:
+        record.source_shape = job.pruning.source.shape
+    record.running = True
+    record.proportions = run.data.order.initial if run.data.order else {}
+    record.world_size = job.world_size
+    record.device = run.runtime.device.type
+    record.precision = run.runtime.precision
+    record.fsdp = FsdpRecord(config=job.fsdp.config, changes=[str(change) for change in job.fsdp.changes])
+    record.memory = MemoryRecord(plan=PlanRecord.model_validate(run.plan.describe()))
+    run.save_record()
+
+
+def _record_end(run: Run) -> None:
+    peaks = {"host": machine.peak_memory()}
+    if run.plan.estimate.on_gpu:
+        peaks["device"] = torch.cuda.max_memory_reserved()
+    by_rank = collectives.gather(peaks)
+    measured = {place: max(rank_peaks[place] for rank_peaks in by_rank) for place in peaks}
+    peak = measured[run.plan.estimate.compute_place]
+    log.info("Peak memory: %s, against %s predicted.", machine.gibibytes(peak), machine.gibibytes(run.plan.peak))
+
+    assert run.record.memory is not None
+    run.record.memory.measured = measured
+    run.record.finished = run.job.goal
+    run.record.running = False
+    run.save_record()
+
+
+@contextmanager
+def _explaining_out_of_memory(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        # Perhaps only this rank ran out, so nothing here may be a collective.
+        has_begun = run.record.holds_work or bool(run.folder.storage.checkpoints())
+        raise ComposerExtError(
+            f"Out of memory: {first_line(error):.160}\nThis was the plan:\n{run.plan.table()}\n"
+            f"{next_step(run.plan, fixed_dtype=has_begun)}\nThe run resumes from its last checkpoint."
+        ) from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return "can't allocate memory" in str(error) or "out of memory" in str(error)
+
+
+@contextmanager
+def _recording_events(folder: RunFolder) -> Iterator[None]:
+    if collectives.rank() == 0:
+        with history.recording_events(folder.storage.pull(history.EVENTS)):
+            yield
+    else:
+        yield
+
+
+def _write_report(run: Run) -> None:
+    if collectives.rank() != 0:
+        return
+    try:
+        page.write_report(run.folder.root, run.folder.location, run.record.as_json())
+        for name in (history.EVENTS, page.NAME):
+            run.folder.storage.push(name)
+    except Exception as error:  # It must not hide why the run stopped, nor fail one that has its model.
+        log.warning("The report could not be written: %s", first_line(error))

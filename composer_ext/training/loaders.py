@@ -1,0 +1,164 @@
+"""A run's tokenizer and data: ours from `data_local`, or llm-foundry's loaders."""
+
+import copy
+import functools
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from composer import DataSpec, Evaluator
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from composer_ext import files
+from composer_ext.config.job import Job
+from composer_ext.data import batching, examples, loaders, tokens
+from composer_ext.data.order import SampleOrder
+from composer_ext.errors import ConfigError, first_line
+from composer_ext.parallel import collectives
+from composer_ext.training.builders import building
+from composer_ext.training.model import LanguageCrossEntropy
+from composer_ext.training.record import ExampleCounts
+
+log = logging.getLogger(__name__)
+
+
+def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
+    config = job.config
+    name = config.tokenizer.name or config.source
+    options = {"trust_remote_code": config.model.trust_remote_code, **config.tokenizer.kwargs}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    except Exception as error:  # Missing files surface as anything from OSError to TypeError.
+        raise ConfigError(f"tokenizer.name: no tokenizer loads from {name}: {first_line(error)}") from error
+    if tokenizer.eos_token_id is None:
+        raise ConfigError(f"tokenizer.kwargs.eos_token: {name} has no token to end a document with. Name one.")
+    if job.vocabulary and len(tokenizer) > job.vocabulary:
+        raise ConfigError(
+            f"tokenizer.name: it has {len(tokenizer)} tokens, but the model embeds {job.vocabulary}.\n"
+            "Use the model's own tokenizer, or first save the model after resize_token_embeddings."
+        )
+    if job.reads_examples:
+        examples.ensure_template(tokenizer)
+    return tokenizer
+
+
+class Data:
+    """All ranks must build this. With a `train_loader` there are no `domains` and no `order`."""
+
+    def __init__(self, job: Job) -> None:
+        self.config = config = job.config
+        self.reads_examples = job.reads_examples
+        self.tokenizer = load_tokenizer(job)
+        prepare = examples.prepare if job.reads_examples else tokens.prepare
+        self.domains = {
+            domain.name: prepare(domain, self.tokenizer, config.max_seq_len, config.seed) for domain in job.domains
+        }
+        self.order = self.new_order(config.seed) if self.domains else None
+        if any(other != self.identity() for other in collectives.gather(self.identity())):
+            raise ConfigError(
+                "data_local: the machines read different data. Give each the same files, or share a folder."
+            )
+
+    def example_counts(self) -> ExampleCounts:
+        token_files = {part.file for domain in self.domains.values() for part in (domain.train, domain.held_out)}
+        totals: Counter[str] = Counter()
+        for file in token_files:
+            totals.update(file.counts)
+        return ExampleCounts(read=totals["read"], truncated=totals["truncated"], dropped=totals["dropped"])
+
+    @functools.cached_property
+    def closing_tokens(self) -> set[int]:
+        return examples.closing_tokens(self.tokenizer)
+
+    def layout(self, microbatch_size: int) -> batching.Layout:
+        config = self.config
+        flexible = config.device_train_microbatch_size == "auto"
+        return batching.Layout(config.max_seq_len, microbatch_size, flexible, config.packs)
+
+    def new_order(self, seed: int | str) -> SampleOrder:
+        samples = {name: domain.train for name, domain in self.domains.items()}
+        proportions = self.config.mixture.proportions
+        if isinstance(proportions, dict):
+            return SampleOrder(samples, proportions, seed)
+        if proportions == "size":
+            return SampleOrder(samples, {name: len(samples[name]) for name in samples}, seed)
+        return SampleOrder(samples, dict.fromkeys(samples, 1), seed)
+
+    def identity(self) -> Any:
+        """Return something that changes when the data does, but not when it moves."""
+        if not self.domains:
+            return self.config.train_loader
+        return {name: [domain.train.file.digest, domain.held_out.file.digest] for name, domain in self.domains.items()}
+
+    def training(self, microbatch_size: int = 1) -> DataSpec:
+        size, ranks = self.config.global_train_batch_size, collectives.world_size()
+        if self.order is not None and self.reads_examples:
+            return batching.data_spec(batching.TrainingExamples(self.order, size, self.layout(microbatch_size)))
+        if self.order is not None:
+            if size % ranks:
+                log.warning("global_train_batch_size: %d ranks cannot share %d evenly, so some idle.", ranks, size)
+            return loaders.data_spec(loaders.TrainingRows(self.order, size))
+        if size % ranks:
+            raise ConfigError(f"global_train_batch_size: a train_loader needs a multiple of the {ranks} ranks.")
+        from llmfoundry.data.dataloader import build_dataloader
+
+        with building("train_loader"):
+            return build_dataloader(copy.deepcopy(self.config.train_loader), self.tokenizer, size // ranks)
+
+    def calibration(self, sequences: int) -> Iterable[Any]:
+        """Return the same training samples on every rank, without moving the training order."""
+        if self.domains:
+            return [torch.from_numpy(self.new_order(f"calibration/{self.config.seed}").take(sequences))]
+        batches = -(-sequences // self.config.global_train_batch_size)
+        on_this_rank = [dict(batch) for batch in itertools.islice(self.training().dataloader, batches)]
+        by_step = zip(*collectives.gather(on_this_rank), strict=False)
+        return [batch for step in by_step for batch in step]
+
+    @functools.cached_property
+    def held_out(self) -> dict[str, Evaluator]:
+        """The evaluators of held-out loss, by domain."""
+        size, metrics = self.config.device_eval_batch_size, [LanguageCrossEntropy.__name__]
+        if self.config.eval_loader:
+            from llmfoundry.utils.builders import build_eval_loaders
+
+            with building("eval_loader"):
+                evaluators = build_eval_loaders(copy.deepcopy(self.config.eval_loader), self.tokenizer, size)
+            for evaluator in evaluators:
+                evaluator.metric_names = metrics
+            return {evaluator.label.removeprefix("eval/"): evaluator for evaluator in evaluators}
+
+        def batches(rows: tokens.Samples) -> DataSpec:
+            if self.reads_examples:
+                return batching.data_spec(batching.HeldOutExamples(rows, self.config.eval_sequences, size))
+            return loaders.data_spec(loaders.HeldOutRows(rows, self.config.eval_sequences, size))
+
+        return {
+            name: Evaluator(
+                label=f"eval/{name}",
+                dataloader=batches(domain.held_out),
+                metric_names=metrics,
+                device_eval_microbatch_size=size,
+            )
+            for name, domain in self.domains.items()
+        }
+
+    def tasks(self) -> list[Evaluator]:
+        """Return the evaluators of llm-foundry's in-context learning tasks."""
+        config = self.config
+        if not config.icl_tasks:
+            return []
+        from llmfoundry.utils.builders import build_icl_evaluators
+
+        with building("icl_tasks"):
+            evaluators, _ = build_icl_evaluators(
+                copy.deepcopy(config.icl_tasks),
+                self.tokenizer,
+                config.icl_seq_len or config.max_seq_len,
+                config.device_eval_batch_size,
+                destination_dir=str(files.cache_folder("tasks")),
+                icl_subset_num_batches=config.icl_subset_num_batches,
+            )
+        return evaluators

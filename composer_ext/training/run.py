@@ -1,0 +1,49 @@
+"""What a recipe works with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from composer_ext.config.job import Job
+from composer_ext.config.schema import Config
+from composer_ext.models import hub
+from composer_ext.planning.plan import Plan
+from composer_ext.training import evaluation
+from composer_ext.training.frozen import FrozenModels
+from composer_ext.training.loaders import Data
+from composer_ext.training.record import MeasuredModel, RunRecord
+from composer_ext.training.run_folder import RunFolder
+from composer_ext.training.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Run:
+    """All of these were built from the one job, whose config is final: the plan's overrides are in it."""
+
+    plan: Plan
+    runtime: Runtime
+    data: Data
+    frozen: FrozenModels
+    folder: RunFolder
+    record: RunRecord
+
+    @property
+    def job(self) -> Job:
+        return self.plan.job
+
+    @property
+    def config(self) -> Config:
+        return self.job.config
+
+    def save_record(self) -> None:
+        """All ranks must call this."""
+        self.folder.write_record(self.record)
+
+    def record_model(self, name: str, measured: MeasuredModel) -> None:
+        """Add a row to the closing table."""
+        self.record.models[name] = measured
+        self.save_record()
+
+    def measure(self, name: str | Path, key: str = hub.MODEL_KEY) -> MeasuredModel:
+        """Load a model and take its held-out loss. If it does not load, the error names `key`."""
+        model = self.frozen.load(name, key)
+        return evaluation.measure(model, self.data.held_out, self.runtime, self.config.eval_subset_num_batches)

@@ -1,0 +1,92 @@
+"""The model to train: loaded from a Hugging Face folder, or built by llm-foundry."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from composer.utils import dist, reproducibility
+from llmfoundry.utils.builders import build_composer_model
+from llmfoundry.utils.config_utils import process_init_device
+from transformers import PreTrainedModel
+
+from composer_ext import files
+from composer_ext.models import lora
+from composer_ext.models.saving import save_model
+from composer_ext.parallel import collectives
+from composer_ext.tensors.dtypes import DTYPES
+from composer_ext.training.builders import building
+from composer_ext.training.loading import convert, load_model
+from composer_ext.training.model import metadata_of
+from composer_ext.training.run import Run
+
+_CONVERTED = ".converted"
+
+
+@contextmanager
+def pretrained_model(run: Run, name: str | Path) -> Iterator[PreTrainedModel]:
+    """Yield the model to train. Build the Trainer before this closes, since the weights may be in a temporary file.
+
+    Weights in another dtype are converted as they load, whole, on every rank. So a sharded run converts them once,
+    to a file from which each rank copies only its shard.
+    """
+    options = run.config.model
+    dtype = DTYPES[options.master_weights_dtype]
+    stored = load_model(name, options)
+    if not run.job.sharded or options.trust_remote_code or stored.dtype == dtype:
+        yield _ready_to_train(run, stored, dtype)
+        return
+
+    converted = run.folder.root / _CONVERTED
+    # With a folder in an object store, each machine has a local mirror of its own.
+    is_writer = (dist.get_local_rank() if run.folder.storage.is_remote else collectives.rank()) == 0
+    collectives.together(lambda: save_model(converted, stored, run.data.tokenizer, dtype) if is_writer else None)
+    stored.to("meta")  # Unmaps the files.
+    model = load_model(converted, options)
+    model.name_or_path = stored.name_or_path  # An adapter names its base.
+    yield _ready_to_train(run, model, dtype)
+    collectives.gather(None)  # Waits until every rank has its shard.
+    if is_writer:
+        files.remove(converted)
+
+
+def _ready_to_train(run: Run, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    device = torch.device("cpu") if run.job.fsdp_config else run.runtime.device  # FSDP moves only each rank's shard.
+    convert(model.parameters(), device, dtype)
+    model.config.torch_dtype = dtype
+    if run.config.model.adapters:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(run.config.seed)  # The same on every rank.
+            lora.inject(model, run.config.model.adapters)
+    return model.train()
+
+
+def foundry_model(run: Run) -> Any:
+    """Return the ComposerModel that `llmfoundry train` would start from, with the same seed.
+
+    That is MPT, or a Hugging Face model with random weights or an altered config.
+    """
+    options, runtime, tokenizer = run.config.model, run.runtime, run.data.tokenizer
+    arguments = copy.deepcopy(options.foundry_arguments)
+    # Weights made on the meta device are drawn shard by shard, which only FSDP on GPUs does.
+    deferred = options.init_device == "meta" and run.job.sharded and runtime.device.type == "cuda"
+    arguments["init_device"] = "meta" if deferred else "cpu"
+    reproducibility.seed_all(run.config.seed)
+    with building("model"):
+        context = process_init_device(arguments, run.job.fsdp_config)
+        built = build_composer_model(options.name, arguments, tokenizer, context)
+    for weight in built.parameters():
+        weight.data = weight.data.to(DTYPES[options.master_weights_dtype])
+
+    # It gets the two things that our `CausalLM` has: metadata for `export`, and autocast on a CPU.
+    built.get_metadata = lambda: metadata_of(built.model, tokenizer)
+    forward = built.forward
+
+    def autocast_forward(batch: Any) -> Any:
+        with runtime.autocast():
+            return forward(batch)
+
+    built.forward = autocast_forward
+    return built

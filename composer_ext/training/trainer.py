@@ -1,0 +1,170 @@
+"""Build a recipe's Trainer, fit it, and free it."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from composer import Algorithm, Callback, DataSpec, Evaluator, Event, State, Trainer
+from composer.models import HuggingFaceModel
+from torch.nn.parallel import DistributedDataParallel
+
+from composer_ext.checkpoint.saver import SafeCheckpointSaver
+from composer_ext.config.components import enabled
+from composer_ext.memory.recompute import checkpoint_blocks
+from composer_ext.models import hub
+from composer_ext.parallel import compat, shim
+from composer_ext.report.metrics import MetricsFile
+from composer_ext.report.progress import Progress
+from composer_ext.tensors import pages
+from composer_ext.training import builders
+from composer_ext.training.callbacks.finite_guard import FiniteGuard
+from composer_ext.training.callbacks.heap_limit import HeapLimit
+from composer_ext.training.callbacks.offloading import Offloading
+from composer_ext.training.callbacks.peak_memory import PeakMemory
+from composer_ext.training.run import Run
+from composer_ext.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def build_trainer(
+    run: Run,
+    model: HuggingFaceModel,
+    batches: DataSpec,
+    evaluators: Sequence[Evaluator] = (),
+    algorithms: Sequence[Algorithm] = (),
+    callbacks: Sequence[Callback] = (),
+    round_number: int | None = None,
+) -> Trainer:
+    """Return a Trainer that has loaded its newest checkpoint, if there is one. A round has a folder of its own."""
+    config, runtime = run.config, run.runtime
+    folder, run_name = run.folder, config.run_name
+    if round_number is not None:
+        folder, run_name = run.folder.of_round(round_number), f"{config.run_name}-round-{round_number}"
+
+    fsdp = _fsdp_config(run)
+    fsdp_recomputes = fsdp is not None and fsdp.get("activation_checkpointing")
+    if run.job.recomputes and not fsdp_recomputes:
+        checkpoint_blocks(model.model)
+    if fsdp is not None and fsdp["activation_checkpointing_reentrant"]:
+        model.model.enable_input_require_grads()
+
+    saver = SafeCheckpointSaver(
+        folder.storage,
+        config.save_interval,
+        format=shim.save_format(run.job.fsdp.config),
+        num_checkpoints_to_keep=config.save_num_checkpoints_to_keep,
+        asynchronous=config.memory.saves_in_background,
+    )
+    progress = Progress(config.progress_bar, config.log_to_console, config.console_log_interval)
+    metrics_file = MetricsFile(run.folder.root, run.folder.storage.push, round_number)
+    # In this order: a diverged run stops before anything else acts, and a save sees what all the others did.
+    all_callbacks = [FiniteGuard(), progress, *callbacks, *builders.callbacks(config), *_memory(run, model), saver]
+    with compat.without_ddp() if config.memory.offload != "none" else nullcontext():
+        trainer = Trainer(
+            model=model,
+            run_name=run_name,
+            seed=config.seed,
+            device=runtime.composer_device,
+            precision=runtime.composer_precision,
+            parallelism_config=None if fsdp is None else {"fsdp": fsdp},
+            dist_timeout=config.dist_timeout,
+            train_dataloader=batches,
+            spin_dataloaders=not run.data.domains,  # Ours restore their position from their state.
+            train_subset_num_batches=config.train_subset_num_batches,
+            max_duration=config.max_duration,
+            device_train_microbatch_size=_microbatch_size(run),
+            accumulate_train_batch_on_tokens=True,
+            optimizers=builders.optimizer(config, model),
+            schedulers=builders.scheduler(config),
+            algorithms=[*algorithms, *builders.algorithms(config)],
+            eval_dataloader=list(evaluators) or None,
+            eval_interval=_at_the_end if config.eval_interval == "1dur" else config.eval_interval,
+            eval_subset_num_batches=config.eval_subset_num_batches,
+            callbacks=all_callbacks,
+            loggers=[metrics_file, *builders.loggers(config)],
+            progress_bar=False,
+            autoresume=config.autoresume,
+            load_path=config.load_path,
+            load_weights_only=config.load_weights_only,
+            load_strict_model_weights=config.load_strict_model_weights,
+            load_ignore_keys=config.load_ignore_keys,
+        )
+    if config.log_config:
+        trainer.logger.log_hyperparameters(config.model_dump(mode="json", exclude={"variables"}, exclude_none=True))
+    return trainer
+
+
+def fit(trainer: Trainer, folder: RunFolder) -> None:
+    """Train for what is left of the duration. Afterwards `folder` has a checkpoint."""
+    state = trainer.state
+    assert state.max_duration is not None
+    if state.timestamp < state.max_duration:
+        trainer.fit()
+        return
+    log.info("Batch %d is at or past max_duration, so there is nothing to train.", int(state.timestamp.batch))
+    if not folder.checkpoints():  # It came from `load_path`.
+        trainer.save_checkpoint_to_save_folder()
+
+
+def free_memory(trainer: Trainer) -> None:
+    """Free a finished Trainer's tensors. Hooks tie them into cycles through C++, which Python cannot collect."""
+    state = trainer.state
+    flat_parameters = compat.flat_parameters(state.model)
+    for parameter in (*state.model.parameters(), *flat_parameters):
+        parameter.grad = None
+        parameter.data = parameter.new_empty(0)
+    for parameter in flat_parameters:  # FSDP hangs its other copies on them.
+        vars(parameter).clear()
+    for optimizer in state.optimizers:
+        optimizer.state.clear()
+    for callback in state.callbacks:
+        if isinstance(callback, Offloading):
+            callback.free_memory()
+    if isinstance(state.model, DistributedDataParallel):
+        compat.free_ddp_buckets(state.model)
+    state.outputs = state.loss = None
+    pages.trim_heap()
+
+
+def _memory(run: Run, model: HuggingFaceModel) -> list[Callback]:
+    """Return the callbacks that measure and save memory."""
+    config, plan = run.config, run.plan
+    callbacks: list[Callback] = [PeakMemory(plan.peak)]
+    if config.memory.offload != "none":
+        scratch = run.folder.scratch(config) if config.memory.offload == "disk" else None
+        callbacks.append(Offloading(scratch, enabled(config.algorithms).get("gradient_clipping")))
+    if run.runtime.device.type == "cpu":
+        callbacks.append(HeapLimit(hub.blocks_of(model.model), plan.peak - plan.estimate.largest_allocation))
+    return callbacks
+
+
+def _at_the_end(state: State, event: Event) -> bool:
+    """Composer's own `1dur` needs a loader with a length."""
+    return bool(event == Event.FIT_END)
+
+
+def _fsdp_config(run: Run) -> dict[str, Any] | None:
+    if run.job.fsdp_config is None:
+        return None
+    fsdp = dict(run.job.fsdp_config)
+    # Composer's default form gives the blocks no gradient at all when the embedding is frozen.
+    fsdp.setdefault("activation_checkpointing_reentrant", False)
+    mode = fsdp.get("mixed_precision", "DEFAULT")
+    if mode in ("DEFAULT", "PURE"):
+        # Composer would cast the buffers too, and rotary frequencies in 16 bits make another model.
+        half = None if run.runtime.composer_precision == "fp32" else run.runtime.precision
+        fsdp["mixed_precision"] = {"param_dtype": half, "reduce_dtype": half if mode == "PURE" else "fp32"}
+    return fsdp
+
+
+def _microbatch_size(run: Run) -> int | str:
+    """Return the plan's size, or `auto` where Composer can search: it halves the size when a GPU runs out."""
+    config, job = run.config, run.job
+    if config.device_train_microbatch_size != "auto" or config.memory.budget or run.runtime.device.type != "cuda":
+        return run.plan.microbatch_size
+    # The search cannot split examples anew, nor keep a teacher's collectives in step.
+    if job.reads_examples or (config.teacher and job.world_size > 1):
+        return run.plan.microbatch_size
+    return "auto"
