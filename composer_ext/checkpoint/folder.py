@@ -28,14 +28,6 @@ def batch_of(name: str) -> int:
     return int(match["batch"])
 
 
-def open_folder(location: str) -> "Folder":
-    if "://" in location:
-        from composer_ext.checkpoint.remote import RemoteFolder
-
-        return RemoteFolder(location)
-    return Folder(location)
-
-
 class Folder:
     """Files are read and written under `root`. For a remote folder that is a mirror, which `push` and `pull` update."""
 

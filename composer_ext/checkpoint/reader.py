@@ -7,8 +7,9 @@ from types import ModuleType
 from typing import Any
 
 from composer_ext.checkpoint import manifest
-from composer_ext.checkpoint.folder import Folder, open_folder
+from composer_ext.checkpoint.folder import Folder
 from composer_ext.checkpoint.formats import full, local, sharded
+from composer_ext.checkpoint.location import open_folder
 from composer_ext.errors import CheckpointError, first_line
 from composer_ext.parallel import collectives
 

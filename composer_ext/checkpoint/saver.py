@@ -17,7 +17,8 @@ from composer.utils.checkpoint import glob_filter
 
 from composer_ext import files, machine
 from composer_ext.checkpoint import reader, signals, snapshot
-from composer_ext.checkpoint.folder import Folder, batch_of, open_folder
+from composer_ext.checkpoint.folder import Folder, batch_of
+from composer_ext.checkpoint.location import open_folder
 from composer_ext.checkpoint.restore import restore
 from composer_ext.checkpoint.writer import Writer
 from composer_ext.errors import CheckpointError, ConfigError, suggest

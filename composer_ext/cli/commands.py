@@ -145,7 +145,7 @@ def evaluate(arguments: Namespace) -> None:
 
 def report(arguments: Namespace) -> None:
     """Build report.html from a run that is finished, running or killed."""
-    from composer_ext.checkpoint.folder import open_folder
+    from composer_ext.checkpoint.location import open_folder
     from composer_ext.report import history, page
 
     folder = open_folder(arguments.folder)

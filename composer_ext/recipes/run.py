@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from composer_ext.checkpoint.folder import open_folder
+from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.checks import Job
 from composer_ext.config.schema import Config
 from composer_ext.errors import first_line

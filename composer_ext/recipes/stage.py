@@ -17,7 +17,8 @@ from transformers import PreTrainedModel
 from composer_ext import files
 from composer_ext.checkpoint import reader
 from composer_ext.checkpoint.export import export
-from composer_ext.checkpoint.folder import Folder, open_folder
+from composer_ext.checkpoint.folder import Folder
+from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.checks import Job
 from composer_ext.errors import ConfigError
 from composer_ext.models import hub, lora
