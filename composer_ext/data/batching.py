@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from composer_ext.data.examples import Example
-from composer_ext.data.loaders import IGNORE, Batch, HeldOutRows, TrainingRows
+from composer_ext.data.loaders import Batch, HeldOutRows, TrainingRows
 from composer_ext.data.order import SampleOrder
+from composer_ext.models.labels import IGNORE
 from composer_ext.parallel import collectives
 
 Row = list[Example]

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from composer_ext.data.order import SampleOrder
 from composer_ext.data.tokens import Samples
 from composer_ext.errors import CheckpointError
+from composer_ext.models.labels import IGNORE
 from composer_ext.parallel import collectives
 
 Batch = dict[str, Tensor]
-IGNORE = -100
 _VERSION = 1
 
 
