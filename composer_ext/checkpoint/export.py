@@ -38,14 +38,16 @@ def export(checkpoint: Path, out: Path, adapter: bool = False) -> None:
             write_safetensors(folder / "adapter_model.safetensors", lora.adapter_weights(saved))
             files.write_json(folder / "adapter_config.json", settings)
         else:
-            _write_model(checkpoint, described, lora.merged_weights(saved, settings) if settings else saved, folder)
-        for name, contents in _companions(described).items():
+            weights = lora.merged_weights(saved, settings) if settings else saved
+            _write_model(checkpoint, described, weights, folder)
+        for name, contents in _tokenizer_and_generation_files(described).items():
             (folder / Path(name).name).write_bytes(contents)
 
 
 def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, LazyTensor], folder: Path) -> None:
     skeleton = _skeleton(checkpoint, described["model"]["config"])
-    weights, seen = {}, set()
+    weights = {}
+    seen = set()
     for name, placeholder in skeleton.state_dict(keep_vars=True).items():
         if placeholder in seen:  # transformers ties it again when it loads.
             continue
@@ -71,9 +73,11 @@ def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 
     classes = {"AutoConfig": type(skeleton.config), "AutoModelForCausalLM": type(skeleton)}
-    skeleton.config.auto_map = {
-        auto: f"{kind.__module__.rpartition('.')[2]}.{kind.__name__}" for auto, kind in classes.items()
-    }
+    auto_map = {}
+    for auto_class, our_class in classes.items():
+        module_name = our_class.__module__.split(".")[-1]
+        auto_map[auto_class] = f"{module_name}.{our_class.__name__}"
+    skeleton.config.auto_map = auto_map
     skeleton.config.init_device = "cpu"
     skeleton.config.save_pretrained(folder)
     for item in (skeleton.config, skeleton):
@@ -92,7 +96,8 @@ def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTr
     try:
         config = transformers.AutoConfig.for_model(content.pop("model_type"), **content)
         # Composer records the class that it sees, which under FSDP is the wrapper.
-        names = [described["class"].rpartition(".")[2].removeprefix("FSDP"), *(config.architectures or ())]
+        recorded_class = described["class"].split(".")[-1].removeprefix("FSDP")
+        names = [recorded_class, *(config.architectures or ())]
         known = [getattr(transformers, name) for name in names if hasattr(transformers, name)]
         model_class = known[0] if known else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     except (ValueError, KeyError) as error:
@@ -103,8 +108,8 @@ def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTr
     return skeleton
 
 
-def _companions(described: dict[str, Any]) -> dict[str, bytes]:
-    """Return the tokenizer's and generation settings' files: ours are stored as they are, Composer's parsed."""
+def _tokenizer_and_generation_files(described: dict[str, Any]) -> dict[str, bytes]:
+    """Return each file's contents by name. Our checkpoints hold them as bytes; Composer's hold them parsed."""
     found: dict[str, bytes] = dict(described.get("files", ()))
     for name, file in described.get("tokenizer", {}).items():
         suffix, content = file["file_extension"], file["content"]

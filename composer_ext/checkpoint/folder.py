@@ -37,7 +37,7 @@ class Folder:
         self.location = location
         self.root = Path(location).expanduser().absolute()
         self._lock: FileLock | None = None
-        self._holds = 0
+        self._lock_count = 0
 
     @property
     def staging(self) -> Path:
@@ -46,14 +46,14 @@ class Folder:
 
     def lock(self) -> None:
         """Claim the folder for this run, on rank 0. Each call needs its own `unlock`."""
-        if not self._holds:
+        if self._lock_count == 0:
             self._acquire()
             files.remove(self.staging)
-        self._holds += 1
+        self._lock_count += 1
 
     def unlock(self) -> None:
-        self._holds -= 1
-        if not self._holds:
+        self._lock_count -= 1
+        if self._lock_count == 0:
             self._release()
 
     def _acquire(self) -> None:
@@ -80,7 +80,7 @@ class Folder:
         """Refuse a folder that not all ranks see. All ranks must call this."""
         from composer_ext.parallel import collectives  # It imports torch, which reading a folder does not need.
 
-        def look() -> None:
+        def require_probe() -> None:
             if ".probe" not in (path.name for path in self.root.glob(".*")):  # A listing refreshes NFS's cache.
                 raise ConfigError(
                     f"save_folder: rank {collectives.rank()} does not see what rank 0 wrote in {self.location}.\n"
@@ -89,14 +89,16 @@ class Folder:
 
         if not self.is_remote and collectives.world_size() > 1:
             collectives.on_first_rank(lambda: files.write_text(self.root / ".probe", ""), channel)
-            collectives.together(look, channel)
+            collectives.together(require_probe, channel)
             collectives.on_first_rank((self.root / ".probe").unlink, channel)
 
     def checkpoints(self) -> list[str]:
         """List the checkpoints, whole or damaged, newest first."""
-        found = [match for name in self._names() if (match := _CHECKPOINT.fullmatch(name))]
-        found.sort(key=lambda match: (int(match["batch"]), int(match["epoch"]), match[0]), reverse=True)
-        return [match[0] for match in found]
+        found = []
+        for name in self._names():
+            if match := _CHECKPOINT.fullmatch(name):
+                found.append((int(match["batch"]), int(match["epoch"]), name))
+        return [name for _, _, name in sorted(found, reverse=True)]
 
     def _names(self) -> Iterable[str]:
         return [path.name for path in self.root.glob("ep*")]
@@ -130,16 +132,19 @@ class Folder:
             link.symlink_to(name)
 
     def _set_aside(self, name: str) -> None:
-        """Keep, under another name, a damaged checkpoint that the run has caught up with."""
-        aside = next(path for n in itertools.count(1) if not (path := self.root / f"{name}.replaced-{n}").exists())
-        beside = self.root / f"{name}.{manifest.NAME}"
+        """Rename a damaged checkpoint that has the name of the one being saved, so that it is not overwritten."""
+        candidates = (self.root / f"{name}.replaced-{number}" for number in itertools.count(1))
+        aside = next(path for path in candidates if not path.exists())
+        old_manifest = self.root / f"{name}.{manifest.NAME}"
         if (self.root / name).exists():
             (self.root / name).rename(aside)
             log.warning("An earlier %s was in the way, and is now %s.", name, aside.name)
-        if beside.exists():
-            beside.rename(f"{aside}.{manifest.NAME}")
+        if old_manifest.exists():
+            old_manifest.rename(f"{aside}.{manifest.NAME}")
 
     def remove(self, name: str) -> None:
         files.remove(self.root / f"{name}.{manifest.NAME}")
         self.staging.mkdir(exist_ok=True)
-        files.remove((self.root / name).rename(self.staging / name))
+        # Renamed first, so that a crash cannot leave half a checkpoint under its name.
+        renamed = (self.root / name).rename(self.staging / name)
+        files.remove(renamed)

@@ -4,13 +4,18 @@ import json
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from composer_ext import files
 from composer_ext.errors import CheckpointError, InputError, first_line
 
 NAME = "manifest.json"
 VERSION = 1
+
+
+class _Entry(NamedTuple):
+    size: int
+    checksum: str
 
 
 def name_for(checkpoint: str) -> str:
@@ -55,17 +60,18 @@ def verify(path: Path, part: int = 0, parts: int = 1) -> None:
         file = path if format_ == "full" else path / name
         if not file.is_file():
             raise CheckpointError(f"{file}: this file is missing.")
-        if file.stat().st_size != expected[0]:
-            raise CheckpointError(f"{file}: it has {file.stat().st_size:,} bytes, but {expected[0]:,} were saved.")
-        if files.checksum(file) != expected[1]:
+        size = file.stat().st_size
+        if size != expected.size:
+            raise CheckpointError(f"{file}: it has {size:,} bytes, but {expected.size:,} were saved.")
+        if files.checksum(file) != expected.checksum:
             raise CheckpointError(f"{file}: its contents have changed since it was saved (wrong checksum).")
 
 
-def _entries(manifest: Path) -> dict[str, tuple[int, str]]:
+def _entries(manifest: Path) -> dict[str, _Entry]:
     try:
         contents = json.loads(manifest.read_bytes())
         if contents["version"] <= VERSION:
-            return {name: (int(entry["bytes"]), entry["xxh3_128"]) for name, entry in contents["files"].items()}
+            return {name: _Entry(int(entry["bytes"]), entry["xxh3_128"]) for name, entry in contents["files"].items()}
     except FileNotFoundError:
         raise CheckpointError(f"{manifest}: this file is missing.") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -85,20 +91,21 @@ def _verify_stock(path: Path, part: int, parts: int) -> None:
     from composer_ext.checkpoint.formats import sharded
 
     try:
-        places = list(sharded.read_index(path).storage_data.values())
+        locations = list(sharded.read_index(path).storage_data.values())
     except Exception as error:  # A damaged pickle can raise anything.
         raise CheckpointError(f"{path / sharded.INDEX}: it cannot be read: {first_line(error)}") from None
-    for place in places[part::parts]:
-        if not (path / place.relative_path).is_file():
-            raise CheckpointError(f"{path / place.relative_path}: this file is missing.")
-        _verify_zip(sharded.read_item(path, place), path / place.relative_path)
+    for location in locations[part::parts]:
+        file = path / location.relative_path
+        if not file.is_file():
+            raise CheckpointError(f"{file}: this file is missing.")
+        _verify_zip(sharded.read_item(path, location), file)
 
 
 def _verify_zip(stream: IO[bytes], file: Path) -> None:
     try:
         with zipfile.ZipFile(stream) as archive:
             damaged = archive.testzip()
-    except Exception:  # So can a damaged zip directory.
+    except Exception:  # A damaged zip directory can raise anything.
         raise CheckpointError(f"{file}: it is cut short, compressed, or not a checkpoint.") from None
     if damaged:
         raise CheckpointError(f"{file}: its contents have changed since it was saved (wrong checksum).")

@@ -22,15 +22,17 @@ def locate(location: str) -> Path:
     """Return the local path of a checkpoint, given it, a link to it, or a run's folder for its newest one."""
     location = location.replace("{rank}", "0").rstrip("/")
     run = open_folder(location)
-    if newest := run.checkpoints()[:1]:
-        return pull(run, newest[0])
+    if newest_first := run.checkpoints():
+        return pull(run, newest_first[0])
     if not run.is_remote:
         return run.root
     parent, name = os.path.split(location.removesuffix(".symlink"))
     folder = open_folder(parent)
-    if (link := pull(folder, f"{name}.symlink")).exists():  # Composer's stand-in for a link in an object store.
+    link = pull(folder, f"{name}.symlink")
+    if link.exists():  # Composer's stand-in for a link in an object store.
         name = Path(link.read_text().strip()).name
-    if not (path := pull(folder, name)).exists():
+    path = pull(folder, name)
+    if not path.exists():
         raise CheckpointError(f"{location}: there is no such checkpoint.")
     return path
 
@@ -38,7 +40,8 @@ def locate(location: str) -> Path:
 def pull(folder: Folder, name: str) -> Path:
     """Fetch a file or folder, once on each machine. All ranks must call this."""
     if folder.is_remote:
-        collectives.together(lambda: folder.pull(name) if os.environ.get("LOCAL_RANK", "0") == "0" else None)
+        is_first_on_machine = os.environ.get("LOCAL_RANK", "0") == "0"
+        collectives.together(lambda: folder.pull(name) if is_first_on_machine else None)
     return folder.root / name
 
 
@@ -73,7 +76,7 @@ def read(path: Path) -> dict[str, Any]:
     reader = FORMATS[manifest.format_of(path)]
     try:
         tree = reader.read(path)
-        tree["state"]["model"].keys()
+        tree["state"]["model"].keys()  # Raises if the file holds something other than a Trainer's state.
     except Exception as error:  # Unpickling can raise anything.
         raise CheckpointError(
             f"{path}: this is not a Composer checkpoint that can be read: {first_line(error)}"

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _LEASE = ".lease"
 _LEASE_SECONDS = 60
-_MARKS_OF_A_CHECKPOINT = (manifest.NAME, ".metadata")
+_COMMIT_MARKERS = (manifest.NAME, ".metadata")
 
 
 class RemoteFolder(Folder):
@@ -33,7 +33,8 @@ class RemoteFolder(Folder):
         super().__init__(location.rstrip("/"))
         self.root = files.cache_folder("remote") / files.fingerprint(self.location)
         self.root.mkdir(exist_ok=True)
-        self.prefix = f"{path}/" if (path := parse_uri(self.location)[2]) else ""
+        _backend, _bucket, path = parse_uri(self.location)
+        self.prefix = f"{path}/" if path else ""
         with self._explained():
             store = maybe_create_object_store_from_uri(self.location)
         assert store is not None
@@ -59,7 +60,11 @@ class RemoteFolder(Folder):
         return [key for key in self._list(name) if key in wanted or key.startswith(f"{name}/")]
 
     def _upload(self, file: Path, name: str) -> None:
-        retry(num_attempts=3)(lambda: self.store.upload_object(self.prefix + name, file))()
+        @retry(num_attempts=3)
+        def upload() -> None:
+            self.store.upload_object(self.prefix + name, file)
+
+        upload()
 
     def _put(self, name: str, text: str) -> None:
         with tempfile.NamedTemporaryFile("w") as file:
@@ -68,8 +73,12 @@ class RemoteFolder(Folder):
             self._upload(Path(file.name), name)
 
     def _acquire(self) -> None:
-        """Take a lease, and keep renewing it. That of a killed run lapses, or on the same host is seen to be dead."""
-        if (path := self.pull(_LEASE)).exists():
+        """Take a lease, and keep renewing it.
+
+        A killed run's lease expires by itself. On the same host there is no wait, as its process is seen to be gone.
+        """
+        path = self.pull(_LEASE)
+        if path.exists():
             lease = json.loads(path.read_text())
             died_here = lease["host"] == socket.gethostname() and not psutil.pid_exists(lease["pid"])
             if lease["until"] > time.time() and not died_here:
@@ -99,8 +108,13 @@ class RemoteFolder(Folder):
         self._renewer.join()
 
     def _names(self) -> Iterable[str]:
-        parts = (key.partition("/") for key in self._list("ep"))
-        return {name for name, slash, inside in parts if not slash or inside in _MARKS_OF_A_CHECKPOINT}
+        names = set()
+        for key in self._list("ep"):
+            name, slash, path_inside = key.partition("/")
+            is_single_file = not slash
+            if is_single_file or path_inside in _COMMIT_MARKERS:
+                names.add(name)
+        return names
 
     def has(self, name: str) -> bool:
         return bool(self._objects_of(name))
@@ -117,18 +131,20 @@ class RemoteFolder(Folder):
 
     def push(self, name: str) -> None:
         path = self.root / name
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        contents = sorted(path.rglob("*")) if path.is_dir() else [path]
+        for file in contents:
             if file.is_file():
                 self._upload(file, file.relative_to(self.root).as_posix())
 
     def stage(self, written: list[Path]) -> None:
         for file in written:
-            if file.name not in _MARKS_OF_A_CHECKPOINT:
+            if file.name not in _COMMIT_MARKERS:
                 self._upload(file, file.relative_to(self.staging).as_posix())
                 file.unlink()
 
     def commit(self, name: str, manifest_text: str) -> None:
-        if (index := self.staging / name / ".metadata").exists():
+        index = self.staging / name / ".metadata"
+        if index.exists():
             self._upload(index, f"{name}/{index.name}")
         self._put(manifest.name_for(name), manifest_text)
         self._put(f"{LATEST}.symlink", self.prefix + name)
@@ -137,6 +153,9 @@ class RemoteFolder(Folder):
         if not isinstance(self.store, S3ObjectStore):
             log.warning("%s is kept: Composer cannot delete from this kind of store.", name)
             return
-        # The marks go first, so that what a crash leaves behind does not look like a checkpoint.
-        for key in sorted(self._objects_of(name), key=lambda key: not key.endswith(_MARKS_OF_A_CHECKPOINT)):
+        keys = self._objects_of(name)
+        markers = [key for key in keys if key.endswith(_COMMIT_MARKERS)]
+        others = [key for key in keys if key not in markers]
+        # The markers go first, so that what a crash leaves behind does not look like a checkpoint.
+        for key in markers + others:
             self.store.client.delete_object(Bucket=self.store.bucket, Key=self.store.get_key(self.prefix + key))

@@ -23,33 +23,35 @@ def restore(tree: dict[str, Any], state: State, logger: Logger, weights_only: bo
         _load_model(saved["model"], state.model, shards, strict)
     if weights_only:
         return None
-    for optimizer in state.optimizers if "optimizers" in saved else ():
-        name = type(optimizer).__qualname__
-        if name not in saved["optimizers"]:
-            raise CheckpointError(
-                f"it holds the state of {', '.join(saved['optimizers'])}, but the optimizer is {name}.\n"
-                "Set load_weights_only=true to start a new optimizer from these weights."
-            )
-        _load_optimizer(saved["optimizers"][name], optimizer, shards)
+    if "optimizers" in saved:
+        for optimizer in state.optimizers:
+            name = type(optimizer).__qualname__
+            if name not in saved["optimizers"]:
+                raise CheckpointError(
+                    f"it holds the state of {', '.join(saved['optimizers'])}, but the optimizer is {name}.\n"
+                    "Set load_weights_only=true to start a new optimizer from these weights."
+                )
+            _load_optimizer(saved["optimizers"][name], optimizer, shards)
 
     small = materialize({key: value for key, value in saved.items() if key not in ("model", "optimizers")})
     current = compat.state_without_weights(state, {})
-    if not any(small.get("scaler", {}).values()):  # It is off on a CPU, and one that is on refuses that empty state.
+    # A run on a CPU saves an empty state for the gradient scaler, which an enabled scaler refuses to load.
+    if not any(small.get("scaler", {}).values()):
         small.pop("scaler", None)
-    state.load_state_dict({key: _like(current.get(key), value) for key, value in small.items()}, logger)
+    state.load_state_dict({key: _repair_dicts(current.get(key), value) for key, value in small.items()}, logger)
     return materialize(tree.get("rng"))
 
 
-def _like(current: Any, saved: Any) -> Any:
+def _repair_dicts(current: Any, saved: Any) -> Any:
     """Undo what Composer's sharded format does to dicts: it drops the empty ones and turns keys into strings."""
     if not (isinstance(current, dict) and isinstance(saved, dict)):
         return saved
-    keys = {str(key): key for key in current}
-    result = saved.copy()
+    original_keys = {str(key): key for key in current}
+    result = saved.copy()  # Copied and emptied, to keep its type, such as Counter or defaultdict.
     result.clear()
-    for key, value in saved.items():
-        key = keys.get(key, key)
-        result[key] = _like(current.get(key), value)
+    for saved_key, value in saved.items():
+        key = original_keys.get(saved_key, saved_key)
+        result[key] = _repair_dicts(current.get(key), value)
     for key, value in current.items():
         if isinstance(value, dict) and not value:
             result.setdefault(key, {})
@@ -57,32 +59,40 @@ def _like(current: Any, saved: Any) -> Any:
 
 
 def _load_model(saved: dict[str, Any], model: nn.Module, shards: list[layout.Shard], strict: bool) -> None:
-    buffers, extras = dict(snapshot.buffers(model)), dict(snapshot.modules_with_extra_state(model))
-    names = {shard: next((name for name in (shard.name, *shard.aliases) if name in saved), None) for shard in shards}
+    buffers = dict(snapshot.buffers(model))
+    extras = dict(snapshot.modules_with_extra_state(model))
+    saved_names = {shard: _saved_name(shard, saved) for shard in shards}
     if strict:
-        aliases = {alias for shard in shards for alias in (shard.name, *shard.aliases)}
-        _require_same(
-            "weights",
-            {*(names[shard] or shard.name for shard in shards), *buffers, *extras},
-            saved.keys() - (aliases - set(names.values())),
-        )
-    shapes = {name: shard.shape for shard, name in names.items() if name}
+        expected = {*(saved_names[shard] or shard.name for shard in shards), *buffers, *extras}
+        all_names = {name for shard in shards for name in (shard.name, *shard.aliases)}
+        unused_aliases = all_names - set(saved_names.values())
+        _require_same("weights", expected, saved.keys() - unused_aliases)
+    shapes = {name: shard.shape for shard, name in saved_names.items() if name}
     shapes.update({name: tuple(buffer.shape) for name, buffer in buffers.items() if name in saved})
     for name, shape in shapes.items():
         if saved[name].shape != shape:
             raise CheckpointError(f"{name} has shape {list(saved[name].shape)} in it, but {list(shape)} in the model.")
 
-    for shard, found in names.items():
-        if found and shard.stop > shard.start:
-            shard.write(shard.parameter, saved[found].read(shard.start, shard.stop))
+    for shard, saved_name in saved_names.items():
+        if saved_name and shard.stop > shard.start:
+            shard.write(shard.parameter, saved[saved_name].read(shard.start, shard.stop))
     for name in buffers.keys() & saved.keys():
         buffers[name].copy_(saved[name].whole())
     for name in extras.keys() & saved.keys():
         extras[name].set_extra_state(materialize(saved[name]))
 
 
+def _saved_name(shard: layout.Shard, saved: Collection[str]) -> str | None:
+    """Return the name that a weight has in the checkpoint. A tied weight may be there under any of its names."""
+    for name in (shard.name, *shard.aliases):
+        if name in saved:
+            return name
+    return None
+
+
 def _require_same(what: str, expected: Collection[str], found: Collection[str]) -> None:
-    missing, extra = sorted(set(expected) - set(found)), sorted(set(found) - set(expected))
+    missing = sorted(set(expected) - set(found))
+    extra = sorted(set(found) - set(expected))
     if missing:
         raise CheckpointError(f"it lacks {len(missing)} of this run's {what}, such as {missing[0]}.")
     if extra:
@@ -91,41 +101,46 @@ def _require_same(what: str, expected: Collection[str], found: Collection[str]) 
 
 def _load_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer, shards: list[layout.Shard]) -> None:
     if len(saved["param_groups"]) != len(optimizer.param_groups):
-        counts = len(saved["param_groups"]), len(optimizer.param_groups)
-        raise CheckpointError("its optimizer has {} parameter groups, but this run's has {}.".format(*counts))
-    held = layout.by_parameter(shards)
-    names = {alias: shard.name for shard in shards for alias in (shard.name, *shard.aliases)}
-    frozen = {shard.name for shard in shards if not shard.parameter.requires_grad}
-    saved_states = {names.get(name, name): entries for name, entries in saved.get("state", {}).items()}
-
-    packed: dict[str, Any] = {"state": {}, "param_groups": []}
-    park = getattr(optimizer, "offload_state", None)  # If its state lives off the device, each part moves at once.
-    parked: dict[Tensor, dict[str, Any]] = {}
-    first = 0
-    for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
-        _require_same(
-            f"weights in optimizer group {number}",
-            {shard.name for parameter in group["params"] for shard in held[parameter]} - frozen,
-            {names.get(name, name) for name in saved_group["params"]} - frozen,
+        raise CheckpointError(
+            f"its optimizer has {len(saved['param_groups'])} parameter groups, "
+            f"but this run's has {len(optimizer.param_groups)}."
         )
-        for index, parameter in enumerate(group["params"], first):
-            entries = _parameter_state(parameter, held[parameter], saved_states)
-            if entries and park:
-                park(parameter, parked.setdefault(parameter, entries))
-            elif entries:
-                packed["state"][index] = entries
-        indices = list(range(first, first + len(group["params"])))
-        packed["param_groups"].append({**materialize(saved_group), "params": indices})
-        first += len(indices)
-    optimizer.load_state_dict(packed)
-    optimizer.state.update(parked)
+    shards_of = layout.by_parameter(shards)
+    main_name = {alias: shard.name for shard in shards for alias in (shard.name, *shard.aliases)}
+    frozen = {shard.name for shard in shards if not shard.parameter.requires_grad}
+    saved_states = {main_name.get(name, name): entries for name, entries in saved.get("state", {}).items()}
+
+    state_dict: dict[str, Any] = {"state": {}, "param_groups": []}
+    # Offloaded state leaves the device as soon as it is read. It bypasses `load_state_dict`, which would move it back.
+    offload_state = getattr(optimizer, "offload_state", None)
+    offloaded: dict[Tensor, dict[str, Any]] = {}
+    first_index = 0
+    for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
+        expected = {shard.name for parameter in group["params"] for shard in shards_of[parameter]}
+        found = {main_name.get(name, name) for name in saved_group["params"]}
+        _require_same(f"weights in optimizer group {number}", expected - frozen, found - frozen)
+        for index, parameter in enumerate(group["params"], first_index):
+            entries = _parameter_state(parameter, shards_of[parameter], saved_states)
+            if not entries:
+                continue
+            if offload_state is not None:
+                offloaded.setdefault(parameter, entries)
+                offload_state(parameter, offloaded[parameter])
+            else:
+                state_dict["state"][index] = entries
+        indices = list(range(first_index, first_index + len(group["params"])))
+        state_dict["param_groups"].append({**materialize(saved_group), "params": indices})
+        first_index += len(indices)
+    optimizer.load_state_dict(state_dict)
+    optimizer.state.update(offloaded)
 
 
 def _parameter_state(parameter: Tensor, shards: list[layout.Shard], saved: dict[str, Any]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for shard in shards:
         for key, value in saved.get(shard.name, {}).items():
-            if isinstance(value, Stored) and value.shape == shard.shape and value.shape:
+            is_per_element = isinstance(value, Stored) and value.shape == shard.shape and len(value.shape) > 0
+            if is_per_element:
                 if key not in entries:
                     entries[key] = torch.zeros_like(parameter, dtype=value.dtype)
                 if shard.stop > shard.start:

@@ -56,7 +56,9 @@ class SafeCheckpointSaver(CheckpointSaver):
             raise ConfigError(f"num_checkpoints_to_keep: {num_checkpoints_to_keep} keeps none. Use -1 to keep all.")
         super().__init__(save_interval=save_interval, num_checkpoints_to_keep=num_checkpoints_to_keep)
         self.folder = folder.location if isinstance(folder, Folder) else str(folder)
-        self._given, self._format, self._asynchronous = folder, format, asynchronous
+        self._given_folder = folder
+        self._format = format
+        self._asynchronous = asynchronous
         self._patches = ExitStack()
         self._claimed = self._fitting = False
         self._stop = signals.StopRequest()
@@ -68,17 +70,14 @@ class SafeCheckpointSaver(CheckpointSaver):
         self._random_states: Any = None
 
     def init(self, state: State, logger: Logger) -> None:
-        given = self._given
-        self._store = (
-            given if isinstance(given, Folder) else open_folder(format_name_with_dist(str(given), state.run_name))
-        )
+        if isinstance(self._given_folder, Folder):
+            self._store = self._given_folder
+        else:
+            self._store = open_folder(format_name_with_dist(str(self._given_folder), state.run_name))
         fsdp = vars(state.fsdp_config) if state.fsdp_config else {}
-        formats = list(FORMATS[FORMATS.index(self._format or shim.save_format(fsdp)) :])
-        if fsdp.get("fallback") == "error":
-            formats = formats[:1]
-        elif fsdp.get("fallback") == "local":
-            formats = list(dict.fromkeys([formats[0], "local"]))
-        self._asynchronous &= fsdp.get("offload_to_cpu") is not False
+        formats = _formats_to_try(self._format or shim.save_format(fsdp), fsdp.get("fallback"))
+        if fsdp.get("offload_to_cpu") is False:
+            self._asynchronous = False
         self._writer = Writer(self._store, formats, self.num_checkpoints_to_keep)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         collectives.host_group(snapshot.CHANNEL)
@@ -111,11 +110,12 @@ class SafeCheckpointSaver(CheckpointSaver):
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         failed = self._pending is not None and self._pending.done() and self._pending.exception() is not None
-        stopping, failed = collectives.sum_over_ranks(torch.tensor([self._stop.made, failed], dtype=torch.int)).tolist()
+        flags = torch.tensor([self._stop.made, failed], dtype=torch.int)
+        ranks_stopping, ranks_failed = collectives.sum_over_ranks(flags).tolist()
         with self._release_on_error():
-            if failed:
-                self.wait()
-            if stopping:
+            if ranks_failed:
+                self.wait()  # Raises the save's error.
+            if ranks_stopping:
                 self._save_checkpoint(state, logger)
                 self.wait()
                 log.warning("Stopped by a signal after saving batch %d.", int(state.timestamp.batch))
@@ -150,14 +150,14 @@ class SafeCheckpointSaver(CheckpointSaver):
         taken = snapshot.take(state, self._integrations)
         # A stock Trainer that resumes from a sharded checkpoint insists on finding its own saver's state.
         taken.tree["state"]["callbacks"].setdefault(CheckpointSaver.__qualname__, self.state_dict())
-        in_background = self._asynchronous and self._fitting and self._detach(taken)
-        when = int(state.timestamp.epoch), int(state.timestamp.batch)
-        self._pending = self._thread.submit(self._writer.save, taken, *when, self._passed_over)
+        in_background = self._asynchronous and self._fitting and self._try_copy_to_host(taken)
+        epoch, batch = int(state.timestamp.epoch), int(state.timestamp.batch)
+        self._pending = self._thread.submit(self._writer.save, taken, epoch, batch, self._passed_over)
         if not in_background:
             self.wait()
         logger.log_metrics({"checkpoint/stall_seconds": time.perf_counter() - started})
 
-    def _detach(self, taken: snapshot.Snapshot) -> bool:
+    def _try_copy_to_host(self, taken: snapshot.Snapshot) -> bool:
         if self._copy.growth(taken) <= machine.available_memory() // 2:  # The other half is for training.
             with suppress(RuntimeError, MemoryError):
                 self._copy.detach(taken)
@@ -192,7 +192,8 @@ class SafeCheckpointSaver(CheckpointSaver):
             def load() -> None:
                 tree = reader.read(found)
                 if ignore_keys:
-                    (ignore_keys if callable(ignore_keys) else glob_filter(ignore_keys))(tree)
+                    remove_ignored = ignore_keys if callable(ignore_keys) else glob_filter(ignore_keys)
+                    remove_ignored(tree)
                 if "callbacks" in tree["state"]:
                     tree["state"]["callbacks"].setdefault(type(self).__qualname__, {})
                 try:
@@ -210,7 +211,8 @@ class SafeCheckpointSaver(CheckpointSaver):
 
     def _refuse_to_overwrite(self, batch: int) -> None:
         names = collectives.on_first_rank(self._store.checkpoints)
-        if ahead := [name for name in names if batch_of(name) > batch and name not in self._passed_over]:
+        ahead = [name for name in names if batch_of(name) > batch and name not in self._passed_over]
+        if ahead:
             raise ConfigError(
                 f"save_folder: {self._store.location} holds {ahead[0]}, which this run, at batch {batch}, would "
                 "overwrite.\nSet autoresume to true to go on from it, or choose another folder."
@@ -238,10 +240,22 @@ class SafeCheckpointSaver(CheckpointSaver):
             raise
 
 
+def _formats_to_try(preferred: str, fallback: str | None) -> list[str]:
+    later_formats = FORMATS[FORMATS.index(preferred) + 1 :]
+    if fallback == "error":
+        return [preferred]
+    if fallback == "local" and preferred != "local":
+        return [preferred, "local"]
+    return [preferred, *later_formats]
+
+
 def _expected_bytes(state: State) -> int:
     """Estimate a checkpoint's size before the optimizer has any state. Adam's two moments are the usual case."""
     moments = getattr(state.optimizers[0], "moments_per_weight", 2)
-    return sum(
-        torch.Size(shard.shape).numel() * shard.parameter.dtype.itemsize * (1 + moments * shard.parameter.requires_grad)
-        for shard in layout.shards(state.model)
-    )
+    total = 0
+    for shard in layout.shards(state.model):
+        weight_bytes = torch.Size(shard.shape).numel() * shard.parameter.dtype.itemsize
+        total += weight_bytes
+        if shard.parameter.requires_grad:
+            total += moments * weight_bytes
+    return total

@@ -17,16 +17,19 @@ class StopRequest:
     def listen(self) -> None:
         self.made = self._interrupted = False
         if threading.current_thread() is threading.main_thread() and not self._previous:
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGTERM, signal.SIGINT)}
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._previous[number] = signal.signal(number, self._handle)
 
     def stop_listening(self) -> None:
         if threading.current_thread() is threading.main_thread():
             while self._previous:
-                signal.signal(*self._previous.popitem())
+                number, handler = self._previous.popitem()
+                signal.signal(number, handler)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        # Only a second Ctrl-C insists. Launchers follow the first with a SIGTERM of their own.
+        # Only a second Ctrl-C stops the run at once. Launchers follow the first with a SIGTERM of their own.
         if number == signal.SIGINT and self._interrupted:
             raise KeyboardInterrupt
         self.made = True
-        self._interrupted |= number == signal.SIGINT
+        if number == signal.SIGINT:
+            self._interrupted = True

@@ -20,6 +20,8 @@ CHANNEL = "checkpoint"  # The writer has a thread of its own, so it has a proces
 
 
 class Piece(NamedTuple):
+    """This rank's shard of a tensor: its flattened elements from `start` on."""
+
     slot: Slot
     start: int
     data: Tensor  # Flat.
@@ -43,19 +45,26 @@ class Snapshot:
     def complete(self) -> None:
         """Add to the tree what only other ranks know: their random state, and the optimizer state of their shards."""
         optimizers = self.tree["state"]["optimizers"]
-        mine = {name: optimizer["state"] for name, optimizer in optimizers.items()}
-        everyone = collectives.gather((mine, self.tree["rng"][0]), CHANNEL)
-        self.tree["rng"] = [rng for _, rng in everyone]
+        local_states = {name: optimizer["state"] for name, optimizer in optimizers.items()}
+        (local_rng,) = self.tree["rng"]
+        gathered = collectives.gather((local_states, local_rng), CHANNEL)
+        self.tree["rng"] = [rng for _, rng in gathered]
         for name, optimizer in optimizers.items():
-            optimizer["state"] = {key: value for states, _ in everyone for key, value in states[name].items()}
+            optimizer["state"] = {}
+            for rank_states, _ in gathered:
+                optimizer["state"].update(rank_states[name])
 
     def sample(self) -> "Snapshot":
         """Return a snapshot with only the smallest weight, for a trial save."""
         slots = {name: slot for name, slot in self.tree["state"]["model"].items() if isinstance(slot, Slot)}
-        model = dict(sorted(slots.items(), key=lambda item: item[1].numel)[:1])
+        model = {}
+        if slots:
+            smallest = min(slots, key=lambda name: slots[name].numel)
+            model[smallest] = slots[smallest]
         optimizers = {name: {**value, "state": {}} for name, value in self.tree["state"]["optimizers"].items()}
         state = {**self.tree["state"], "model": model, "optimizers": optimizers, "integrations": {}}
-        return Snapshot({**self.tree, "state": state}, [piece for piece in self.pieces if piece.slot in model.values()])
+        pieces = [piece for piece in self.pieces if piece.slot in model.values()]
+        return Snapshot({**self.tree, "state": state}, pieces)
 
 
 class HostCopy:
@@ -65,6 +74,7 @@ class HostCopy:
         self.buffers: dict[tuple[Slot, int], Tensor] = {}
 
     def growth(self, snapshot: Snapshot) -> int:
+        """Return how many bytes a copy of `snapshot` needs beyond the buffers that are already held."""
         return snapshot.nbytes - sum(buffer.nbytes for buffer in self.buffers.values())
 
     def detach(self, snapshot: Snapshot) -> None:
@@ -118,21 +128,23 @@ def _optimizer_state(
     optimizer: torch.optim.Optimizer, shards: list[layout.Shard], snapshot: Snapshot
 ) -> dict[str, Any]:
     """Return the optimizer's state dict keyed by weight names, as Composer stores it."""
-    held = layout.by_parameter(shards)
-    packed = optimizer.state_dict()
-    states, groups = {}, []
-    for group, packed_group in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+    shards_of = layout.by_parameter(shards)
+    state_dict = optimizer.state_dict()
+    states = {}
+    groups = []
+    for group, saved_group in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
         names = []
-        for parameter, number in zip(group["params"], packed_group["params"], strict=True):
-            if parameter not in held:
+        for parameter, index in zip(group["params"], saved_group["params"], strict=True):
+            if parameter not in shards_of:
                 raise SaveError("The optimizer has a parameter that is not part of the model, so it cannot be saved.")
-            for shard in held[parameter]:
+            entries = state_dict["state"].get(index)
+            for shard in shards_of[parameter]:
                 names.append(shard.name)
-                if packed["state"].get(number) and shard.primary and shard.stop > shard.start:
+                if entries and shard.primary and shard.stop > shard.start:
                     states[shard.name] = {
-                        key: _state_entry(key, value, shard, snapshot) for key, value in packed["state"][number].items()
+                        key: _state_entry(key, value, shard, snapshot) for key, value in entries.items()
                     }
-        groups.append({**_copy(packed_group), "params": names})
+        groups.append({**_copy(saved_group), "params": names})
     return {"state": states, "param_groups": groups}
 
 

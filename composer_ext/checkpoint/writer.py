@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 class Writer:
     def __init__(self, folder: Folder, formats: list[str], keep: int) -> None:
-        self.folder, self.formats, self.keep = folder, formats, keep
+        self.folder = folder
+        self.formats = formats
+        self.keep = keep
 
     def trial(self, snapshot: Snapshot, expected_bytes: int) -> None:
         """Prove, with a small snapshot, that saving works and that there is room for a real one."""
@@ -43,12 +45,14 @@ class Writer:
             name = checkpoint_name(epoch, batch, format_)
             written = self._write(snapshot, format_, name)
 
-            def seal() -> dict[str, dict[str, object]]:
+            def checksum_and_stage() -> dict[str, dict[str, object]]:
                 entries = {file.name: manifest.describe(file) for file in written}
                 self.folder.stage(written)
                 return entries
 
-            entries = {file: entry for theirs in collectives.together(seal, CHANNEL) for file, entry in theirs.items()}
+            entries: dict[str, dict[str, object]] = {}
+            for rank_entries in collectives.together(checksum_and_stage, CHANNEL):
+                entries.update(rank_entries)
             collectives.on_first_rank(lambda: self.folder.commit(name, manifest.text(format_, entries)), CHANNEL)
             log.info("Saved %s/%s (%s).", self.folder.location, name, format_)
             return name
@@ -84,7 +88,8 @@ class Writer:
         size = f"a checkpoint takes about {machine.gibibytes(expected_bytes)}"
         if free < expected_bytes:
             raise ConfigError(f"save_folder: {room}, and {size}.\nFree some space, or choose another folder.")
-        to_come = max(self.keep, 1) + 1 - len(self.folder.checkpoints())
+        most_at_once = max(self.keep, 1) + 1  # An old checkpoint is deleted only once the new one is whole.
+        to_come = most_at_once - len(self.folder.checkpoints())
         if free < expected_bytes * to_come and not self.folder.is_remote:
             log.warning("%s, and %s. A later save may not fit.", room, size)
 

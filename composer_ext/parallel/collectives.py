@@ -14,7 +14,7 @@ from composer_ext.errors import ComposerExtError, first_line
 T = TypeVar("T")
 
 # Ranks wait here while one of them writes or uploads a model. A dead peer closes its sockets and is noticed at once.
-_PATIENCE = datetime.timedelta(hours=6)
+_TIMEOUT = datetime.timedelta(hours=6)
 _host_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
 
 
@@ -36,7 +36,7 @@ def host_group(channel: str = "main") -> dist.ProcessGroup | None:
     assert dist.group.WORLD is not None
     groups = _host_groups.setdefault(dist.group.WORLD, {})
     if channel not in groups:
-        groups[channel] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        groups[channel] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     return groups[channel]
 
 
@@ -63,12 +63,13 @@ def together(work: Callable[[], T], channel: str = "main") -> list[T]:
         result = work()
     except Exception as error:
         failure = error
-    outcomes: list[tuple[Any, Exception | None]] = gather((result, failure and _portable(failure)), channel)
+    sent_failure = None if failure is None else _picklable(failure)
+    outcomes: list[tuple[Any, Exception | None]] = gather((result, sent_failure), channel)
     if failure is not None:
         raise failure
-    for _, elsewhere in outcomes:
-        if elsewhere is not None:
-            raise elsewhere
+    for _, other_failure in outcomes:
+        if other_failure is not None:
+            raise other_failure
     return [result for result, _ in outcomes]
 
 
@@ -78,7 +79,7 @@ def on_first_rank(work: Callable[[], T], channel: str = "main") -> T:
     return results[0]
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     try:
         return pickle.loads(pickle.dumps(error))
     except Exception:

@@ -50,13 +50,16 @@ def checked(key: str, value: Any) -> Any:
     if key == "mixed_precision" and isinstance(value, Mapping):
         for part in value:
             _choice(name, part, ("param_dtype", "reduce_dtype", "buffer_dtype"))
-        return {part: kind and _dtype(f"{name}.{part}", kind) for part, kind in value.items()}
+        return {part: _dtype(f"{name}.{part}", dtype) if dtype else dtype for part, dtype in value.items()}
     if key in _CHOICES:
         return _choice(name, value, _CHOICES[key])
     if key in _FLAGS and not isinstance(value, bool):
         raise ConfigError(f"{name}: {value!r} is not true or false.")
-    if key in _COUNTS + DEGREES and not (type(value) is int and (value > 0 or (value == -1 and key in DEGREES))):
-        raise ConfigError(f"{name}: {value!r} is not a positive whole number{' or -1' * (key in DEGREES)}.")
+    is_integer = type(value) is int  # Not isinstance, which would let True and False pass.
+    if key in _COUNTS and not (is_integer and value > 0):
+        raise ConfigError(f"{name}: {value!r} is not a positive whole number.")
+    if key in DEGREES and not (is_integer and (value > 0 or value == -1)):
+        raise ConfigError(f"{name}: {value!r} is not a positive whole number or -1.")
     if key not in KEYS:
         raise ConfigError(f"{name}: unknown key. {suggest(key, KEYS)}")
     return value

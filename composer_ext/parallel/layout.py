@@ -1,12 +1,13 @@
 """Which part of each weight this rank holds.
 
-Under DDP, FSDP and FSDP2 alike, a rank holds one run of consecutive elements of each flattened weight, possibly all
-of them or none. The optimizer and the checkpoints work on those runs, and so need no case for each kind of wrapper.
+Under DDP, FSDP and FSDP2 alike, a rank holds one range of consecutive elements of each flattened weight, possibly all
+of them or none: its shard. The optimizer and the checkpoints work on shards, and so need no case for each wrapper.
 """
 
 import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -59,7 +60,9 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     while isinstance(model, DistributedDataParallel):
         model = model.module
     for path, module in model.named_modules(remove_duplicate=False):
-        yield "".join(f"{part}." for part in path.split(".") if part and part not in _WRAPPER_NAMES), module
+        parts = [part for part in path.split(".") if part and part not in _WRAPPER_NAMES]
+        prefix = "".join(f"{part}." for part in parts)
+        yield prefix, module
 
 
 def shards(model: nn.Module) -> list[Shard]:
@@ -84,10 +87,23 @@ def shards(model: nn.Module) -> list[Shard]:
                 owners.setdefault(weight, []).append((prefix + name, module))
     if any(hasattr(weight, "_fsdp_flattened") for weight in owners):
         return shards(_wrapper_of(model))
-    for weight, ((name, module), *tied) in owners.items():
-        start, sharded, primary = _placement(name, weight)
-        stop, aliases = start + local(weight).numel(), tuple(alias for alias, _ in tied)
-        found.append(Shard(name, tuple(weight.shape), start, stop, weight, 0, sharded, primary, module, aliases))
+    for weight, weight_owners in owners.items():
+        name, module = weight_owners[0]
+        placement = _placement(name, weight)
+        found.append(
+            Shard(
+                name=name,
+                shape=tuple(weight.shape),
+                start=placement.start,
+                stop=placement.start + local(weight).numel(),
+                parameter=weight,
+                offset=0,
+                sharded=placement.sharded,
+                primary=placement.primary,
+                module=module,
+                aliases=tuple(alias for alias, _ in weight_owners[1:]),
+            )
+        )
     return found
 
 
@@ -99,44 +115,71 @@ def _wrapper_of(model: nn.Module) -> FullyShardedDataParallel:
     raise ComposerExtError("FSDP has sharded this module as part of a larger model. Pass the whole model.")
 
 
-def _placement(name: str, weight: Tensor) -> tuple[int, bool, bool]:
+class _Placement(NamedTuple):
+    """The fields of a `Shard` that say where a weight lies, unless it is in one of FSDP's flat parameters."""
+
+    start: int
+    sharded: bool
+    primary: bool
+
+
+def _placement(name: str, weight: Tensor) -> _Placement:
     if not isinstance(weight, DTensor):
-        return 0, False, collectives.rank() == 0
+        return _Placement(start=0, sharded=False, primary=collectives.rank() == 0)
     mesh = weight.device_mesh
     coordinates = mesh.get_coordinate() or []
-    split = [axis for axis, placement in enumerate(weight.placements) if not placement.is_replicate()]
-    if len(split) != 1 or not weight.placements[split[0]].is_shard(0):
+    sharded_axes = [axis for axis, placement in enumerate(weight.placements) if not placement.is_replicate()]
+    if len(sharded_axes) != 1 or not weight.placements[sharded_axes[0]].is_shard(0):
         raise ComposerExtError(f"{name} is placed as {weight.placements}. Tensor parallelism is not supported.")
-    axis, rows = split[0], len(weight)
-    first_row = min(rows, -(-rows // mesh.size(axis)) * coordinates[axis])
-    primary = not any(coordinates[:axis] + coordinates[axis + 1 :])
-    return first_row * torch.Size(weight.shape[1:]).numel(), mesh.size(axis) > 1, primary
+    (axis,) = sharded_axes
+    shard_count = mesh.size(axis)
+    rows_per_shard = (len(weight) + shard_count - 1) // shard_count
+    first_row = min(len(weight), rows_per_shard * coordinates[axis])
+    row_size = torch.Size(weight.shape[1:]).numel()
+    replica_coordinates = coordinates[:axis] + coordinates[axis + 1 :]
+    is_first_replica = all(coordinate == 0 for coordinate in replica_coordinates)
+    return _Placement(start=first_row * row_size, sharded=shard_count > 1, primary=is_first_replica)
 
 
 def _flat_shards(wrapper: FullyShardedDataParallel, prefixes: dict[nn.Module, list[str]]) -> Iterator[Shard]:
     handle = wrapper._handle
     assert handle is not None
-    flat, sharded = handle.flat_param, handle.uses_sharded_strategy
-    primary = 0 in dist.get_process_group_ranks(handle.process_group) if sharded else collectives.rank() == 0
-    for index, (info, shape, place) in enumerate(
-        zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
-    ):
+    flat = handle.flat_param
+    sharded = handle.uses_sharded_strategy
+    # The replica that includes rank 0 is the primary one.
+    replica_ranks = dist.get_process_group_ranks(handle.process_group) if sharded else [collectives.rank()]
+    primary = 0 in replica_ranks
+    members = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    for index, (info, shape, shard_info) in enumerate(members):
         names = [prefix + info.param_name for prefix in prefixes[info.module]]
         for tied in flat._shared_param_infos:
             if tied.prim_module is info.module and tied.prim_param_name == info.param_name:
                 names += [prefix + tied.param_name for prefix in prefixes[tied.module]]
         name, *aliases = dict.fromkeys(names)
-        start = place.intra_param_start_idx or 0
-        parameter, offset = (flat._params[index], 0) if flat._params else (flat, place.offset_in_shard or 0)
-        stop = start + (place.numel_in_shard or 0)
-        yield Shard(name, tuple(shape), start, stop, parameter, offset, sharded, primary, info.module, tuple(aliases))
+        if flat._params:  # With use_orig_params, each weight is still a parameter of its own.
+            parameter, offset = flat._params[index], 0
+        else:
+            parameter, offset = flat, shard_info.offset_in_shard or 0
+        start = shard_info.intra_param_start_idx or 0  # These fields are None if this rank has none of the weight.
+        yield Shard(
+            name=name,
+            shape=tuple(shape),
+            start=start,
+            stop=start + (shard_info.numel_in_shard or 0),
+            parameter=parameter,
+            offset=offset,
+            sharded=sharded,
+            primary=primary,
+            module=info.module,
+            aliases=tuple(aliases),
+        )
 
 
 def by_parameter(found: list[Shard]) -> dict[Tensor, list[Shard]]:
-    held: dict[Tensor, list[Shard]] = {}
+    shards_of: dict[Tensor, list[Shard]] = {}
     for shard in found:
-        held.setdefault(shard.parameter, []).append(shard)
-    return held
+        shards_of.setdefault(shard.parameter, []).append(shard)
+    return shards_of
 
 
 def gather(shard: Shard) -> Tensor:

@@ -25,7 +25,8 @@ class Change:
     reason: str
 
     def __str__(self) -> str:
-        outcome = "removed" if self.new is None else f"{'unset' if self.old is None else self.old} -> {self.new}"
+        old = "unset" if self.old is None else self.old
+        outcome = "removed" if self.new is None else f"{old} -> {self.new}"
         return f"fsdp_config.{self.key}: {outcome} ({self.reason})"
 
 
@@ -69,6 +70,8 @@ def save_format(config: Mapping[str, Any] | None) -> str:
 
 
 class _Draft:
+    """A config that is being rewritten, with a record of each change and its reason."""
+
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
         self.changes: dict[str, Change] = {}
@@ -83,8 +86,8 @@ class _Draft:
         else:
             self.config[key] = new
         if old != self.get(key):
-            first = self.changes[key].old if key in self.changes else copy.copy(old)
-            self.changes[key] = Change(key, first, new, reason)
+            original = self.changes[key].old if key in self.changes else copy.copy(old)
+            self.changes[key] = Change(key, original, new, reason)
 
 
 def _translate_old_keys(draft: _Draft) -> None:
@@ -99,7 +102,8 @@ def _translate_old_keys(draft: _Draft) -> None:
         if old in draft.config:
             move(old, new, draft.config[old])
             draft.set(old, None, f"it is now {new}")
-    if (mesh := draft.get("device_mesh")) is not None:
+    mesh = draft.get("device_mesh")  # [shards], or [replicas, shards].
+    if mesh is not None:
         if isinstance(mesh, str) or not hasattr(mesh, "__len__") or len(mesh) not in (1, 2):
             raise ConfigError(f"fsdp_config.device_mesh: replace this old key with {_SHARDS} and {_REPLICAS}.")
         for key, degree in zip((_SHARDS, _REPLICAS), reversed(mesh), strict=False):
@@ -108,7 +112,8 @@ def _translate_old_keys(draft: _Draft) -> None:
 
 
 def _fit_to_ranks(draft: _Draft, world_size: int) -> None:
-    strategy, shards, replicas = draft.get("sharding_strategy"), draft.get(_SHARDS), draft.get(_REPLICAS)
+    strategy = draft.get("sharding_strategy")
+    shards, replicas = draft.get(_SHARDS), draft.get(_REPLICAS)
     if shards != -1:
         effective = math.gcd(shards, world_size)
     elif replicas not in (None, -1):
@@ -118,7 +123,8 @@ def _fit_to_ranks(draft: _Draft, world_size: int) -> None:
 
     reason = f"{world_size} ranks make {world_size // effective} replica(s) of {effective} shards"
     if world_size == 1:
-        strategy, reason = "NO_SHARD", "there is one rank, so nothing can be sharded"
+        strategy = "NO_SHARD"
+        reason = "there is one rank, so nothing can be sharded"
     elif effective == 1 or strategy == "NO_SHARD":
         strategy = "NO_SHARD"
         reason = "with nothing sharded, gradients are averaged only if all ranks are in one group"
@@ -146,8 +152,9 @@ def _choose_format(draft: _Draft) -> None:
         fallback = draft.get("fallback") or "sharded"
         if fallback == "error":
             cause = draft.changes.get("sharding_strategy")
+            why = f" ({cause.reason})" if cause else ""
             raise ConfigError(
-                f"fsdp_config.state_dict_type: {conflict}{f' ({cause.reason})' if cause else ''}.\n"
+                f"fsdp_config.state_dict_type: {conflict}{why}.\n"
                 "Set fsdp_config.fallback=sharded, fsdp_config.offload_to_cpu=false or fsdp_config=null."
             )
         if fallback == "local":

@@ -38,17 +38,19 @@ def write(snapshot: Snapshot, path: Path) -> list[Path]:
 
 def _gather(snapshot: Snapshot) -> dict[Slot, Tensor]:
     """Assemble whole tensors on rank 0."""
-    places = collectives.gather([(slot, start, len(data)) for slot, start, data in snapshot.pieces], CHANNEL)
+    local_ranges = [(slot, start, len(data)) for slot, start, data in snapshot.pieces]
+    ranges_by_rank = collectives.gather(local_ranges, CHANNEL)
+    senders = range(1, len(ranges_by_rank))
     tensors: dict[Slot, Tensor] = {}
 
     def allocate() -> None:
-        elsewhere = {slot for theirs in places[1:] for slot, _, _ in theirs}
-        needed = sum(slot.numel * slot.dtype.itemsize for slot in elsewhere)
+        to_receive = {slot for sender in senders for slot, _, _ in ranges_by_rank[sender]}
+        needed = sum(slot.numel * slot.dtype.itemsize for slot in to_receive)
         if needed > machine.available_memory(shared=False):
             raise MemoryError(f"gathering needs {machine.gibibytes(needed)} of host memory, which is not free")
-        tensors.update({slot: torch.empty(slot.numel, dtype=slot.dtype) for slot in elsewhere})
+        tensors.update({slot: torch.empty(slot.numel, dtype=slot.dtype) for slot in to_receive})
         for slot, start, data in snapshot.pieces:
-            if slot in elsewhere:
+            if slot in to_receive:
                 tensors[slot][start : start + len(data)] = data
                 pages.drop_scratch()
             else:
@@ -58,8 +60,8 @@ def _gather(snapshot: Snapshot) -> dict[Slot, Tensor]:
     collectives.on_first_rank(allocate, CHANNEL)
     group = collectives.host_group(CHANNEL)
     if collectives.rank() == 0:
-        for sender, theirs in enumerate(places[1:], 1):
-            for slot, start, count in theirs:
+        for sender in senders:
+            for slot, start, count in ranges_by_rank[sender]:
                 dist.recv(tensors[slot][start : start + count].view(torch.uint8), sender, group)
     else:
         for piece in snapshot.pieces:

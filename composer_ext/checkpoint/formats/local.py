@@ -6,7 +6,7 @@ import datetime
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,60 +23,98 @@ from composer_ext.tensors.streaming import LazyTensor, write_safetensors
 INDEX = "index.json"
 VERSION = 1
 
-# A value that JSON lacks is written as {"$": kind, "value": plain}. Each kind: its type, to plain, and from plain.
-_KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "counter": (collections.Counter, dict, collections.Counter),
-    "dict": (dict, lambda value: [list(item) for item in value.items()], dict),
-    "tuple": (tuple, list, tuple),
-    "set": (set, list, set),
-    "deque": (collections.deque, lambda value: [list(value), value.maxlen], lambda plain: collections.deque(*plain)),
-    "bytes": (bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
-    "array": (
+
+class _Codec(NamedTuple):
+    """Converts a type that JSON lacks to plain values, and back."""
+
+    value_type: type
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+class _PieceLocation(NamedTuple):
+    """The file that has elements `start:stop` of a flattened tensor. The index stores it as a list."""
+
+    file: str
+    start: int
+    stop: int
+
+
+def _decode_array(plain: list[Any]) -> np.ndarray:
+    values, dtype, shape = plain
+    return np.array(values, dtype).reshape(shape)
+
+
+def _decode_numpy_scalar(plain: list[Any]) -> Any:
+    value, dtype = plain
+    return np.array(value, dtype)[()]  # An empty index turns a 0-d array into a scalar.
+
+
+# Such a value is written as {"$": kind, "value": plain}. The first kind whose type matches is used.
+_CODECS = {
+    "counter": _Codec(collections.Counter, encode=dict, decode=collections.Counter),
+    "dict": _Codec(dict, encode=lambda value: [list(item) for item in value.items()], decode=dict),
+    "tuple": _Codec(tuple, encode=list, decode=tuple),
+    "set": _Codec(set, encode=list, decode=set),
+    "deque": _Codec(
+        collections.deque,
+        encode=lambda value: [list(value), value.maxlen],
+        decode=lambda plain: collections.deque(*plain),
+    ),
+    "bytes": _Codec(bytes, encode=lambda value: base64.b64encode(value).decode(), decode=base64.b64decode),
+    "array": _Codec(
         np.ndarray,
-        lambda value: [value.ravel().tolist(), value.dtype.str, list(value.shape)],
-        lambda plain: np.array(plain[0], plain[1]).reshape(plain[2]),
+        encode=lambda value: [value.ravel().tolist(), value.dtype.str, list(value.shape)],
+        decode=_decode_array,
     ),
-    "number": (np.generic, lambda value: [value.item(), value.dtype.str], lambda plain: np.array(*plain)[()]),
-    "timedelta": (
+    "number": _Codec(np.generic, encode=lambda value: [value.item(), value.dtype.str], decode=_decode_numpy_scalar),
+    "timedelta": _Codec(
         datetime.timedelta,
-        lambda value: [value.days, value.seconds, value.microseconds],
-        lambda plain: datetime.timedelta(*plain),
+        encode=lambda value: [value.days, value.seconds, value.microseconds],
+        decode=lambda plain: datetime.timedelta(*plain),
     ),
-    "time": (Time, str, Time.from_timestring),
-    "dtype": (torch.dtype, lambda value: str(value).removeprefix("torch."), lambda plain: getattr(torch, plain)),
+    "time": _Codec(Time, encode=str, decode=Time.from_timestring),
+    "dtype": _Codec(
+        torch.dtype,
+        encode=lambda value: str(value).removeprefix("torch."),
+        decode=lambda plain: getattr(torch, plain),
+    ),
 }
 
 
 def write(snapshot: Snapshot, path: Path) -> list[Path]:
     pieces = list(snapshot.pieces)
-    first = collectives.rank() == 0
+    is_first_rank = collectives.rank() == 0
     file = path / f"rank{collectives.rank()}.safetensors"
     index: dict[str, Any] = {"version": VERSION, "tensors": {}}
 
     def register(value: Tensor | Slot) -> str:
+        """Add a tensor to the index, and return its key there."""
         if isinstance(value, Tensor):
-            pieces.append(Piece(Slot(f"other/{len(pieces)}", tuple(value.shape), value.dtype), 0, value.reshape(-1)))
-            value = pieces[-1].slot
-        index["tensors"][value.key] = {"shape": value.shape, "dtype": _KINDS["dtype"][1](value.dtype), "pieces": []}
-        return value.key
+            slot = Slot(f"other/{len(pieces)}", tuple(value.shape), value.dtype)
+            pieces.append(Piece(slot, 0, value.reshape(-1)))
+        else:
+            slot = value
+        index["tensors"][slot.key] = {"shape": slot.shape, "dtype": _CODECS["dtype"].encode(slot.dtype), "pieces": []}
+        return slot.key
 
-    def write_pieces() -> list[tuple[str, list[Any]]]:
-        if first:
+    def write_pieces() -> list[tuple[str, _PieceLocation]]:
+        if is_first_rank:
             index["tree"] = _encode(snapshot.tree, register, "")
         path.mkdir(exist_ok=True)
         write_safetensors(file, {piece.slot.key: LazyTensor.of(piece.data) for piece in pieces})
-        return [(slot.key, [file.name, start, start + len(data)]) for slot, start, data in pieces]
+        return [(slot.key, _PieceLocation(file.name, start, start + len(data))) for slot, start, data in pieces]
 
-    places = collectives.together(write_pieces, CHANNEL)
+    locations_by_rank = collectives.together(write_pieces, CHANNEL)
 
     def write_index() -> None:
-        for theirs in places:
-            for key, place in theirs:
-                index["tensors"][key]["pieces"].append(place)
+        for locations in locations_by_rank:
+            for key, location in locations:
+                index["tensors"][key]["pieces"].append(location)
         (path / INDEX).write_text(json.dumps(index))
 
     collectives.on_first_rank(write_index, CHANNEL)
-    return [file, path / INDEX] if first else [file]
+    return [file, path / INDEX] if is_first_rank else [file]
 
 
 def _encode(value: Any, register: Callable[[Tensor | Slot], str], where: str) -> Any:
@@ -88,9 +126,9 @@ def _encode(value: Any, register: Callable[[Tensor | Slot], str], where: str) ->
         return [_encode(item, register, f"{where}/{number}") for number, item in enumerate(value)]
     if type(value) in (dict, collections.OrderedDict) and all(isinstance(key, str) and key != "$" for key in value):
         return {key: _encode(item, register, f"{where}/{key}") for key, item in value.items()}
-    for kind, (type_, to_plain, _) in _KINDS.items():
-        if isinstance(value, type_):
-            return {"$": kind, "value": _encode(to_plain(value), register, where)}
+    for kind, codec in _CODECS.items():
+        if isinstance(value, codec.value_type):
+            return {"$": kind, "value": _encode(codec.encode(value), register, where)}
     raise SaveError(f"{where[1:]} is a {type(value).__qualname__}, which cannot be stored without pickle")
 
 
@@ -105,7 +143,10 @@ def read(path: Path) -> dict[str, Any]:
             return value
         if "$" not in value:
             return {key: decode(item) for key, item in value.items()}
-        return tensors[value["value"]] if value["$"] == "tensor" else _KINDS[value["$"]][2](decode(value["value"]))
+        kind, plain = value["$"], value["value"]
+        if kind == "tensor":
+            return tensors[plain]
+        return _CODECS[kind].decode(decode(plain))
 
     return decode(index["tree"])
 
@@ -113,11 +154,13 @@ def read(path: Path) -> dict[str, Any]:
 def _stored(path: Path, key: str, entry: dict[str, Any]) -> Stored:
     def read_range(start: int, stop: int) -> Tensor:
         parts = []
-        for file, first, last in sorted(entry["pieces"], key=lambda piece: piece[1]):
-            if max(start, first) < min(stop, last):
+        pieces = [_PieceLocation(*piece) for piece in entry["pieces"]]
+        for piece in sorted(pieces, key=lambda piece: piece.start):
+            overlap_start, overlap_stop = max(start, piece.start), min(stop, piece.stop)
+            if overlap_start < overlap_stop:
                 # The file is mapped anew for each read, so that what was read does not stay resident.
-                with safe_open(path / file, "pt") as tensors:
-                    parts.append(tensors.get_tensor(key)[max(start, first) - first : min(stop, last) - first])
+                with safe_open(path / piece.file, "pt") as tensors:
+                    parts.append(tensors.get_tensor(key)[overlap_start - piece.start : overlap_stop - piece.start])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    return Stored(tuple(entry["shape"]), _KINDS["dtype"][2](entry["dtype"]), read_range)
+    return Stored(tuple(entry["shape"]), _CODECS["dtype"].decode(entry["dtype"]), read_range)

@@ -6,7 +6,7 @@ import math
 import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,24 +25,40 @@ INDEX = ".metadata"
 EXACT = "composer_ext_state"
 _LARGE = ("model", "optimizers", "integrations")
 
-Box = tuple[tuple[int, ...], tuple[int, ...]]  # Offsets and sizes.
-Item = tuple[str, Box | None, _StorageInfo]  # A part of a tensor, or with no box, a pickled object.
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor, with an offset and a size for each dimension."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+class Item(NamedTuple):
+    """A part of a tensor, or a pickled object, and where it was written."""
+
+    key: str
+    box: Box | None  # None for an object.
+    location: _StorageInfo
 
 
 def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
     """Cover elements `start:stop` of a flattened tensor with rectangles, in order. The format knows only those."""
     if stop - start == math.prod(shape):
-        yield (0,) * len(shape), shape
+        yield Box((0,) * len(shape), shape)
         return
-    width = math.prod(shape[1:])
+    row_shape = shape[1:]
+    width = math.prod(row_shape)
     while start < stop:
         row, column = divmod(start, width)
-        if column == 0 and (rows := (stop - start) // width):
-            yield (row, *[0] * (len(shape) - 1)), (rows, *shape[1:])
-            start += rows * width
+        whole_rows = (stop - start) // width
+        if column == 0 and whole_rows > 0:
+            zeros = (0,) * len(row_shape)
+            yield Box((row, *zeros), (whole_rows, *row_shape))
+            start += whole_rows * width
         else:
             end = min(width, column + stop - start)
-            yield from (((row, *offsets), (1, *sizes)) for offsets, sizes in boxes(shape[1:], column, end))
+            for within_row in boxes(row_shape, column, end):
+                yield Box((row, *within_row.offsets), (1, *within_row.sizes))
             start += end - column
 
 
@@ -51,41 +67,50 @@ def write(snapshot: Snapshot, path: Path) -> list[Path]:
     slots: dict[str, Slot] = {}
     objects: dict[str, Any] = {}
     pieces = list(snapshot.pieces)
-    first = collectives.rank() == 0
+    is_first_rank = collectives.rank() == 0
     file = path / f"__{collectives.rank()}_0.distcp"
 
-    def sort_leaf(where: tuple[Any, ...], value: Any) -> None:
+    def collect_leaf(where: tuple[Any, ...], value: Any) -> None:
         name = ".".join(map(str, where))
         paths[name] = where
         if isinstance(value, Tensor):
             slots[name] = Slot(name, tuple(value.shape), value.dtype)
             pieces.append(Piece(slots[name], 0, value.reshape(-1)))
+        elif isinstance(value, Slot):
+            slots[name] = value
         else:
-            (slots if isinstance(value, Slot) else objects)[name] = value
+            objects[name] = value
 
     def write_items() -> list[Item]:
-        if first:
+        if is_first_rank:
             exact = {key: value for key, value in snapshot.tree["state"].items() if key not in _LARGE}
             tree = {**snapshot.tree, EXACT: (exact,)}  # A tuple is stored whole.
-            traverse_state_dict(tree, sort_leaf, lambda value: isinstance(value, Tensor | Slot))
+            traverse_state_dict(tree, collect_leaf, lambda value: isinstance(value, Tensor | Slot))
         path.mkdir(exist_ok=True)
         with file.open("wb") as stream:
             items = [item for piece in pieces for item in _write_piece(piece, stream)]
-            return items + [(name, None, _append(value, stream)) for name, value in objects.items()]
+            for name, value in objects.items():
+                items.append(Item(name, None, _append(value, stream)))
+        return items
 
-    items = [item for theirs in collectives.together(write_items, CHANNEL) for item in theirs]
-    collectives.on_first_rank(lambda: (path / INDEX).write_bytes(pickle.dumps(_index(items, slots, paths))), CHANNEL)
-    return [file, path / INDEX] if first else [file]
+    items_by_rank = collectives.together(write_items, CHANNEL)
+
+    def write_index() -> None:
+        all_items = [item for items in items_by_rank for item in items]
+        (path / INDEX).write_bytes(pickle.dumps(_index(all_items, slots, paths)))
+
+    collectives.on_first_rank(write_index, CHANNEL)
+    return [file, path / INDEX] if is_first_rank else [file]
 
 
 def _write_piece(piece: Piece, stream: BinaryIO) -> Iterator[Item]:
     position = 0
     for box in boxes(piece.slot.shape, piece.start, piece.start + len(piece.data)):
-        part = piece.data[position : position + math.prod(box[1])].cpu()
+        part = piece.data[position : position + math.prod(box.sizes)].cpu()
         position += len(part)
         if part.untyped_storage().nbytes() > part.nbytes:  # torch.save writes the whole storage behind a view.
             part = part.clone()
-        yield piece.slot.key, box, _append(part.view(box[1]), stream)
+        yield Item(piece.slot.key, box, _append(part.view(box.sizes), stream))
 
 
 def _append(value: Any, stream: BinaryIO) -> _StorageInfo:
@@ -98,17 +123,17 @@ def _append(value: Any, stream: BinaryIO) -> _StorageInfo:
 def _index(items: list[Item], slots: dict[str, Slot], paths: dict[str, tuple[Any, ...]]) -> dcp.Metadata:
     index = dcp.Metadata({}, planner_data=paths, storage_data={}, storage_meta=dcp.StorageMeta())
     parts: dict[str, list[tuple[Box, _StorageInfo]]] = {}
-    for key, box, place in items:
+    for key, box, location in items:
         if box is None:
             index.state_dict_metadata[key] = dcp.BytesStorageMetadata()
-            index.storage_data[dcp.MetadataIndex(key)] = place
+            index.storage_data[dcp.MetadataIndex(key)] = location
         else:
-            parts.setdefault(key, []).append((box, place))
+            parts.setdefault(key, []).append((box, location))
     for name, slot in slots.items():
         chunks = []
-        for (offsets, sizes), place in parts[slot.key]:
-            chunks.append(dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
-            index.storage_data[dcp.MetadataIndex(name, offsets)] = place
+        for box, location in parts[slot.key]:
+            chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
+            index.storage_data[dcp.MetadataIndex(name, box.offsets)] = location
         properties = dcp.TensorProperties(slot.dtype)
         index.state_dict_metadata[name] = dcp.TensorStorageMetadata(properties, torch.Size(slot.shape), chunks)
     return index
@@ -118,10 +143,10 @@ def read_index(path: Path) -> dcp.Metadata:
     return pickle.loads((path / INDEX).read_bytes())
 
 
-def read_item(path: Path, place: _StorageInfo) -> io.BytesIO:
-    with (path / place.relative_path).open("rb") as file:
-        file.seek(place.offset)
-        return io.BytesIO(file.read(place.length))
+def read_item(path: Path, location: _StorageInfo) -> io.BytesIO:
+    with (path / location.relative_path).open("rb") as file:
+        file.seek(location.offset)
+        return io.BytesIO(file.read(location.length))
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -131,15 +156,16 @@ def read(path: Path) -> dict[str, Any]:
         item = read_item(path, index.storage_data[dcp.MetadataIndex(name, offsets)])
         return torch.load(item, map_location="cpu", weights_only=False)
 
-    leaves = {
-        name: _stored(entry, functools.partial(load, name))
-        if isinstance(entry, dcp.TensorStorageMetadata)
-        else load(name)
-        for name, entry in index.state_dict_metadata.items()
-    }
+    leaves: dict[str, Any] = {}
+    for name, entry in index.state_dict_metadata.items():
+        if isinstance(entry, dcp.TensorStorageMetadata):
+            leaves[name] = _stored(entry, functools.partial(load, name))
+        else:
+            leaves[name] = load(name)
     tree = unflatten_state_dict(leaves, index.planner_data)
     if EXACT in tree:
-        tree["state"].update(tree.pop(EXACT)[0])
+        (exact,) = tree.pop(EXACT)
+        tree["state"].update(exact)
     return tree
 
 
@@ -150,14 +176,20 @@ def _stored(entry: dcp.TensorStorageMetadata, load: Callable[[torch.Size], Tenso
         if len(entry.chunks) == 1:
             return load(entry.chunks[0].offsets).reshape(-1)[start:stop]
         width = math.prod(shape[1:])
-        first, last = start // width, -(-stop // width)
-        rows = torch.empty(last - first, *shape[1:], dtype=dtype)
+        # Assemble the whole rows that the range touches, then cut the range out of them.
+        row_start, row_stop = start // width, (stop + width - 1) // width
+        rows = torch.empty(row_stop - row_start, *shape[1:], dtype=dtype)
         for chunk in entry.chunks:
-            top = chunk.offsets[0]
-            low, high = max(first, top), min(last, top + chunk.sizes[0])
-            if low < high:
-                across = [slice(at, at + size) for at, size in zip(chunk.offsets[1:], chunk.sizes[1:], strict=True)]
-                rows[slice(low - first, high - first), *across] = load(chunk.offsets)[low - top : high - top]
-        return rows.view(-1)[start - first * width : stop - first * width]
+            chunk_start = chunk.offsets[0]
+            overlap_start, overlap_stop = max(row_start, chunk_start), min(row_stop, chunk_start + chunk.sizes[0])
+            if overlap_start < overlap_stop:
+                source_rows = slice(overlap_start - chunk_start, overlap_stop - chunk_start)
+                target_rows = slice(overlap_start - row_start, overlap_stop - row_start)
+                other_dimensions = [
+                    slice(offset, offset + size)
+                    for offset, size in zip(chunk.offsets[1:], chunk.sizes[1:], strict=True)
+                ]
+                rows[target_rows, *other_dimensions] = load(chunk.offsets)[source_rows]
+        return rows.view(-1)[start - row_start * width : stop - row_start * width]
 
     return Stored(shape, dtype, read_range)
