@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,15 +11,24 @@ from composer_ext.memory.loss import Logits
 _alters_its_logits: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
+class _HeadOutput(NamedTuple):
+    tensor: Tensor
+    version: int  # The tensor's version counter as the output layer returned it. Any in-place change raises it.
+
+    def reached_unchanged(self, model_output: Tensor) -> bool:
+        # Not `is`: backward hooks, which Composer's automatic microbatching adds, return a view of the tensor.
+        return model_output.is_set_to(self.tensor) and self.tensor._version == self.version
+
+
 def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Tensor]) -> Tensor:
     """Return `use(logits)`. It runs in the output layer's place, which is while FSDP has that layer's weights whole."""
     head = model.get_output_embeddings()
     if type(head) is nn.Linear and head not in _alters_its_logits:
-        results: list[tuple[Tensor, int]] = []
+        head_outputs: list[_HeadOutput] = []
 
         def in_place_of_head(hidden: Tensor) -> Tensor:
             result = use(Logits(hidden.flatten(0, -2), head.weight, head.bias))
-            results.append((result, result._version))
+            head_outputs.append(_HeadOutput(result, result._version))
             return result
 
         vars(head)["forward"] = in_place_of_head
@@ -27,8 +36,7 @@ def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Te
             output = model(**inputs, use_cache=False).logits
         finally:
             del head.forward
-        # Backward hooks, which Composer's automatic microbatching adds, return a view of the result.
-        if results and output.is_set_to(results[0][0]) and results[0][0]._version == results[0][1]:
+        if head_outputs and head_outputs[0].reached_unchanged(output):
             return output
         _alters_its_logits.add(head)  # It scales or caps them, as Gemma 2 does, so they must be computed whole.
     return use(Logits(model(**inputs, use_cache=False).logits.flatten(0, -2)))

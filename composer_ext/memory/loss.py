@@ -12,7 +12,7 @@ from torch import Tensor
 
 from composer_ext.models.labels import IGNORE
 
-LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 26}  # A GPU needs bigger pieces to stay busy.
+LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 26}  # A GPU needs bigger chunks to stay busy.
 
 
 class Logits(NamedTuple):
@@ -40,11 +40,13 @@ def token_loss(
     The loss is `(1 - teacher_weight) * cross-entropy + teacher_weight * KL(teacher, student)`.
     """
     wants_gradient = torch.is_grad_enabled()
-    return _TokenLoss.apply(*student, labels, teacher, teacher_weight if teacher else 0.0, wants_gradient)
+    if teacher is None:
+        teacher_weight = 0.0
+    return _TokenLoss.apply(*student, labels, teacher, teacher_weight, wants_gradient)
 
 
 class _TokenLoss(torch.autograd.Function):
-    """Takes each piece's gradient while its logits exist, so that they are neither kept nor recomputed."""
+    """Takes each chunk's gradient while its logits exist, so that they are neither kept nor recomputed."""
 
     @staticmethod
     def forward(
@@ -59,11 +61,13 @@ class _TokenLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         dtype = _compute_dtype(hidden)
         student = Logits(hidden, weight, bias).to(dtype)
-        teacher = teacher and teacher.to(dtype)
-        ctx.gradients = _zeros(Logits(hidden, weight, bias), [wants_gradient and need for need in ctx.needs_input_grad])
+        if teacher is not None:
+            teacher = teacher.to(dtype)
+        needed = [wants_gradient and needs_grad for needs_grad in ctx.needs_input_grad]
+        ctx.gradients = _zero_gradients(Logits(hidden, weight, bias), needed)
         cross_entropy, divergence = torch.zeros(2, device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _pieces(student, labels):
+            for rows in _chunks(student, labels):
                 answers = labels[rows, None]
                 log_p = student.rows(rows).log_softmax(-1, dtype=torch.float32)
                 cross_entropy -= log_p.gather(1, answers).sum()
@@ -73,19 +77,22 @@ class _TokenLoss(torch.autograd.Function):
                     divergence += log_q.sub_(log_p).mul_(q).sum()
                 if not wants_gradient:
                     continue
+                # The loss's gradient is p - teacher_weight * q - (1 - teacher_weight) * one_hot(answers).
                 d_logits = log_p.exp_()
                 if teacher is not None:
                     d_logits.sub_(q, alpha=teacher_weight)
                 d_logits.scatter_add_(1, answers, d_logits.new_full(answers.shape, teacher_weight - 1))
                 _add_gradients(ctx.gradients, student, rows, d_logits)
-        loss, diagnostic = (1 - teacher_weight) * cross_entropy + teacher_weight * divergence, cross_entropy.clone()
-        ctx.mark_non_differentiable(diagnostic)
-        return loss, diagnostic
+        loss = (1 - teacher_weight) * cross_entropy + teacher_weight * divergence
+        reported_cross_entropy = cross_entropy.clone()
+        ctx.mark_non_differentiable(reported_cross_entropy)
+        return loss, reported_cross_entropy
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 4)
+        d_hidden, d_weight, d_bias = (None if gradient is None else gradient.mul_(scale) for gradient in gradients)
+        return d_hidden, d_weight, d_bias, None, None, None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -104,27 +111,31 @@ def log_probabilities(logits: Logits, labels: Tensor) -> Tensor:
 
 
 class _LogProbabilities(torch.autograd.Function):
-    """For a loss that weighs its tokens only once it has seen them all: the backward pass makes each piece again."""
+    """For a loss that weighs its tokens only once it has seen them all: the backward pass recomputes each chunk."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, labels: Tensor) -> Tensor:
         ctx.dtype = _compute_dtype(hidden)
         ctx.save_for_backward(hidden, weight, bias, labels)
-        logits, result = Logits(hidden, weight, bias).to(ctx.dtype), torch.zeros(len(labels), device=hidden.device)
+        logits = Logits(hidden, weight, bias).to(ctx.dtype)
+        result = torch.zeros(len(labels), device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _pieces(logits, labels):
-                result[rows] = (
-                    logits.rows(rows).log_softmax(-1, dtype=torch.float32).gather(1, labels[rows, None])[:, 0]
-                )
+            for rows in _chunks(logits, labels):
+                log_p = logits.rows(rows).log_softmax(-1, dtype=torch.float32)
+                result[rows] = log_p.gather(1, labels[rows, None])[:, 0]
+                del log_p  # Or it would still be in memory while the next chunk is computed.
         return result
 
     @staticmethod
     def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
-        *given, labels = ctx.saved_tensors
-        logits, gradients = Logits(*given).to(ctx.dtype), _zeros(Logits(*given), ctx.needs_input_grad)
-        for rows in _pieces(logits, labels):
+        hidden, weight, bias, labels = ctx.saved_tensors
+        logits = Logits(hidden, weight, bias).to(ctx.dtype)
+        gradients = _zero_gradients(Logits(hidden, weight, bias), ctx.needs_input_grad)
+        for rows in _chunks(logits, labels):
+            # A log-probability's gradient is one_hot(label) - softmax(logits).
             d_logits = logits.rows(rows).softmax(-1, dtype=torch.float32).mul_(-scales[rows, None])
-            _add_gradients(gradients, logits, rows, d_logits.scatter_add_(1, labels[rows, None], scales[rows, None]))
+            d_logits.scatter_add_(1, labels[rows, None], scales[rows, None])
+            _add_gradients(gradients, logits, rows, d_logits)
         return (*gradients, None)
 
 
@@ -133,13 +144,15 @@ def _compute_dtype(hidden: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
 
 
-def _pieces(logits: Logits, labels: Tensor) -> tuple[Tensor, ...]:
-    """Divide the rows that have a label."""
+def _chunks(logits: Logits, labels: Tensor) -> tuple[Tensor, ...]:
+    """Return the indices of the rows that have a label, in chunks of about `LOGITS_AT_ONCE` logits."""
     vocabulary = logits.hidden.shape[1] if logits.weight is None else len(logits.weight)
-    return (labels != IGNORE).nonzero()[:, 0].split(max(1, LOGITS_AT_ONCE[labels.device.type] // vocabulary))
+    rows_at_once = max(1, LOGITS_AT_ONCE[labels.device.type] // vocabulary)
+    labelled_rows = (labels != IGNORE).nonzero()[:, 0]
+    return labelled_rows.split(rows_at_once)
 
 
-def _zeros(logits: Logits, needed: Sequence[bool]) -> list[Tensor | None]:
+def _zero_gradients(logits: Logits, needed: Sequence[bool]) -> list[Tensor | None]:
     return [
         torch.zeros_like(tensor) if wanted and tensor is not None else None
         for tensor, wanted in zip(logits, needed, strict=False)

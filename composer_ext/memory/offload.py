@@ -1,15 +1,16 @@
 """Train with gradients and optimizer state off the device, to the same weights as with them on it.
 
-Each gradient is added to its home as the backward pass produces it. Once the last microbatch is in, the homes hold
-what `.grad` would have held, so they are averaged over the ranks and clipped as usual. The optimizer then steps a few
-weights at a time, which changes nothing for an optimizer that treats each weight by itself.
+Each gradient is added to its offloaded copy as the backward pass produces it. Once the last microbatch is in, the
+copies hold what `.grad` would have held, so they are averaged over the ranks and clipped as usual. The optimizer then
+steps a bucket of weights at a time, which changes nothing for an optimizer that treats each weight by itself.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,101 +21,120 @@ from composer_ext.parallel import collectives, layout
 BUCKET = 1 << 24  # Weights that step together. Three buckets are on the device: coming, stepping and leaving.
 _GRADIENT = "gradient"
 
-Fetched = tuple[dict[Tensor, dict[str, Tensor]], list[Future[None]]]
+
+class _Prefetch(NamedTuple):
+    """A bucket's gradients and optimizer state on their way to the device."""
+
+    tensors: dict[Tensor, dict[str, Tensor]]  # By weight, then by kind. Usable once the transfers are done.
+    transfers: list[Future[None]]
 
 
 class Offload:
     """With `gradients` false, only the optimizer's state moves: FSDP owns the gradients, and has sharded them."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path | None, gradients: bool):
-        self.optimizer, self.moves_gradients = optimizer, gradients
+        self.optimizer = optimizer
+        self.moves_gradients = gradients
         trained = {weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad}
-        held = {
-            parameter: found
-            for parameter, found in layout.by_parameter(layout.shards(model)).items()
+        shards_of = {
+            parameter: shards
+            for parameter, shards in layout.by_parameter(layout.shards(model)).items()
             if parameter in trained
         }
-        self.store = Store(list(held), folder)
-        self._arrived: dict[Tensor, Tensor] = {}
+        self.store = Store(list(shards_of), folder)
+        self._gradients: dict[Tensor, Tensor] = {}  # The offloaded gradient of each weight that has one in this batch.
         # By the sizes of whole weights, so that ranks with different shards step the same weights together.
         self._buckets: list[list[Tensor]] = [[]]
         size = 0
-        for parameter, shards in held.items():
+        for parameter, shards in shards_of.items():
             if size >= BUCKET:
                 self._buckets.append([])
                 size = 0
             self._buckets[-1].append(parameter)
             size += sum(math.prod(shard.shape) for shard in shards)
             if gradients:
-                parameter.register_post_accumulate_grad_hook(self._take)
+                parameter.register_post_accumulate_grad_hook(self._offload_gradient)
 
     def start_batch(self) -> None:
         self.store.wait()
-        self._arrived.clear()
+        self._gradients.clear()
 
-    def _take(self, weight: Tensor) -> None:
+    def _offload_gradient(self, weight: Tensor) -> None:
         assert weight.grad is not None
-        home = self.store.home(_GRADIENT, weight, weight.dtype)
-        self.store.put(weight.grad, home, add=weight in self._arrived)
-        self._arrived[weight], weight.grad = home, None
+        offloaded = self.store.offloaded_copy(_GRADIENT, weight, weight.dtype)
+        self.store.put(weight.grad, offloaded, add=weight in self._gradients)
+        self._gradients[weight] = offloaded
+        weight.grad = None
 
     def total_norm(self) -> Tensor:
         """Average the batch's gradients over the ranks, and return their norm."""
         self.store.wait()
-        weights, ranks = self.store.weights, collectives.world_size()
-        anywhere = collectives.sum_over_ranks(torch.tensor([int(weight in self._arrived) for weight in weights]))
+        world_size = collectives.world_size()
+        has_gradient = torch.tensor([int(weight in self._gradients) for weight in self.store.weights])
+        ranks_with_gradient = collectives.sum_over_ranks(has_gradient).tolist()
         norms = []
-        for weight in (weight for weight, count in zip(weights, anywhere.tolist(), strict=True) if count):
-            with self.store.resident(self.store.home(_GRADIENT, weight, weight.dtype), writing=ranks > 1) as home:
-                if weight not in self._arrived:
-                    self._arrived[weight] = home.zero_()
-                for run in home.view(-1).split(RUN // home.itemsize) if ranks > 1 else ():
-                    run.copy_(collectives.sum_over_ranks(run.to(weight.device).div_(ranks)))
-                norms.append(torch.linalg.vector_norm(home.to(weight.device)))  # A CPU would sum it less exactly.
+        for weight, ranks in zip(self.store.weights, ranks_with_gradient, strict=True):
+            if ranks == 0:
+                continue
+            gradient = self.store.offloaded_copy(_GRADIENT, weight, weight.dtype)
+            with self.store.resident(gradient, writing=world_size > 1):
+                if weight not in self._gradients:
+                    self._gradients[weight] = gradient.zero_()
+                if world_size > 1:
+                    for chunk in gradient.view(-1).split(RUN // gradient.itemsize):
+                        chunk.copy_(collectives.sum_over_ranks(chunk.to(weight.device).div_(world_size)))
+                norms.append(torch.linalg.vector_norm(gradient.to(weight.device)))  # A CPU would sum it less exactly.
         return torch.nn.utils.get_total_norm(norms)
 
     def step(self, clip: Callable[[list[Tensor]], Any]) -> None:
         """Update all weights, and leave no gradient. `clip` may change the gradients of the weights it is given."""
+        # Gradients that were not offloaded are set aside, so that each `optimizer.step()` sees only one bucket's.
         on_device = {}
-        for weight in (weight for bucket in self._buckets for weight in bucket if weight.grad is not None):
-            on_device[weight], weight.grad = weight.grad, None
-        coming = self._fetch(self._buckets[0])
-        for bucket, following in zip(self._buckets, [*self._buckets[1:], []], strict=True):
-            (fetched, transfers), coming = coming, self._fetch(following)
+        for bucket in self._buckets:
+            for weight in bucket:
+                if weight.grad is not None:
+                    on_device[weight] = weight.grad
+                    weight.grad = None
+        upcoming = self._prefetch(self._buckets[0])
+        for bucket, next_bucket in itertools.pairwise([*self._buckets, []]):
+            fetched, transfers = upcoming
+            upcoming = self._prefetch(next_bucket)
             for transfer in transfers:
                 transfer.result()
             for weight in bucket:
                 weight.grad = fetched[weight].pop(_GRADIENT, on_device.pop(weight, None))
                 if fetched[weight]:
                     self.optimizer.state[weight].update(fetched.pop(weight))
-            if stepping := [weight for weight in bucket if weight.grad is not None]:
-                clip(stepping)
+            with_gradient = [weight for weight in bucket if weight.grad is not None]
+            if with_gradient:
+                clip(with_gradient)
             self.optimizer.step()
             for weight in bucket:
                 weight.grad = None
                 self.offload_state(weight, self.optimizer.state.get(weight, {}))
         self.start_batch()
 
-    def _fetch(self, bucket: list[Tensor]) -> Fetched:
+    def _prefetch(self, bucket: list[Tensor]) -> _Prefetch:
         fetched: dict[Tensor, dict[str, Tensor]] = {weight: {} for weight in bucket}
         transfers = []
         for weight in bucket:
-            homes = _per_weight(weight, self.optimizer.state.get(weight, {}))
-            if weight in self._arrived:
-                homes[_GRADIENT] = self._arrived[weight]
-            for kind, home in homes.items():
-                fetched[weight][kind], transfer = self.store.get(home, weight.device)
+            offloaded = _per_element_state(weight, self.optimizer.state.get(weight, {}))
+            if weight in self._gradients:
+                offloaded[_GRADIENT] = self._gradients[weight]
+            for kind, tensor in offloaded.items():
+                fetched[weight][kind], transfer = self.store.get(tensor, weight.device)
                 transfers.append(transfer)
-        return fetched, transfers
+        return _Prefetch(fetched, transfers)
 
     def offload_state(self, weight: Tensor, state: dict[str, Any]) -> None:
-        """Move a weight's optimizer state off the device, replacing the entries of `state` by their homes."""
-        for kind, tensor in _per_weight(weight, state).items():
-            state[kind] = self.store.home(kind, weight, tensor.dtype)
+        """Move a weight's optimizer state off the device, replacing the entries of `state` by offloaded copies."""
+        for kind, tensor in _per_element_state(weight, state).items():
+            state[kind] = self.store.offloaded_copy(kind, weight, tensor.dtype)
             self.store.put(tensor, state[kind])
 
 
-def _per_weight(weight: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
+def _per_element_state(weight: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
+    """Return the entries that have the weight's shape, such as Adam's moments."""
     return {
         kind: value
         for kind, value in state.items()

@@ -1,10 +1,11 @@
-"""Homes off the device for gradients and optimizer state, and a thread that moves tensors there and back."""
+"""Offloaded copies of gradients and optimizer state, and a thread that moves tensors off the device and back."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,24 +18,33 @@ RUN = 1 << 24  # Bytes that move at a time.
 IN_FLIGHT = 1 << 26  # Bytes that may wait on the device to be moved. One larger tensor may wait alone.
 
 
+class _Transfer(NamedTuple):
+    future: Future[None]
+    nbytes: int  # Device memory that stays in use until it is done.
+
+
 class Store:
     """Keeps, for each weight, one tensor of each kind: in host memory, or in scratch files in `folder`."""
 
     def __init__(self, weights: list[Tensor], folder: Path | None) -> None:
-        self.weights, self.folder = [weight for weight in weights if weight.numel()], folder
-        self._homes: dict[tuple[str, torch.dtype], dict[Tensor, Tensor]] = {}
+        self.weights = [weight for weight in weights if weight.numel()]
+        self.folder = folder
+        self._copies: dict[tuple[str, torch.dtype], dict[Tensor, Tensor]] = {}
         self._thread = ThreadPoolExecutor(1, "offload")
-        self._pending: deque[tuple[Future[None], int]] = deque()
+        self._pending: deque[_Transfer] = deque()
         gpu = next((weight.device for weight in weights if weight.is_cuda), None)
         self._stream = torch.cuda.Stream(gpu) if gpu else None
         # Only this buffer is pinned. Pinned memory cannot be swapped or reclaimed, so much of it gets a process killed.
         self._staging = torch.empty(RUN, dtype=torch.uint8, pin_memory=True) if gpu else None
 
-    def home(self, kind: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        if (kind, dtype) not in self._homes:
-            flat = self._allocate([weight.numel() for weight in self.weights], dtype)
-            self._homes[kind, dtype] = {w: home.view(w.shape) for w, home in zip(self.weights, flat, strict=True)}
-        return self._homes[kind, dtype][weight]
+    def offloaded_copy(self, kind: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the tensor that holds a weight's `kind`, such as its gradient. The first call allocates for all."""
+        if (kind, dtype) not in self._copies:
+            buffers = self._allocate([each.numel() for each in self.weights], dtype)
+            self._copies[kind, dtype] = {
+                each: buffer.view(each.shape) for each, buffer in zip(self.weights, buffers, strict=True)
+            }
+        return self._copies[kind, dtype][weight]
 
     def _allocate(self, counts: list[int], dtype: torch.dtype) -> list[Tensor]:
         if self.folder is None:
@@ -47,60 +57,71 @@ class Store:
                 f"{self.folder}: {error.strerror}.\nFree some space, or name another folder. Checkpoints are whole."
             ) from error
 
-    def put(self, tensor: Tensor, home: Tensor, add: bool = False) -> None:
-        """Start to copy or add `tensor` to its home. The caller must not change it afterwards."""
+    def put(self, tensor: Tensor, offloaded: Tensor, add: bool = False) -> None:
+        """Start to copy or add `tensor` to its offloaded copy. The caller must not change it afterwards."""
         waiting = [tensor.detach()]  # Emptied by the thread, so that the memory is free as soon as it is read.
 
         def work() -> None:
-            for source, target in self._runs(waiting.pop().contiguous(), home, writing=True):
-                (target.add_ if add else target.copy_)(self._on_host(source))
+            for source, target in self._chunks(waiting.pop().contiguous(), offloaded, writing=True):
+                if add:
+                    target.add_(self._on_host(source))
+                else:
+                    target.copy_(self._on_host(source))
 
         self._submit(work, tensor.nbytes)
-        while len(self._pending) > 1 and sum(size for _, size in self._pending) > IN_FLIGHT:
-            self._pending.popleft()[0].result()
+        while len(self._pending) > 1 and sum(transfer.nbytes for transfer in self._pending) > IN_FLIGHT:
+            self._wait_for_oldest()
 
-    def get(self, home: Tensor, device: torch.device) -> tuple[Tensor, Future[None]]:
-        """Start to copy a tensor from its home. The copy may be used once the future is done."""
-        tensor = torch.empty_like(home, device=device)
+    def get(self, offloaded: Tensor, device: torch.device) -> tuple[Tensor, Future[None]]:
+        """Start to copy an offloaded tensor to `device`. The result may be used once the future is done."""
+        tensor = torch.empty_like(offloaded, device=device)
 
         def work() -> None:
-            for target, source in self._runs(tensor, home, writing=False):
-                target.copy_(self._staged(source).copy_(source) if target.is_cuda else source)
+            for target, source in self._chunks(tensor, offloaded, writing=False):
+                target.copy_(self._pinned_copy(source) if target.is_cuda else source)
 
         return tensor, self._submit(work, 0)
 
     def clear(self) -> None:
         self.wait()
-        self._homes.clear()
+        self._copies.clear()
 
     def wait(self) -> None:
         while self._pending:
-            self._pending.popleft()[0].result()
+            self._wait_for_oldest()
+
+    def _wait_for_oldest(self) -> None:
+        self._pending.popleft().future.result()
 
     @contextmanager
-    def resident(self, home: Tensor, writing: bool = False) -> Iterator[Tensor]:
+    def resident(self, offloaded: Tensor, writing: bool = False) -> Iterator[None]:
+        """Wrap each use of an offloaded copy, so that one in a file leaves resident memory afterwards."""
         if self.folder is not None and writing:
-            pages.prepare_to_write(home)
-        yield home
+            pages.prepare_to_write(offloaded)
+        yield
         if self.folder is not None:
-            pages.drop(home)
+            pages.drop(offloaded)
 
-    def _runs(self, tensor: Tensor, home: Tensor, writing: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        count = RUN // home.itemsize
-        for there, here in zip(tensor.view(-1).split(count), home.view(-1).split(count), strict=True):
-            with self.resident(here, writing):
-                yield there, here
+    def _chunks(self, tensor: Tensor, offloaded: Tensor, writing: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield matching chunks of a tensor and of its offloaded copy, of which one at a time is resident."""
+        count = RUN // offloaded.itemsize
+        for chunk, offloaded_chunk in zip(tensor.view(-1).split(count), offloaded.view(-1).split(count), strict=True):
+            with self.resident(offloaded_chunk, writing):
+                yield chunk, offloaded_chunk
 
-    def _staged(self, like: Tensor) -> Tensor:
+    def _pinned_copy(self, chunk: Tensor) -> Tensor:
+        """Copy a chunk into the staging buffer. The next call overwrites it."""
         assert self._staging is not None
-        return self._staging[: like.nbytes].view(like.dtype)
+        return self._staging[: chunk.nbytes].view(chunk.dtype).copy_(chunk)
 
-    def _on_host(self, run: Tensor) -> Tensor:
-        return self._staged(run).copy_(run) if run.is_cuda else run
+    def _on_host(self, chunk: Tensor) -> Tensor:
+        return self._pinned_copy(chunk) if chunk.is_cuda else chunk
 
-    def _submit(self, work: Callable[[], None], size: int) -> Future[None]:
+    def _submit(self, work: Callable[[], None], nbytes: int) -> Future[None]:
         # Copies block the thread, on a stream of its own. They wait for what has been computed so far, and no more.
-        computed = self._stream and torch.cuda.current_stream(self._stream.device).record_event()
+        computed = None
+        if self._stream is not None:
+            computed = torch.cuda.current_stream(self._stream.device).record_event()
 
         def run() -> None:
             if self._stream is None:
@@ -109,5 +130,6 @@ class Store:
                 self._stream.wait_event(computed)
                 work()
 
-        self._pending.append((self._thread.submit(run), size))
-        return self._pending[-1][0]
+        future = self._thread.submit(run)
+        self._pending.append(_Transfer(future, nbytes))
+        return future

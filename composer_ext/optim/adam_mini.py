@@ -1,7 +1,7 @@
 """Adam-mini as a torch optimizer."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,20 @@ _VERSION = 1
 # Second moments travel in the first parameter group. Under `state`, FSDP would slice them as if they had one value
 # per weight, and torch would cast them to the weights' dtype.
 _BLOCKS = "adam_mini"
-_WAVE = 1 << 20  # Elements. On an unsharded CPU model, this many are updated while their momentum is still in cache.
+_BUCKET = 1 << 20  # Elements. On an unsharded CPU model, this many are updated while their momentum is still in cache.
 _WORTH_COMPILING = 1 << 24  # Elements. The kernel takes a second or two to compile.
 _BATCHING_DEVICES = ("cuda",)
 
-Work = tuple[Weight, dict[str, Any]]  # A weight and its parameter group.
+
+class _Trained(NamedTuple):
+    """A weight that is trained, and its parameter group."""
+
+    weight: Weight
+    group: dict[str, Any]
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.weight.shard.parameter.grad is not None
 
 
 class AdamMini(torch.optim.Optimizer):
@@ -59,7 +68,8 @@ class AdamMini(torch.optim.Optimizer):
             raise ConfigError(f"betas: {betas} must be two numbers from 0 up to 1.")
         if momentum_dtype not in (None, torch.float32, torch.bfloat16):
             raise ConfigError(f"momentum_dtype: {momentum_dtype} is neither torch.float32 nor torch.bfloat16.")
-        self._model, self._momentum_dtype = model, momentum_dtype
+        self._model = model
+        self._momentum_dtype = momentum_dtype
         self._weights: dict[str, Weight] = {}
         self._bound_to: list[Any] | None = None
         defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
@@ -67,10 +77,10 @@ class AdamMini(torch.optim.Optimizer):
 
     def describe(self) -> str:
         """Return a table of the trained weights and their blocks."""
-        rows = [("weight", "shape", "blocks", "one for each")] + [
-            (weight.shard.name, str(list(weight.shard.shape)), str(weight.partition.blocks), weight.partition.rule)
-            for weight, _ in self._work()
-        ]
+        rows = [("weight", "shape", "blocks", "one for each")]
+        for weight, _ in self._trained_weights():
+            shard = weight.shard
+            rows.append((shard.name, str(list(shard.shape)), str(weight.partition.blocks), weight.partition.rule))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -80,13 +90,16 @@ class AdamMini(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        work = self._work()
-        if any(weight.shard.sharded for weight, _ in work):
-            self._update(self._absorb_across_ranks(work))
+        trained = self._trained_weights()
+        if any(weight.shard.sharded for weight, _ in trained):
+            with_gradient = self._accumulate_across_ranks(trained)
+            self._update(with_gradient)
         else:
-            for wave in _waves(self._fused([item for item in work if item[0].shard.parameter.grad is not None])):
-                self._absorb(wave)
-                self._update(wave)
+            with_gradient = [item for item in trained if item.has_gradient]
+            remaining = self._step_with_kernel(with_gradient)
+            for bucket in _buckets(remaining):
+                self._accumulate_gradients(bucket)
+                self._update(bucket)
         return loss
 
     def _momentum(self, parameter: Tensor) -> Tensor:
@@ -96,147 +109,200 @@ class AdamMini(torch.optim.Optimizer):
             state["exp_avg"] = torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
         return state["exp_avg"]
 
-    def _fused(self, work: list[Work]) -> list[Work]:
+    def _step_with_kernel(self, trained: list[_Trained]) -> list[_Trained]:
         """Update the weights that the one-pass kernel can take, and return the others."""
-        if sum(weight.shard.stop for weight, _ in work if weight.shard.parameter.is_cpu) < _WORTH_COMPILING:
-            return work
-        places, numbers, parameters, others = [], [], [], []
-        for weight, group in work:
-            shard, blocks = weight.shard, weight.partition
-            tensors = shard.parameter, shard.parameter.grad, self._momentum(shard.parameter)
+        elements_on_cpu = sum(weight.shard.stop for weight, _ in trained if weight.shard.parameter.is_cpu)
+        if elements_on_cpu < _WORTH_COMPILING:
+            return trained
+        supported: list[_Trained] = []
+        others: list[_Trained] = []
+        for item in trained:
+            parameter, blocks = item.weight.shard.parameter, item.weight.partition
+            tensors = (parameter, parameter.grad, self._momentum(parameter))
             if blocks.by_column or blocks.pooled or not all(map(_is_plain_float32, tensors)):
-                others.append((weight, group))
-                continue
-            weight.step += 1
-            addresses = (tensor.data_ptr() + 4 * shard.offset for tensor in tensors if tensor is not None)
-            places.append((*addresses, weight.second_moment.data_ptr(), blocks.moments, blocks.width))
-            numbers.append((1 - group["betas"][0], 1 - group["betas"][1], *weight.coefficients(group)))
-            parameters.append(shard.parameter)
-        if parameters:
-            from composer_ext.optim import kernel
-
-            kernel.update(places, numbers)
-            torch.autograd.graph.increment_version(parameters)
+                others.append(item)
+            else:
+                supported.append(item)
+        if supported:
+            self._run_kernel(supported)
         return others
 
-    def _absorb(self, work: list[Work]) -> None:
-        if work:
-            torch._foreach_zero_([weight.squares for weight, _ in work])
-        batch = []
-        for weight, group in work:
-            shard = weight.shard
-            gradient = shard.parameter.grad
-            assert gradient is not None
-            if gradient.is_sparse:
-                raise ConfigError(f"{shard.name}: AdamMini does not take sparse gradients.")
-            gradient, momentum, beta1 = shard.of(gradient), shard.of(self._momentum(shard.parameter)), group["betas"][0]
-            batched = _is_batched(gradient) and _is_batched(momentum)
-            weight.absorb(gradient, None if batched else momentum, beta1)
-            if batched:
-                batch.append((momentum, gradient, 1 - beta1))
-        if batch:
-            momenta, gradients, gains = zip(*batch, strict=True)
-            torch._foreach_lerp_(momenta, gradients, gains)
+    def _run_kernel(self, trained: list[_Trained]) -> None:
+        from composer_ext.optim import kernel
 
-    def _absorb_across_ranks(self, work: list[Work]) -> list[Work]:
-        """Total the squares in the step's one collective, and return the weights that have a gradient on any rank."""
-        here = [weight.shard.parameter.grad is not None for weight, _ in work]
-        self._absorb([item for item, present in zip(work, here, strict=True) if present])
-        silent = [w.squares for (w, _), present in zip(work, here, strict=True) if not (present and w.shard.primary)]
-        if silent:
-            torch._foreach_zero_(silent)
-        parts = list(self._squares.values())
-        device = parts[0].device
-        packed = torch.cat([*(part.to(device) for part in parts), torch.tensor(here, device=device)])
-        *totals, anywhere = collectives.sum_over_ranks(packed).split([*map(len, parts), len(here)])
-        torch._foreach_copy_(parts, totals)
-        return [item for item, present in zip(work, anywhere.tolist(), strict=True) if present]
-
-    def _update(self, work: list[Work]) -> None:
-        if not work:
-            return
-        for weight, _ in work:
+        buffers, scalars = [], []
+        for weight, group in trained:
             weight.step += 1
-            weight.pool()
-        moments, scales = [weight.second_moment for weight, _ in work], [weight.squares for weight, _ in work]
-        coefficients = [weight.coefficients(group) for weight, group in work]
-        torch._foreach_div_(scales, [weight.block_size for weight, _ in work])
-        torch._foreach_lerp_(moments, scales, [1 - group["betas"][1] for _, group in work])
-        torch._foreach_copy_(scales, moments)
+            parameter = weight.shard.parameter
+            assert parameter.grad is not None
+            offset_bytes = weight.shard.offset * torch.float32.itemsize
+            buffers.append(
+                kernel.Buffers(
+                    values=parameter.data_ptr() + offset_bytes,
+                    gradient=parameter.grad.data_ptr() + offset_bytes,
+                    momentum=self._momentum(parameter).data_ptr() + offset_bytes,
+                    second_moment=weight.second_moment.data_ptr(),
+                    rows=weight.partition.moments,
+                    width=weight.partition.width,
+                )
+            )
+            beta1, beta2 = group["betas"]
+            scalars.append(kernel.Scalars(1 - beta1, 1 - beta2, *weight.coefficients(group)))
+        kernel.update(buffers, scalars)
+        # The kernel writes through raw pointers, which autograd cannot see.
+        torch.autograd.graph.increment_version([weight.shard.parameter for weight, _ in trained])
+
+    def _accumulate_gradients(self, trained: list[_Trained]) -> None:
+        """Update the momentum, and leave each block's sum of squared gradients on this rank in `squares`."""
+        if trained:
+            torch._foreach_zero_([weight.squares for weight, _ in trained])
+        momenta, gradients, lerp_weights = [], [], []
+        for weight, group in trained:
+            shard = weight.shard
+            assert shard.parameter.grad is not None
+            if shard.parameter.grad.is_sparse:
+                raise ConfigError(f"{shard.name}: AdamMini does not take sparse gradients.")
+            gradient = shard.of(shard.parameter.grad)
+            momentum = shard.of(self._momentum(shard.parameter))
+            beta1, _ = group["betas"]
+            if _is_batched(gradient) and _is_batched(momentum):
+                weight.accumulate_gradient(gradient, None, beta1)
+                momenta.append(momentum)
+                gradients.append(gradient)
+                lerp_weights.append(1 - beta1)
+            else:
+                weight.accumulate_gradient(gradient, momentum, beta1)
+        if momenta:
+            torch._foreach_lerp_(momenta, gradients, lerp_weights)
+
+    def _accumulate_across_ranks(self, trained: list[_Trained]) -> list[_Trained]:
+        """Total the squares in the step's one collective, and return the weights that have a gradient on any rank."""
+        self._accumulate_gradients([item for item in trained if item.has_gradient])
+        # Without a gradient, the squares are left from the last step. On a replica, they would be counted twice.
+        excluded = [item.weight.squares for item in trained if not (item.has_gradient and item.weight.shard.primary)]
+        if excluded:
+            torch._foreach_zero_(excluded)
+
+        squares = list(self._squares_by_device.values())
+        device = squares[0].device
+        has_gradient = torch.tensor([item.has_gradient for item in trained], device=device)
+        packed = torch.cat([*(part.to(device) for part in squares), has_gradient])
+        sizes = [len(part) for part in (*squares, has_gradient)]
+        *totals, ranks_with_gradient = collectives.sum_over_ranks(packed).split(sizes)
+        torch._foreach_copy_(squares, totals)
+        return [item for item, ranks in zip(trained, ranks_with_gradient.tolist(), strict=True) if ranks]
+
+    def _update(self, trained: list[_Trained]) -> None:
+        """Update the second moments from `squares`, and then the weights."""
+        if not trained:
+            return
+        weights = [item.weight for item in trained]
+        for weight in weights:
+            weight.step += 1
+            weight.average_within_heads()
+        coefficients = {weight: weight.coefficients(group) for weight, group in trained}
+
+        second_moments = [weight.second_moment for weight in weights]
+        squares = [weight.squares for weight in weights]
+        beta2s = [group["betas"][1] for _, group in trained]
+        torch._foreach_div_(squares, [weight.block_size for weight in weights])
+        torch._foreach_lerp_(second_moments, squares, [1 - beta2 for beta2 in beta2s])
+
+        scales = squares  # The squares are no longer needed, so their memory takes 1 / (sqrt(second moment) + eps).
+        torch._foreach_copy_(scales, second_moments)
         torch._foreach_sqrt_(scales)
-        torch._foreach_add_(scales, [eps for eps, _, _ in coefficients])
+        torch._foreach_add_(scales, [coefficients[weight].eps for weight in weights])
         torch._foreach_reciprocal_(scales)
-        decays = {
-            weight: decay
-            for (weight, _), (_, decay, _) in zip(work, coefficients, strict=True)
-            if decay != 1 and _is_batched(weight.shard.parameter)
+
+        batched_decays = {
+            weight: coefficients[weight].decay
+            for weight in weights
+            if coefficients[weight].decay != 1 and _is_batched(weight.shard.parameter)
         }
-        if decays:
-            torch._foreach_mul_([weight.shard.of(weight.shard.parameter) for weight in decays], list(decays.values()))
-        for (weight, _), (_, decay, rate) in zip(work, coefficients, strict=True):
+        if batched_decays:
+            decaying = [weight.shard.of(weight.shard.parameter) for weight in batched_decays]
+            torch._foreach_mul_(decaying, list(batched_decays.values()))
+        for weight in weights:
             shard = weight.shard
             if shard.parameter.grad is None:
                 continue
             values = shard.of(shard.parameter)
-            weight.move(values, shard.of(self._momentum(shard.parameter)), 1 if weight in decays else decay, rate)
+            momentum = shard.of(self._momentum(shard.parameter))
+            decay = 1 if weight in batched_decays else coefficients[weight].decay
+            weight.apply_update(values, momentum, decay, coefficients[weight].step_size)
             if not shard.parameter.is_contiguous():  # Such as channels-last: `values` is then a copy.
                 shard.write(shard.parameter, values)
 
     def _momentum_dtype_for(self, parameter: Tensor) -> torch.dtype:
         if parameter.dtype == torch.float64:
             return parameter.dtype
-        return self._momentum_dtype or (parameter.dtype if parameter.dtype == torch.bfloat16 else torch.float32)
+        if self._momentum_dtype is not None:
+            return self._momentum_dtype
+        return torch.bfloat16 if parameter.dtype == torch.bfloat16 else torch.float32
 
-    def _work(self) -> list[Work]:
+    def _trained_weights(self) -> list[_Trained]:
         """Pair each trained weight with its group. Wrapping or moving the model changes both, so look each time."""
-        now = [[(id(p), p.shape, p.device, p.requires_grad) for p in group["params"]] for group in self.param_groups]
-        if now != self._bound_to:
+        signature = [
+            [(id(param), param.shape, param.device, param.requires_grad) for param in group["params"]]
+            for group in self.param_groups
+        ]
+        if signature != self._bound_to:
             self._bind()
-            self._bound_to = now
-        return [(weight, self.param_groups[number]) for weight, number in self._trained]
+            self._bound_to = signature
+        return [_Trained(weight, self.param_groups[number]) for weight, number in self._group_numbers.items()]
 
     def _bind(self) -> None:
-        shards, modules = layout.shards(self._model), dict(layout.named_modules(self._model))
+        """Find the model's shards and their blocks. A weight seen before keeps its step and second moments."""
+        shards = layout.shards(self._model)
+        modules = dict(layout.named_modules(self._model))
         group_of = {
             parameter: number for number, group in enumerate(self.param_groups) for parameter in group["params"]
         }
         if group_of.keys() - {shard.parameter for shard in shards}:
             raise ConfigError("params: AdamMini was given a parameter that is not part of its model.")
-        trained = [s for s in shards if s.parameter in group_of and s.parameter.requires_grad and all(s.shape)]
+        trained = [
+            shard
+            for shard in shards
+            if shard.parameter in group_of and shard.parameter.requires_grad and 0 not in shard.shape
+        ]
         partitions = {shard: partition(shard, modules) for shard in trained}
 
-        self._squares: dict[torch.device, Tensor] = {}
+        self._squares_by_device: dict[torch.device, Tensor] = {}
         for device in dict.fromkeys(shard.parameter.device for shard in trained):
-            there = [shard for shard in trained if shard.parameter.device == device]
-            sizes = [partitions[shard].moments for shard in there]
-            self._squares[device] = torch.zeros(sum(sizes), device=device)
-            for shard, squares in zip(there, self._squares[device].split(sizes), strict=True):
+            on_device = [shard for shard in trained if shard.parameter.device == device]
+            sizes = [partitions[shard].moments for shard in on_device]
+            self._squares_by_device[device] = torch.zeros(sum(sizes), device=device)
+            for shard, squares in zip(on_device, self._squares_by_device[device].split(sizes), strict=True):
                 weight = Weight(shard, partitions[shard], torch.zeros_like(squares), squares)
                 if earlier := self._weights.get(shard.name):
-                    weight.step, weight.second_moment = earlier.step, earlier.second_moment.to(device)
+                    weight.step = earlier.step
+                    weight.second_moment = earlier.second_moment.to(device)
                 self._weights[shard.name] = weight
-        self._trained = [(self._weights[shard.name], group_of[shard.parameter]) for shard in trained]
+        self._group_numbers = {self._weights[shard.name]: group_of[shard.parameter] for shard in trained}
 
     def state_dict(self) -> dict[str, Any]:
-        blocks = {w.shard.name: {"step": w.step, "second_moment": w.second_moment} for w, _ in self._work()}
-        packed = super().state_dict()
-        packed["param_groups"][0][_BLOCKS] = {"version": _VERSION, "weights": blocks}
-        return packed
+        blocks = {
+            weight.shard.name: {"step": weight.step, "second_moment": weight.second_moment}
+            for weight, _ in self._trained_weights()
+        }
+        state_dict = super().state_dict()
+        state_dict["param_groups"][0][_BLOCKS] = {"version": _VERSION, "weights": blocks}
+        return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        first, *others = (dict(group) for group in state_dict["param_groups"])
-        saved = first.pop(_BLOCKS, None)
+        saved_groups = [dict(group) for group in state_dict["param_groups"]]
+        saved = saved_groups[0].pop(_BLOCKS, None)
         if saved is None or saved["version"] > _VERSION:
             raise ConfigError("optimizer: this state is not AdamMini's, or is from a newer composer-ext.")
-        weights = [weight for weight, _ in self._work()]
+        weights = [weight for weight, _ in self._trained_weights()]
         for weight in weights:
             found = saved["weights"].get(weight.shard.name)
             if found is None or found["second_moment"].shape != weight.second_moment.shape:
                 raise ConfigError(f"optimizer: the saved state does not fit the blocks of {weight.shard.name}.")
 
         # torch would cast the momentum to its weight's dtype, so it is put in place here.
-        super().load_state_dict({"state": {}, "param_groups": [first, *others]})
-        for group, saved_group in zip(self.param_groups, (first, *others), strict=True):
+        super().load_state_dict({"state": {}, "param_groups": saved_groups})
+        for group, saved_group in zip(self.param_groups, saved_groups, strict=True):
             for parameter, key in zip(group["params"], saved_group["params"], strict=True):
                 if entries := state_dict["state"].get(key):
                     if entries["exp_avg"].shape != parameter.shape:
@@ -260,14 +326,15 @@ def _is_plain_float32(tensor: Tensor | None) -> bool:
     return tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
-def _waves(work: list[Work]) -> Iterator[list[Work]]:
-    wave: list[Work] = []
+def _buckets(trained: list[_Trained]) -> Iterator[list[_Trained]]:
+    """Group CPU weights into buckets that fit in cache. On a GPU, all weights make one bucket."""
+    bucket: list[_Trained] = []
     size = 0
-    for item in work:
-        wave.append(item)
-        shard = item[0].shard
+    for item in trained:
+        bucket.append(item)
+        shard = item.weight.shard
         size += shard.stop - shard.start
-        if size >= _WAVE and shard.parameter.is_cpu:
-            yield wave
-            wave, size = [], 0
-    yield wave
+        if size >= _BUCKET and shard.parameter.is_cpu:
+            yield bucket
+            bucket, size = [], 0
+    yield bucket

@@ -6,7 +6,7 @@ move fewer bytes. Numba brings its own LLVM, so this needs no compiler on the ma
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -14,51 +14,79 @@ import torch
 from numba.extending import intrinsic
 
 
+class Buffers(NamedTuple):
+    """The addresses of one weight's float32 data, and its shape as a matrix with one second moment for each row."""
+
+    values: int
+    gradient: int
+    momentum: int
+    second_moment: int
+    rows: int
+    width: int
+
+
+class Scalars(NamedTuple):
+    """One weight's hyperparameters for this step. The last three come from `Weight.coefficients`."""
+
+    one_minus_beta1: float
+    one_minus_beta2: float
+    eps: float
+    decay: float
+    step_size: float
+
+
 @intrinsic
-def _pointer(_: Any, address: Any) -> Any:
-    pointer = numba.types.CPointer(numba.float32)
-    return pointer(address), lambda context, builder, _, given: builder.inttoptr(
-        given[0], context.get_value_type(pointer)
-    )
+def _pointer(typing_context: Any, address: Any) -> Any:
+    """Cast an integer address to a float32 pointer, in compiled code."""
+    pointer_type = numba.types.CPointer(numba.float32)
+
+    def generate_code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer_type))
+
+    return pointer_type(address), generate_code
 
 
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 @numba.njit(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
-def _update_rows(places: Any, numbers: Any, part: int, parts: int) -> None:
-    for index in range(len(places)):
-        rows, width = places[index, 4], places[index, 5]
-        values = numba.carray(_pointer(places[index, 0]), (rows, width))
-        gradient = numba.carray(_pointer(places[index, 1]), (rows, width))
-        momentum = numba.carray(_pointer(places[index, 2]), (rows, width))
-        second_moment = numba.carray(_pointer(places[index, 3]), (rows,))
-        gain1, gain2, eps, decay, rate = numbers[index]
-        turn = (part + index) % parts  # Rotated, so that the odd row does not always fall to one thread.
-        first, last = rows * turn // parts, rows * (turn + 1) // parts
+def _update_rows(buffers: Any, scalars: Any, thread: int, threads: int) -> None:
+    """Update this thread's share of the rows of every weight. The two arrays hold `Buffers` and `Scalars` as rows."""
+    for index in range(len(buffers)):
+        values_address, gradient_address, momentum_address, second_moment_address, rows, width = buffers[index]
+        values = numba.carray(_pointer(values_address), (rows, width))
+        gradient = numba.carray(_pointer(gradient_address), (rows, width))
+        momentum = numba.carray(_pointer(momentum_address), (rows, width))
+        second_moment = numba.carray(_pointer(second_moment_address), (rows,))
+        one_minus_beta1, one_minus_beta2, eps, decay, step_size = scalars[index]
+        share = (thread + index) % threads  # Rotated, so that the odd row does not always fall to one thread.
+        start, stop = rows * share // threads, rows * (share + 1) // threads
+        if start == stop:
+            continue
         squares = np.float32(0)
-        for column in range(width if first < last else 0):
-            squares += gradient[first, column] * gradient[first, column]
-        for row in range(first, last):
-            second_moment[row] += gain2 * (squares / np.float32(width) - second_moment[row])
-            scale = rate / (np.sqrt(second_moment[row]) + eps)
+        for column in range(width):
+            squares += gradient[start, column] * gradient[start, column]
+        for row in range(start, stop):
+            second_moment[row] += one_minus_beta2 * (squares / np.float32(width) - second_moment[row])
+            scale = step_size / (np.sqrt(second_moment[row]) + eps)
+            p, g, m = values[row], gradient[row], momentum[row]
             # The next row's squares are summed meanwhile, which keeps all three streams from memory flowing.
-            p, g, m, ahead = values[row], gradient[row], momentum[row], gradient[min(row + 1, last - 1)]
+            next_g = gradient[min(row + 1, stop - 1)]
             squares = np.float32(0)
             for column in range(width):
-                squares += ahead[column] * ahead[column]
-                moved = m[column] + gain1 * (g[column] - m[column])
-                m[column] = moved
-                p[column] = decay * p[column] - scale * moved
+                squares += next_g[column] * next_g[column]
+                new_momentum = m[column] + one_minus_beta1 * (g[column] - m[column])
+                m[column] = new_momentum
+                p[column] = decay * p[column] - scale * new_momentum
 
 
-def update(places: list[tuple[int, ...]], numbers: Sequence[tuple[float, ...]]) -> None:
-    """Take one step for each of some weights, on as many threads as torch uses.
-
-    `places` has the addresses of a weight, its gradient, its momentum and its second moments, then its rows and width.
-    `numbers` has 1 - beta1, 1 - beta2, and then eps, decay and rate as `Weight.coefficients` gives them.
-    """
-    tables, parts = (np.array(places, np.int64), np.array(numbers, np.float32)), torch.get_num_threads()
-    with ThreadPoolExecutor(parts) as threads:
-        others = [threads.submit(_update_rows, *tables, part, parts) for part in range(1, parts)]
-        _update_rows(*tables, 0, parts)
+def update(buffers: Sequence[Buffers], scalars: Sequence[Scalars]) -> None:
+    """Take one step for each of some weights, on as many threads as torch uses."""
+    buffer_table = np.array(buffers, np.int64)
+    scalar_table = np.array(scalars, np.float32)
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        others = [
+            pool.submit(_update_rows, buffer_table, scalar_table, thread, threads) for thread in range(1, threads)
+        ]
+        _update_rows(buffer_table, scalar_table, 0, threads)
         for other in others:
             other.result()

@@ -21,12 +21,13 @@ def scratch_tensors(counts: list[int], dtype: torch.dtype, folder: Path) -> list
 
     The file has no name, so the kernel frees it when the process ends, however it ends.
     """
-    sizes = [-(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE for count in counts]
+    sizes = [_round_up_to_page(count * dtype.itemsize) for count in counts]
     with tempfile.TemporaryFile(dir=folder) as file:
         os.posix_fallocate(file.fileno(), 0, sum(sizes))  # A full disk is then an error now, and no SIGBUS later.
         mapping = mmap.mmap(file.fileno(), sum(sizes))
     _scratch_files.add(mapping)
-    tensors, offset = [], 0
+    tensors = []
+    offset = 0
     for count, size in zip(counts, sizes, strict=True):
         tensors.append(torch.frombuffer(mapping, dtype=dtype, count=count, offset=offset))
         offset += size
@@ -58,8 +59,17 @@ def trim_heap() -> None:
         _libc.malloc_trim(0)
 
 
+def _round_down_to_page(size: int) -> int:
+    return size - size % mmap.PAGESIZE
+
+
+def _round_up_to_page(size: int) -> int:
+    return _round_down_to_page(size + mmap.PAGESIZE - 1)
+
+
 def _advise(tensor: Tensor, advice: int) -> None:
-    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    stop = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    # Only the pages that lie wholly within the tensor: the others may hold its neighbours' data.
+    start = _round_up_to_page(tensor.data_ptr())
+    stop = _round_down_to_page(tensor.data_ptr() + tensor.nbytes)
     if tensor.is_cpu and tensor.is_contiguous() and stop > start:
         _libc.madvise(start, stop - start, advice)

@@ -9,6 +9,7 @@ from torch import Tensor
 LONGEST = 1 << 22  # The most elements that one call may round.
 _PERIOD = LONGEST + 15  # A prime, so that the noise lines up with no row length.
 _NAN = 0x7FC00000
+_BFLOAT16_BITS = -1 << 16  # 0xFFFF0000 as an int32: the half of a float32 that bfloat16 keeps.
 
 
 @functools.cache
@@ -18,7 +19,7 @@ def _noise(device: torch.device) -> Tensor:
 
 
 def store(target: Tensor, exact: Tensor, key: str, position: int) -> None:
-    """Copy the float32 `exact` into `target`, destroying it.
+    """Copy the float32 `exact` into `target`, overwriting `exact` on the way.
 
     The noise is a slice of a fixed table, chosen by `key` and by the `position` of the first element in its whole
     weight. That is faster than drawing it, and the same after a resume and under any sharding.
@@ -27,5 +28,6 @@ def store(target: Tensor, exact: Tensor, key: str, position: int) -> None:
         start = (xxhash.xxh3_64_intdigest(key.encode()) + position) % _PERIOD
         bits = exact.view(-1).view(torch.int32)
         bits.clamp_(max=_NAN)  # Or a NaN could carry into the sign bit and become zero.
-        bits.add_(_noise(exact.device)[start : start + len(bits)]).bitwise_and_(-1 << 16)
+        noise = _noise(exact.device)[start : start + len(bits)]
+        bits.add_(noise).bitwise_and_(_BFLOAT16_BITS)
     target.copy_(exact)

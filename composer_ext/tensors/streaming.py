@@ -12,7 +12,7 @@ from safetensors.torch import save
 from composer_ext.tensors import pages
 
 _SHARD_BYTES = 5 * 10**9
-_RUN = 1 << 22  # Elements converted at a time.
+_CHUNK = 1 << 22  # Elements converted at a time.
 
 
 class LazyTensor(NamedTuple):
@@ -39,24 +39,27 @@ def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
     offset = 0
     for name in names:
         tensor = tensors[name]
-        span = [offset, offset + tensor.nbytes]
-        header[name] = {"dtype": codes[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-        offset = span[1]
+        end = offset + tensor.nbytes
+        header[name] = {"dtype": codes[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [offset, end]}
+        offset = end
     encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    encoded += b" " * (-len(encoded) % 8)  # Pad to a multiple of 8, so that the data starts aligned.
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for name in names:
-            if tensors[name].nbytes:
-                for run in tensors[name].produce().detach().reshape(-1).split(_RUN):
-                    file.write(run.to("cpu", tensors[name].dtype).view(torch.uint8).numpy().data)
+            tensor = tensors[name]
+            if tensor.nbytes:
+                for chunk in tensor.produce().detach().reshape(-1).split(_CHUNK):
+                    file.write(chunk.to("cpu", tensor.dtype).view(torch.uint8).numpy().data)
                     pages.drop_scratch()
 
 
 def _code(dtype: torch.dtype) -> str:
     """Ask the library what it calls `dtype`."""
     sample = save({"sample": torch.zeros(1, dtype=dtype)})
-    return str(json.loads(sample[8 : 8 + int.from_bytes(sample[:8], "little")])["sample"]["dtype"])
+    header_size = int.from_bytes(sample[:8], "little")
+    header = json.loads(sample[8 : 8 + header_size])
+    return str(header["sample"]["dtype"])
 
 
 def write_weights(folder: Path, tensors: Mapping[str, LazyTensor]) -> None:
@@ -72,10 +75,11 @@ def write_weights(folder: Path, tensors: Mapping[str, LazyTensor]) -> None:
     if len(groups) == 1:
         write_safetensors(folder / "model.safetensors", tensors)
         return
-    where: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors"
         write_safetensors(folder / file, group)
-        where.update(dict.fromkeys(group, file))
-    index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())}, "weight_map": where}
+        weight_map.update(dict.fromkeys(group, file))
+    total_size = sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
