@@ -1,5 +1,6 @@
 """Lay examples of unequal lengths out in microbatches. The layout changes the speed, and never the gradient."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,22 +32,30 @@ class Layout:
     def divide(self, lengths: Sequence[int]) -> list[list[list[int]]]:
         """Return microbatches of rows of positions in `lengths`, which is sorted with the longest first."""
         if self.packing:
-            rows: list[list[int]] = []
-            room: list[int] = []
-            for position, length in enumerate(lengths):
-                row = next((row for row, left in enumerate(room) if length <= left), len(room))
-                if row == len(room):
-                    rows.append([])
-                    room.append(self.length)
-                rows[row].append(position)
-                room[row] -= length
+            rows = self._pack(lengths)
             return [rows[first : first + self.rows] for first in range(0, len(rows), self.rows)]
         microbatches: list[list[list[int]]] = []
+        first = 0  # The position at which the last microbatch begins.
         for position in range(len(lengths)):
-            if not microbatches or not self._fits(lengths[position - len(microbatches[-1]) : position + 1]):
+            if not microbatches or not self._fits(lengths[first : position + 1]):
                 microbatches.append([])
+                first = position
             microbatches[-1].append([position])
         return microbatches
+
+    def _pack(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Put each example in the first row that has room for it."""
+        rows: list[list[int]] = []
+        room: list[int] = []
+        for position, length in enumerate(lengths):
+            row = next((row for row, left in enumerate(room) if length <= left), None)
+            if row is None:
+                rows.append([position])
+                room.append(self.length - length)
+            else:
+                rows[row].append(position)
+                room[row] -= length
+        return rows
 
     def _fits(self, lengths: Sequence[int]) -> bool:
         if not self.flexible:
@@ -58,7 +67,8 @@ class Layout:
 def collate(rows: Sequence[Row]) -> Batch:
     """Pad on the right, where a causal model cannot see it, so that no mask is needed.
 
-    `lengths` has those of the examples in each row, and zeros after them. With no rows, return one that weighs nothing.
+    The batch's `lengths` lists the lengths of each row's examples, padded with zeros. Given no rows, the batch has one
+    row without labels, which adds nothing to the loss.
     """
     width = max((sum(len(example.ids) for example in row) for row in rows), default=2)
     ids = torch.zeros(max(1, len(rows)), width, dtype=torch.long)
@@ -67,20 +77,24 @@ def collate(rows: Sequence[Row]) -> Batch:
     for number, row in enumerate(rows):
         start = 0
         for place, example in enumerate(row):
-            span = slice(start, start := start + len(example.ids))
-            ids[number, span], lengths[number, place] = torch.from_numpy(example.ids), len(example.ids)
-            labels[number, span] = ids[number, span].where(torch.from_numpy(example.is_answer), IGNORE)
+            stop = start + len(example.ids)
+            ids[number, start:stop] = torch.from_numpy(example.ids)
+            labels[number, start:stop] = ids[number, start:stop].where(torch.from_numpy(example.is_answer), IGNORE)
+            lengths[number, place] = len(example.ids)
+            start = stop
     return {"input_ids": ids, "labels": labels, "lengths": lengths}
 
 
 def packed_inputs(lengths: Tensor, width: int, dtype: torch.dtype) -> dict[str, Tensor]:
     """Return the mask and the positions with which each example of a packed row sees only itself."""
-    places = torch.arange(width, device=lengths.device)
-    ends = lengths.cumsum(1)[:, None, :]
-    starts = (ends * (ends <= places[:, None])).amax(2)  # [rows, width]: where each token's example begins.
-    sees = (places <= places[:, None]) & (places >= starts[:, :, None])
-    mask = torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)
-    return {"attention_mask": mask[:, None], "position_ids": places - starts}
+    positions = torch.arange(width, device=lengths.device)
+    queries = positions[:, None]  # [width, 1]
+    ends = lengths.cumsum(1)[:, None, :]  # [rows, 1, examples]
+    # A token's example begins at the last end that is not after the token.
+    starts = torch.where(ends <= queries, ends, 0).amax(2)  # [rows, width]
+    visible = (positions <= queries) & (positions >= starts[:, :, None])  # [rows, width, width]
+    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+    return {"attention_mask": mask[:, None], "position_ids": positions - starts}
 
 
 class TrainingExamples(TrainingRows):
@@ -95,41 +109,54 @@ class TrainingExamples(TrainingRows):
         join: Callable[[Sequence[list[Any]]], Batch] = collate,
     ) -> None:
         super().__init__(order, batch_size, whole_batches=False)
-        self.layout, self.length_of, self.join = layout, length_of, join
+        self.layout = layout
+        self.length_of = length_of
+        self.join = join
 
     def __len__(self) -> int:
         return self.batches_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
-        ranks = collectives.world_size()
+        rank, world_size = collectives.rank(), collectives.world_size()
         for drawn in self.global_batches():
-            items = sorted((rows[index] for rows, index in drawn), key=self.length_of, reverse=True)
-            layouts = [self.layout.divide(list(map(self.length_of, items[rank::ranks]))) for rank in range(ranks)]
-            mine, own = items[collectives.rank() :: ranks], layouts[collectives.rank()]
-            own += [[]] * (max(map(len, layouts)) - len(own))
-            yield [self.join([[mine[position] for position in row] for row in rows]) for rows in own]
+            examples = sorted((rows[index] for rows, index in drawn), key=self.length_of, reverse=True)
+            lengths = [self.length_of(example) for example in examples]
+            layouts = [self.layout.divide(lengths[other::world_size]) for other in range(world_size)]
+            local_examples = examples[rank::world_size]
+            microbatches = []
+            for microbatch in layouts[rank]:
+                rows = [[local_examples[position] for position in row] for row in microbatch]
+                microbatches.append(self.join(rows))
+            most_microbatches = max(len(layout) for layout in layouts)
+            while len(microbatches) < most_microbatches:
+                microbatches.append(self.join([]))
+            yield microbatches
 
 
 class HeldOutExamples(HeldOutRows):
     def __len__(self) -> int:
-        return -(-super().__len__() // self.device_batch_size)
+        return math.ceil(super().__len__() / self.device_batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        mine = [rows[index] for rows, index in self.samples[collectives.rank() :: collectives.world_size()]]
-        mine.sort(key=lambda example: len(example.ids), reverse=True)
+        local_samples = self.samples[collectives.rank() :: collectives.world_size()]
+        examples = [rows[index] for rows, index in local_samples]
+        examples.sort(key=lambda example: len(example.ids), reverse=True)
         size = self.device_batch_size
         for number in range(len(self)):
-            yield [collate([[example] for example in mine[number * size : (number + 1) * size]])]
+            rows = [[example] for example in examples[number * size : (number + 1) * size]]
+            yield [collate(rows)]
 
 
 def data_spec(batches: TrainingExamples | HeldOutExamples, paired: bool = False) -> DataSpec:
     """If `paired`, two rows make one sample, and Composer weighs microbatches by those and not by their tokens."""
 
     def total(batch: Batch | list[Batch], count: Callable[[Batch], Tensor]) -> int:
-        return sum(int(count(part).sum()) for part in (batch if isinstance(batch, list) else [batch]))
+        microbatches = batch if isinstance(batch, list) else [batch]
+        return sum(int(count(microbatch).sum()) for microbatch in microbatches)
 
     def samples(batch: Batch | list[Batch]) -> int:
-        return total(batch, lambda part: part["lengths"] > 0) // (1 + paired)
+        examples = total(batch, lambda part: part["lengths"] > 0)
+        return examples // 2 if paired else examples
 
     def tokens(batch: Batch | list[Batch]) -> dict[str, int]:
         weight = samples(batch) if paired else total(batch, lambda part: part["labels"][:, 1:] != IGNORE)

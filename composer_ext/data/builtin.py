@@ -29,7 +29,9 @@ def _questions() -> Iterator[Record]:
     for path in _modules():
         for node in ast.parse(path.read_bytes()).body:
             if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
-                answer = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
+                docstring = ast.get_docstring(node) or ""
+                first_paragraph, _, _ = docstring.partition("\n\n")
+                answer = " ".join(first_paragraph.split())
                 if 30 <= len(answer) <= 200 and answer not in answers:
                     answers.add(answer)
                     question = f"What does `{path.stem}.{node.name}` do in Python?"
@@ -41,8 +43,10 @@ def _docs() -> Iterator[Record]:
 
     # Long topics quote short ones whole. Repeats would leak training text into the held-out split.
     for name, text in sorted(topics.items()):
-        body = text.strip().split("\n", 2)[-1]
-        if not any(body in other and (len(other), key) > (len(text), name) for key, other in topics.items()):
+        body = text.strip().split("\n", 2)[-1]  # Without the title and its underline.
+        # Of two topics of one length, the later name counts as the longer, so that one of a pair of twins is kept.
+        longer_topics = (other for key, other in topics.items() if (len(other), key) > (len(text), name))
+        if not any(body in other for other in longer_topics):
             yield from passages(name, text.splitlines(keepends=True))
 
 

@@ -11,8 +11,9 @@ Messages = list[dict[str, str]]
 
 _LAYOUTS = "messages, prompt and response, instruction and output, real and generated, or chosen and rejected"
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}  # ShareGPT's and Gemini's names.
-# The fields of an answer, and of a worse answer beside it.
-_ANSWERS = {"real": "generated", "chosen": "rejected", "response": "", "completion": "", "output": "", "answer": ""}
+# The fields that can hold an answer, in order of preference, and for some the field of a worse answer beside it.
+_ANSWER_FIELDS = ("real", "chosen", "response", "completion", "output", "answer")
+_REJECTED_FIELDS = {"real": "generated", "chosen": "rejected"}
 
 
 class Chat(NamedTuple):
@@ -34,9 +35,9 @@ def chat_of(record: Record) -> Chat:
 
 
 def _chat(fields: dict[str, Any]) -> Chat:
-    better = next((name for name in _ANSWERS if name in fields), None)
+    better = next((name for name in _ANSWER_FIELDS if name in fields), None)
     whole = fields.get("messages") or fields.get("conversations")
-    if whole is not None and not _ANSWERS.get(better or ""):
+    if whole is not None and better not in _REJECTED_FIELDS:
         return Chat(_messages(whole, "messages"))
     if better is None:
         raise ValueError(f"expected {_LAYOUTS}. Found: {', '.join(fields) or 'nothing'}.")
@@ -46,11 +47,12 @@ def _chat(fields: dict[str, Any]) -> Chat:
         turns = _messages(answer, name) if isinstance(answer, list) else [_message("assistant", answer, name)]
         return turns if len(turns) > 1 else _prompt(fields) + turns
 
-    messages, worse = conversation(better), _ANSWERS[better]
-    if fields.get(worse) in (None, "") or not worse:
+    messages = conversation(better)
+    worse = _REJECTED_FIELDS.get(better)
+    if worse is None or fields.get(worse) in (None, ""):
         return Chat(messages)
     *history, last = conversation(worse)
-    if history != messages[:-1] or {last["role"], messages[-1]["role"]} != {"assistant"}:
+    if history != messages[:-1] or last["role"] != "assistant" or messages[-1]["role"] != "assistant":
         raise ValueError(f"{better} and {worse} must be one conversation, but for its last answer.")
     return Chat(messages, last["content"])
 
@@ -59,12 +61,22 @@ def _prompt(fields: dict[str, Any]) -> Messages:
     name = next((name for name in ("instruction", "prompt", "question", "input") if name in fields), None)
     if name is None:
         raise ValueError(f"this answer has no prompt or instruction. Found: {', '.join(fields)}.")
-    if isinstance(prompt := _decoded(fields[name]), list):
+    prompt = _decoded(fields[name])
+    if isinstance(prompt, list):
         return _messages(prompt, name)
     message = _message("user", prompt, name)
-    if name == "instruction" and (extra := _text(fields.get("input") or fields.get("context"), "input")).strip():
-        message["content"] = "\n\n".join(filter(None, (message["content"], extra)))
-    return [_message("system", fields["system"], "system"), message] if fields.get("system") else [message]
+    if name == "instruction":
+        extra = _text(fields.get("input") or fields.get("context"), "input")
+        if extra.strip():
+            instruction = message["content"]
+            message["content"] = f"{instruction}\n\n{extra}" if instruction else extra
+    if fields.get("system"):
+        return [_message("system", fields["system"], "system"), message]
+    return [message]
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
 def _decoded(value: Any) -> Any:
@@ -72,22 +84,21 @@ def _decoded(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             found = json.loads(value)
-            if found and all(isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in found):
+            if found and all(_is_turn(turn) for turn in found):
                 return found
     return value
 
 
 def _messages(value: Any, name: str) -> Messages:
     value = _decoded(value)
-    if not isinstance(value, list) or not all(
-        isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in value
-    ):
+    if not isinstance(value, list) or not all(_is_turn(turn) for turn in value):
         raise ValueError(f"{name} must be a list of objects with a role and a content; found {value!r:.60}.")
-    roles = [str(turn.get("role", turn.get("from"))).strip().lower() for turn in value]
-    return [
-        _message(_ROLES.get(role, role), turn.get("content", turn.get("value")), name)
-        for role, turn in zip(roles, value, strict=True)
-    ]
+    messages = []
+    for turn in value:
+        role = str(turn.get("role", turn.get("from"))).strip().lower()
+        content = turn.get("content", turn.get("value"))
+        messages.append(_message(_ROLES.get(role, role), content, name))
+    return messages
 
 
 def _message(role: str, content: Any, name: str) -> dict[str, str]:

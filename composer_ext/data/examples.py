@@ -29,7 +29,9 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{{ '### Assistant:\\n' if add_generation_prompt else '' }}"
 )
-_ANSWER, _REJECTED = 1 << 31, 1 << 30  # Flags on a stored token.
+# A stored token is its id, plus one of these flags if it is part of an answer or of a rejected answer.
+_ANSWER = 1 << 31
+_REJECTED = 1 << 30
 
 
 class Example(NamedTuple):
@@ -40,7 +42,7 @@ class Example(NamedTuple):
     @classmethod
     def of(cls, prompt: np.ndarray, answer: np.ndarray) -> Example:
         ids = np.concatenate([prompt, answer]).astype(np.int64)
-        return cls(ids, np.arange(len(ids)) >= len(prompt), ids[:0])
+        return cls(ids, is_answer=np.arange(len(ids)) >= len(prompt), rejected=np.zeros(0, np.int64))
 
     def last_turn(self) -> tuple[np.ndarray, np.ndarray]:
         """Return all that comes before the last answer, and that answer."""
@@ -49,37 +51,50 @@ class Example(NamedTuple):
 
 
 class Examples:
-    """Some documents of a token file: those in `chosen`, which is sorted, or with `others`, all but those."""
+    """The documents of a token file: all of them, `only` some, or all but the `excluded`. Both arrays are sorted."""
 
-    def __init__(self, file: tokens.TokenFile, chosen: np.ndarray | None = None, others: bool = True) -> None:
-        self.file, self.chosen, self.others = file, np.zeros(0, int) if chosen is None else chosen, others
-        self._kept_before = self.chosen - np.arange(len(self.chosen))
+    def __init__(
+        self, file: tokens.TokenFile, *, only: np.ndarray | None = None, excluded: np.ndarray | None = None
+    ) -> None:
+        self.file = file
+        self._only = only
+        self._excluded = np.zeros(0, int) if excluded is None else excluded
+        # For each excluded document, how many documents before it are kept.
+        self._kept_before = self._excluded - np.arange(len(self._excluded))
 
     def __len__(self) -> int:
-        return self.file.documents - len(self.chosen) if self.others else len(self.chosen)
+        if self._only is not None:
+            return len(self._only)
+        return self.file.documents - len(self._excluded)
 
     def __getitem__(self, index: int) -> Example:
-        document = index + np.searchsorted(self._kept_before, index, "right") if self.others else self.chosen[index]
+        if self._only is not None:
+            document = self._only[index]
+        else:
+            skipped = np.searchsorted(self._kept_before, index, "right")
+            document = index + skipped
         start, stop = self.file.span(int(document))
         stored = self.file.read(start, stop - start).astype(np.int64)
-        ids, own = stored % _REJECTED, stored & _REJECTED == 0
-        return Example(ids[own], stored[own] >= _ANSWER, ids[~own])
+        ids = stored & ~(_ANSWER | _REJECTED)
+        is_answer = (stored & _ANSWER) != 0
+        is_rejected = (stored & _REJECTED) != 0
+        return Example(ids[~is_rejected], is_answer[~is_rejected], rejected=ids[is_rejected])
 
 
 def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
     if not tokenizer.chat_template:
         log.info("The tokenizer has no chat template, so turns are headed '### User:' and '### Assistant:'.")
         starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-        tokenizer.chat_template = "{{ bos_token }}" * starts_with_bos + PLAIN_TEMPLATE
+        prefix = "{{ bos_token }}" if starts_with_bos else ""
+        tokenizer.chat_template = prefix + PLAIN_TEMPLATE
 
 
 def closing_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """Return the tokens at which a generated answer ends: the one that closes a real answer, and the end of text."""
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    return {
-        tokenizer.eos_token_id,
-        _flagged(messages, tokenizer, _special_tokens(tokenizer), "tokenizer")[-1] - _ANSWER,
-    }
+    flagged = _flagged(messages, tokenizer, _special_tokens(tokenizer), "tokenizer")
+    end_of_answer = flagged[-1] - _ANSWER
+    return {tokenizer.eos_token_id, end_of_answer}
 
 
 def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:
@@ -104,7 +119,7 @@ def prepare(domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, see
         raise DataError(f"{domain.train[0].name}: one example cannot be split into training and held-out data.")
     count = int(np.ceil(tokens.HELD_OUT_SHARE * file.documents))
     held_out = np.sort(tokens.held_out_candidates(file, seed)[:count])
-    return tokens.TokenizedDomain(Examples(file, held_out), Examples(file, held_out, others=False))
+    return tokens.TokenizedDomain(Examples(file, excluded=held_out), Examples(file, only=held_out))
 
 
 def _documents(
@@ -120,30 +135,34 @@ def _documents(
             continue
         whole = _flagged(messages, tokenizer, closers, record.where)
         ids = whole[:length]
-        while ids and ids[-1] < _ANSWER:
+        while ids and not _is_answer(ids[-1]):
             ids.pop()
         if not ids:
             counts["dropped"] += 1
             continue
         truncated = len(ids) < len(whole)
-        start = _last_answer(ids)
-        if rejected is not None and start == _last_answer(whole):
+        start = _start_of_last_answer(ids)
+        if rejected is not None and start == _start_of_last_answer(whole):
             other = [*messages[:-1], {"role": "assistant", "content": rejected}]
             worse = _flagged(other, tokenizer, closers, record.where)
             ids += [id_ - _ANSWER + _REJECTED for id_ in worse[start:length]]
-            truncated |= len(worse) > length
-        counts["truncated"] += truncated
+            truncated = truncated or len(worse) > length
+        counts["truncated"] += 1 if truncated else 0  # Adding 0 still puts the key in the stored counts.
         yield ids
-    own = counts - before
-    if own["read"] == own["dropped"]:
+    in_source = counts - before
+    if in_source["read"] == in_source["dropped"]:
         raise DataError(
-            f"{source.name}, line 1: none of its {own['read']} examples has an answer within {length} tokens.\n"
+            f"{source.name}, line 1: none of its {in_source['read']} examples has an answer within {length} tokens.\n"
             "Fill it or remove it, or raise max_seq_len."
         )
 
 
-def _last_answer(flagged: list[int]) -> int:
-    return max(position for position, id_ in enumerate(flagged) if id_ < _ANSWER) + 1
+def _is_answer(flagged_id: int) -> bool:
+    return flagged_id >= _ANSWER
+
+
+def _start_of_last_answer(flagged: list[int]) -> int:
+    return max(position for position, id_ in enumerate(flagged) if not _is_answer(id_)) + 1
 
 
 def _turns(messages: Messages, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, list[int]]]:
@@ -156,14 +175,18 @@ def _turns(messages: Messages, tokenizer: PreTrainedTokenizerBase) -> list[dict[
     except InvalidConversationError:
         # The template rewrites an answer once another follows it, as Qwen3's does. Only the last can be trained on.
         render = partial(tokenizer.apply_chat_template, tokenize=False, date_string=compat.TEMPLATE_DATE)
-        prompt, whole = render(messages[:-1], add_generation_prompt=True), render(messages)
+        prompt = render(messages[:-1], add_generation_prompt=True)
+        whole = render(messages)
         if not whole.startswith(prompt):
             raise ValueError("its template writes a prompt in two ways. Set tokenizer.kwargs.chat_template.") from None
         return [tokenizer(text=prompt, text_target=whole.removeprefix(prompt), add_special_tokens=False)]
 
 
 def _flagged(messages: Messages, tokenizer: PreTrainedTokenizerBase, closers: set[int], where: str) -> list[int]:
-    """Return a conversation's tokens. An answer runs up to the token that closes it, which a model must learn."""
+    """Return a conversation's tokens, with `_ANSWER` added to those of its answers.
+
+    An answer includes the token that closes it, one of `closers`, so that a model learns to stop.
+    """
     try:
         turns = _turns(messages, tokenizer)
     except Exception as error:  # llm-foundry has errors of its own, and a template can raise anything.
@@ -171,11 +194,13 @@ def _flagged(messages: Messages, tokenizer: PreTrainedTokenizerBase, closers: se
     flagged: list[int] = []
     for turn in turns:
         answer = turn["labels"]
-        closed = max((position + 1 for position, id_ in enumerate(answer) if id_ in closers), default=0)
-        if not closed or tokenizer.decode(answer[closed:]).strip():  # The template closes no turn.
+        end = max((position + 1 for position, id_ in enumerate(answer) if id_ in closers), default=0)
+        if end == 0 or tokenizer.decode(answer[end:]).strip():  # The template closes no turn.
             answer = [*answer, tokenizer.eos_token_id]
-            closed = len(answer)
-        flagged += [*turn["input_ids"], *(id_ + _ANSWER for id_ in answer[:closed]), *answer[closed:]]
-    while flagged[-1] < _ANSWER:
+            end = len(answer)
+        flagged += turn["input_ids"]
+        flagged += [id_ + _ANSWER for id_ in answer[:end]]
+        flagged += answer[end:]
+    while not _is_answer(flagged[-1]):
         flagged.pop()
     return flagged

@@ -1,5 +1,6 @@
 """Batches for Composer. Where the ranks do not divide a batch evenly, rows without labels fill it up."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,26 +22,31 @@ _VERSION = 1
 class _Rows(IterableDataset[Batch]):
     device_batch_size: int
 
-    def _mine(self, samples: list[tuple[Samples, int]]) -> Iterator[Batch]:
+    def _local_rows(self, samples: list[tuple[Samples, int]]) -> Iterator[Batch]:
         """Yield this rank's rows of one global batch."""
         for position in range(collectives.rank(), self._padded(len(samples)), collectives.world_size()):
             rows, index = samples[position % len(samples)]
             ids = torch.from_numpy(rows[index])
-            yield {"input_ids": ids, "labels": ids if position < len(samples) else torch.full_like(ids, IGNORE)}
+            is_padding = position >= len(samples)
+            yield {"input_ids": ids, "labels": torch.full_like(ids, IGNORE) if is_padding else ids}
 
     def _padded(self, count: int) -> int:
-        return count + -count % collectives.world_size()
+        """Round `count` up to a multiple of the number of ranks."""
+        world_size = collectives.world_size()
+        return math.ceil(count / world_size) * world_size
 
 
 class TrainingRows(_Rows):
     """Reads in the training process, with nothing ahead, so that its state is exact at every batch boundary."""
 
     def __init__(self, order: SampleOrder, batch_size: int, whole_batches: bool = True) -> None:
-        self.order, self.batch_size = order, batch_size
+        self.order = order
+        self.batch_size = batch_size
         self.device_batch_size = self._padded(batch_size) // collectives.world_size()
         # An epoch draws as many samples as the domains in use hold, rounded down to whole batches, or else up.
         samples = sum(len(rows) for name, rows in order.domains.items() if order.initial[name])
-        self.batches_per_epoch = max(1, samples // batch_size if whole_batches else -(-samples // batch_size))
+        batches = samples // batch_size if whole_batches else math.ceil(samples / batch_size)
+        self.batches_per_epoch = max(1, batches)
         self._done_in_epoch = 0
 
     def __len__(self) -> int:
@@ -48,10 +54,11 @@ class TrainingRows(_Rows):
 
     def __iter__(self) -> Iterator[Batch]:
         for samples in self.global_batches():
-            yield from self._mine(samples)
+            yield from self._local_rows(samples)
 
     def global_batches(self) -> Iterator[list[tuple[Samples, int]]]:
-        done, self._done_in_epoch = self._done_in_epoch, 0
+        done = self._done_in_epoch
+        self._done_in_epoch = 0  # Only the epoch that was resumed starts part of the way through.
         for _ in range(done, self.batches_per_epoch):
             drawn = [self.order.draw() for _ in range(self.batch_size)]
             yield [(self.order.domains[name], index) for name, index in drawn]
@@ -84,7 +91,7 @@ class HeldOutRows(_Rows):
         return self._padded(len(self.samples)) // collectives.world_size()
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._mine(self.samples)
+        return self._local_rows(self.samples)
 
 
 def data_spec(rows: _Rows) -> DataSpec:

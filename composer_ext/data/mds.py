@@ -44,7 +44,8 @@ def read(folder: Path, domain: str | None = None) -> Iterator[Record]:
                 if domain is not None and sample["set"] != domain:
                     continue
                 if isinstance(sample.get("tokens"), bytes):  # Nothing records the type, so go by who wrote it.
-                    sample["tokens"] = np.frombuffer(sample["tokens"], np.uint16 if "set" in sample else np.int64)
+                    is_from_llm_shearing = "set" in sample
+                    sample["tokens"] = np.frombuffer(sample["tokens"], np.uint16 if is_from_llm_shearing else np.int64)
                 yield Record(f"{where}, sample {number}", sample)
         except Exception as error:  # Each codec has errors of its own.
             raise DataError(f"{where}: this shard cannot be read: {first_line(error)}") from error
@@ -57,9 +58,10 @@ def _samples(folder: Path, shard: dict[str, Any]) -> Iterator[dict[str, Any]]:
     name = shard["raw_data"]["basename"]
     with tempfile.TemporaryDirectory() as scratch:
         if shard.get("zip_data") and not (folder / name).exists():
-            packed, folder = folder / shard["zip_data"]["basename"], Path(scratch)
+            compressed = folder / shard["zip_data"]["basename"]
+            folder = Path(scratch)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(decompress(shard["compression"], packed.read_bytes()))
+            (folder / name).write_bytes(decompress(shard["compression"], compressed.read_bytes()))
         if (folder / name).stat().st_size != shard["raw_data"]["bytes"]:
             raise ValueError("its size is not the one in the index")
         reader = reader_from_json(str(folder), None, shard)

@@ -13,19 +13,23 @@ def reweigh(
     # Rounded, so that the float noise between world sizes does not change which sample comes next.
     excess = np.array([max(round(losses[name] - reference[name], 3), 0) for name in weights])
     raised = np.array(list(weights.values())) * np.exp(eta * (excess - excess.max()))
-    return dict(
-        zip(weights, ((1 - _SMOOTHING) * raised / raised.sum() + _SMOOTHING / len(raised)).tolist(), strict=True)
-    )
+    smoothed = (1 - _SMOOTHING) * raised / raised.sum() + _SMOOTHING / len(raised)
+    return dict(zip(weights, smoothed.tolist(), strict=True))
 
 
 def bounded(weights: Mapping[str, float], initial: Mapping[str, float], floor: float, cap: float) -> dict[str, float]:
     """Scale `weights` to a sum of 1, holding each between `floor` and `cap` times its initial share."""
-    wanted, start = np.array(list(weights.values())), np.array([initial[name] for name in weights])
+    wanted = np.array(list(weights.values()))
+    start = np.array([initial[name] for name in weights])
+    # Bisect for the logarithm of the factor at which the clipped weights sum to 1.
     low, high = -40.0, 40.0
     for _ in range(100):
         middle = (low + high) / 2
         result = np.clip(wanted * np.exp(middle), floor * start, cap * start)
-        low, high = (middle, high) if result.sum() < 1 else (low, middle)
+        if result.sum() < 1:
+            low = middle
+        else:
+            high = middle
     return dict(zip(weights, (result / result.sum()).tolist(), strict=True))
 
 
@@ -37,7 +41,8 @@ def predict_loss(sizes: Sequence[int], losses: Sequence[float], size: int) -> fl
         return np.stack([(np.array(counts) / min(sizes)) ** -k, np.ones(len(counts))], axis=1)
 
     def coefficients(k: float) -> np.ndarray:
-        return np.linalg.lstsq(terms(sizes, k), np.array(losses))[0]
+        solution, *_ = np.linalg.lstsq(terms(sizes, k), np.array(losses))
+        return solution
 
     def misfit(k: float) -> float:
         return float(np.square(terms(sizes, k) @ coefficients(k) - losses).sum())

@@ -30,7 +30,8 @@ class SampleOrder:
     """An endless sequence of samples, mixing domains by weight and reshuffling each when it runs out."""
 
     def __init__(self, domains: Mapping[str, Any], weights: Mapping[str, float], seed: int | str) -> None:
-        self.domains, self.seed = dict(domains), seed
+        self.domains = dict(domains)
+        self.seed = seed
         total = sum(weights.values())
         self.initial = {name: weights[name] / total for name in domains}
         self.weights = dict(self.initial)
@@ -45,20 +46,28 @@ class SampleOrder:
         name = max(self.owed, key=self.owed.__getitem__)
         self.owed[name] -= 1
         size = len(self.domains[name])
-        lap, index = divmod(self.drawn[name], size)
-        if lap == 1 and index == 0 and not quietly:
+        epoch, index = divmod(self.drawn[name], size)
+        if epoch == 1 and index == 0 and not quietly:
             log.info("Domain %s has run out after %d sequences; it repeats in a new order.", name, size)
         self.drawn[name] += 1
-        return name, shuffled(index, size, f"{self.seed}/{name}/{lap}")
+        return name, shuffled(index, size, f"{self.seed}/{name}/{epoch}")
 
     def take(self, count: int) -> np.ndarray:
         """Read the next `count` samples."""
-        return np.stack([self.domains[name][index] for name, index in (self.draw() for _ in range(count))])
+        drawn = [self.draw() for _ in range(count)]
+        return np.stack([self.domains[name][index] for name, index in drawn])
 
     def state_dict(self) -> dict[str, Any]:
-        return {part: dict(getattr(self, part)) for part in ("initial", "weights", "drawn", "owed")}
+        return {
+            "initial": dict(self.initial),
+            "weights": dict(self.weights),
+            "drawn": dict(self.drawn),
+            "owed": dict(self.owed),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. The saved weights are taken only if they began from the same proportions."""
-        for part in ("weights", "drawn", "owed") if state["initial"] == self.initial else ("drawn",):
-            setattr(self, part, {name: state[part][name] for name in self.domains})
+        self.drawn = {name: state["drawn"][name] for name in self.domains}
+        if state["initial"] == self.initial:
+            self.weights = {name: state["weights"][name] for name in self.domains}
+            self.owed = {name: state["owed"][name] for name in self.domains}

@@ -63,15 +63,18 @@ def read(path: Path) -> Iterator[Record]:
 
 def passages(name: str, lines: Iterable[str]) -> Iterator[Record]:
     """Divide running text into documents of a page or so, at blank lines where it has them."""
-    held: list[str] = []
-    size, first = 0, 1
+    passage: list[str] = []
+    size = 0
+    start_line = 1
     for number, line in enumerate(lines, 1):
-        held.append(line)
+        passage.append(line)
         size += len(line)
-        if size >= (4 * _PASSAGE if line.strip() else _PASSAGE):
-            yield Record(f"{name}, line {first}", "".join(held).strip("\n"))
-            held, size, first = [], 0, number + 1
-    yield Record(f"{name}, line {first}", "".join(held).strip("\n"))
+        is_blank = not line.strip()
+        if (is_blank and size >= _PASSAGE) or size >= 4 * _PASSAGE:
+            yield Record(f"{name}, line {start_line}", "".join(passage).strip("\n"))
+            passage, size = [], 0
+            start_line = number + 1
+    yield Record(f"{name}, line {start_line}", "".join(passage).strip("\n"))
 
 
 def _open_zstd(path: Path, mode: str) -> Any:
@@ -92,11 +95,10 @@ def _text(path: Path, take: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
             while part := take(file):
                 if bad := _UNDECODED.search(part):
                     line += part.count("\n", 0, bad.start())
-                    problem = (
-                        "it has a NUL character, so it is binary or UTF-16"
-                        if bad[0] == "\0"
-                        else "this is not UTF-8 text"
-                    )
+                    if bad.group() == "\0":
+                        problem = "it has a NUL character, so it is binary or UTF-16"
+                    else:
+                        problem = "this is not UTF-8 text"
                     raise DataError(f"{path}, line {line}: {problem}. Save the file as UTF-8.")
                 yield part
                 line += part.count("\n")
@@ -117,13 +119,16 @@ class _JsonScanner:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.blocks = _text(path, lambda file: file.read(1 << 20))
-        self.buffer, self.position, self.line = "", 0, 1
+        self.buffer = ""
+        self.position = 0
+        self.line = 1
         self.decoder = json.JSONDecoder()
 
     def refill(self) -> bool:
         block = next(self.blocks, "")
         if block:
-            self.buffer, self.position = self.buffer[self.position :] + block, 0
+            self.buffer = self.buffer[self.position :] + block
+            self.position = 0
         return bool(block)
 
     def advance(self, position: int) -> None:
@@ -140,14 +145,17 @@ class _JsonScanner:
                 return self.buffer[self.position : self.position + 1]
 
     def accept(self, character: str) -> bool:
-        found = self.peek() == character
-        self.position += found
-        return found
+        """Consume `character` if it comes next, and say whether it did."""
+        if self.peek() != character:
+            return False
+        self.position += 1
+        return True
 
-    def skip_remark(self) -> None:
+    def skip_comment(self) -> None:
         """Pass over a comment, or the fence around text that was copied from Markdown."""
-        while (end := self.buffer.find("\n", self.position)) < 0 and len(self.buffer) < MAX_RECORD and self.refill():
-            pass
+        end = self.buffer.find("\n", self.position)
+        while end < 0 and len(self.buffer) < MAX_RECORD and self.refill():
+            end = self.buffer.find("\n", self.position)
         if not self.buffer.startswith(("#", "//", "```"), self.position):
             raise DataError(f"{self.path}, line {self.line}: this record is not valid JSON.")
         self.advance(len(self.buffer) if end < 0 else end)
@@ -179,7 +187,7 @@ def _json(path: Path) -> Iterator[Record]:
         if scanner.accept("\ufeff"):  # Files joined with `cat` keep their byte-order marks.
             continue
         if scanner.peek() in "#/`":
-            scanner.skip_remark()
+            scanner.skip_comment()
             continue
         if not scanner.accept("["):
             yield scanner.value()
@@ -197,18 +205,21 @@ def _csv(path: Path) -> Iterator[Record]:
         return
     # Spreadsheets put titles and notes above the row that names the columns.
     skipped = next((number for number, line in enumerate(top) if _HEADER.search(line)), 0)
-    separator = max(",;\t|", key=top[skipped].count)
+    header = top[skipped]
+    separator = max(",;\t|", key=header.count)
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    spaced = top[skipped].count(f"{separator} ") == top[skipped].count(separator) > 0  # As in "id, text".
+    spaced = separator in header and header.count(f"{separator} ") == header.count(separator)  # As in "id, text".
     rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
     where = f"{path}, line {skipped + 1}"
     try:
         names = next(rows)
         while True:
             where = f"{path}, line {skipped + rows.line_num + 1}"
-            if (row := next(rows, None)) is None:
+            row = next(rows, None)
+            if row is None:
                 return
-            if not any(cell.strip() for cell in row) or row in (names, ["```"]):
+            is_blank = not any(cell.strip() for cell in row)
+            if is_blank or row == names or row == ["```"]:  # Joined files repeat the header; Markdown adds fences.
                 continue
             if any(row[len(names) :]):
                 raise DataError(

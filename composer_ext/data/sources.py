@@ -41,9 +41,10 @@ def is_hub_name(data_local: str) -> bool:
 def find_domains(data_local: str | None, examples: bool = False) -> list[Domain]:
     """List the domains, sorted by name, without reading any data."""
     if data_local is None:
+        readers = builtin.EXAMPLES if examples else builtin.DOMAINS
         return [
-            Domain(name, [Source(f"the built-in {name} corpus", builtin.VERSION, read)], [])
-            for name, read in (builtin.EXAMPLES if examples else builtin.DOMAINS).items()
+            Domain(name, train=[Source(f"the built-in {name} corpus", builtin.VERSION, read)], held_out=[])
+            for name, read in readers.items()
         ]
     if is_hub_name(data_local):
         return [_hub_domain(data_local)]
@@ -53,32 +54,30 @@ def find_domains(data_local: str | None, examples: bool = False) -> list[Domain]
     if root.is_file():
         if not records.format_of(root):
             raise DataError(f"{root}: unknown kind of file. {records.FORMATS}")
-        return [Domain(root.name.split(".")[0], [_file_source(root)], [])]
+        return [Domain(root.name.split(".")[0], train=[_file_source(root)], held_out=[])]
 
     by_domain: dict[str, list[Path]] = {}
     merged: list[Path] = []  # LLM-Shearing keeps every domain's held-out samples in one folder, eval_merge.
     for path in _data_files(root):
         top = path.relative_to(root).parts[0]
-        is_split = path.parent == root or top.lower() == "train" or _is_held_out_folder(top)
-        if (
-            is_split
-            and top.lower().startswith(_HELD_OUT)
-            and path.name == mds.INDEX
-            and mds.names_its_domains(path.parent)
-        ):
+        # A file at the top, or in a folder such as train/ or val/, is of the one domain that the root itself names.
+        in_root_domain = path.parent == root or top.lower() == "train" or _is_held_out_folder(top)
+        is_held_out_mds = in_root_domain and top.lower().startswith(_HELD_OUT) and path.name == mds.INDEX
+        if is_held_out_mds and mds.names_its_domains(path.parent):
             merged.append(path)
         else:
-            by_domain.setdefault(root.name if is_split else top, []).append(path)
+            by_domain.setdefault(root.name if in_root_domain else top, []).append(path)
     if not by_domain:
         raise DataError(f"{root}: this folder holds no data files to train on. {records.FORMATS}")
     domains = [_folder_domain(name, root, paths) for name, paths in sorted(by_domain.items())]
     for domain in domains:
-        domain.held_out.extend(_file_source(path, None if domain.name == root.name else domain.name) for path in merged)
+        only_set = None if domain.name == root.name else domain.name
+        domain.held_out.extend(_file_source(path, only_set) for path in merged)
     return domains
 
 
 def _data_files(folder: Path) -> Iterator[Path]:
-    """Yield the files to read. An MDS folder is stood for by its index."""
+    """Yield the files to read. For an MDS folder, yield only its index."""
     if mds.is_mds(folder):
         yield folder / mds.INDEX
         return
@@ -97,11 +96,13 @@ def _is_held_out_folder(name: str) -> bool:
 
 
 def _folder_domain(name: str, root: Path, paths: list[Path]) -> Domain:
-    domain = Domain(name, [], [])
+    domain = Domain(name, train=[], held_out=[])
     for path in paths:
         *folders, file = path.relative_to(root).parts
-        held_out = file.lower().startswith(_HELD_OUT) or any(map(_is_held_out_folder, folders))
-        (domain.held_out if held_out else domain.train).append(_file_source(path))
+        if file.lower().startswith(_HELD_OUT) or any(map(_is_held_out_folder, folders)):
+            domain.held_out.append(_file_source(path))
+        else:
+            domain.train.append(_file_source(path))
     if not domain.train:
         raise DataError(
             f"{domain.held_out[0].name}: domain {name} has only held-out files (val*, test*, eval*).\n"
@@ -116,9 +117,8 @@ def _file_source(path: Path, domain: str | None = None) -> Source:
     status = path.stat()
     version = (status.st_size, status.st_mtime_ns)
     if path.name == mds.INDEX and mds.is_mds(path.parent):
-        return Source(
-            f"{path.parent}{f', set {domain}' if domain else ''}", version, partial(mds.read, path.parent, domain)
-        )
+        name = f"{path.parent}, set {domain}" if domain else str(path.parent)
+        return Source(name, version, partial(mds.read, path.parent, domain))
     return Source(str(path), version, partial(records.read, path))
 
 
@@ -137,10 +137,14 @@ def _hub_domain(data_local: str) -> Domain:
         for number, row in enumerate(splits[split], 1):
             yield records.Record(f"{data_local}, split {split}, row {number}", row)
 
-    domain = Domain(subset or name.split("/")[1], [], [])
+    _owner, repository = name.split("/")
+    domain = Domain(subset or repository, train=[], held_out=[])
     for split in sorted(splits):
         source = Source(f"{data_local}, split {split}", splits[split].cache_files, partial(rows, split))
-        (domain.held_out if split.lower().startswith(_HELD_OUT) else domain.train).append(source)
+        if split.lower().startswith(_HELD_OUT):
+            domain.held_out.append(source)
+        else:
+            domain.train.append(source)
     if not domain.train:
         raise DataError(f"{data_local}: it has only held-out splits: {', '.join(splits)}.")
     return domain

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -28,9 +28,18 @@ log = logging.getLogger(__name__)
 Ids = list[int] | np.ndarray
 
 _VERSION = 1
-_TOKEN, _OFFSET = np.dtype("<u4"), np.dtype("<i8")
-HELD_OUT_SHARE, _MOST_HELD_OUT_DOCUMENTS = 0.05, 2000
+_TOKEN = np.dtype("<u4")
+_OFFSET = np.dtype("<i8")
+HELD_OUT_SHARE = 0.05
+_MOST_HELD_OUT_DOCUMENTS = 2000
 _BATCH_CHARACTERS = 1 << 19
+
+
+class Span(NamedTuple):
+    """Tokens `start:stop` of a token file."""
+
+    start: int
+    stop: int
 
 
 class TokenFile:
@@ -47,18 +56,19 @@ class TokenFile:
     def read(self, start: int, count: int) -> np.ndarray:
         return np.fromfile(self.folder / "tokens", _TOKEN, count, offset=start * _TOKEN.itemsize)
 
-    def span(self, document: int) -> tuple[int, int]:
+    def span(self, document: int) -> Span:
         start, stop = np.fromfile(self.folder / "offsets", _OFFSET, 2, offset=document * _OFFSET.itemsize)
-        return int(start), int(stop)
+        return Span(int(start), int(stop))
 
 
 class Windows:
     """Consecutive windows of `length` tokens over some spans of a token file."""
 
-    def __init__(self, file: TokenFile, length: int, spans: Sequence[tuple[int, int]] | None = None) -> None:
-        self.file, self.length = file, length
-        self.spans = [(0, file.size)] if spans is None else list(spans)
-        self.ends = np.cumsum([stop - start for start, stop in self.spans])
+    def __init__(self, file: TokenFile, length: int, spans: Sequence[Span] | None = None) -> None:
+        self.file = file
+        self.length = length
+        self.spans = [Span(0, file.size)] if spans is None else list(spans)
+        self.ends = np.cumsum([stop - start for start, stop in self.spans])  # As if the spans were joined end to end.
         self.tokens = int(self.ends[-1])
 
     def __len__(self) -> int:
@@ -68,10 +78,12 @@ class Windows:
         position, stop = index * self.length, (index + 1) * self.length
         parts = []
         while position < stop:
-            span = int(np.searchsorted(self.ends, position, side="right"))
-            left_in_span = int(self.ends[span]) - position
-            parts.append(self.file.read(self.spans[span][1] - left_in_span, min(left_in_span, stop - position)))
-            position += len(parts[-1])
+            number = int(np.searchsorted(self.ends, position, side="right"))
+            left_in_span = int(self.ends[number]) - position
+            start_in_file = self.spans[number].stop - left_in_span
+            part = self.file.read(start_in_file, min(left_in_span, stop - position))
+            parts.append(part)
+            position += len(part)
         return np.concatenate(parts).astype(np.int64)
 
 
@@ -97,7 +109,8 @@ def prepare(domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, see
 
     file = cached(domain.train, tokenizer, read)
     if domain.held_out:
-        train, held_out = Windows(file, length), Windows(cached(domain.held_out, tokenizer, read), length)
+        train = Windows(file, length)
+        held_out = Windows(cached(domain.held_out, tokenizer, read), length)
     else:
         if file.documents < 2:
             raise DataError(
@@ -123,16 +136,21 @@ def held_out_candidates(file: TokenFile, seed: int) -> np.ndarray:
 
 
 def _split(file: TokenFile, length: int, seed: int) -> tuple[Windows, Windows]:
-    held_out: list[tuple[int, int]] = []
+    held_out: list[Span] = []
     tokens = 0
     for document in held_out_candidates(file, seed):
         if len(held_out) >= HELD_OUT_SHARE * file.documents and tokens >= length:
             break
-        held_out.append(file.span(int(document)))
-        tokens += held_out[-1][1] - held_out[-1][0]
+        span = file.span(int(document))
+        held_out.append(span)
+        tokens += span.stop - span.start
     held_out.sort()
-    edges = [0, *(edge for span in held_out for edge in span), file.size]
-    train = list(zip(edges[::2], edges[1::2], strict=True))
+    train = []  # The gaps around the held-out documents.
+    position = 0
+    for span in held_out:
+        train.append(Span(position, span.start))
+        position = span.stop
+    train.append(Span(position, file.size))
     return Windows(file, length, train), Windows(file, length, held_out)
 
 
@@ -170,8 +188,9 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> str:
 
 def _documents(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Ids]:
     empty = True
-    for ready, records in itertools.groupby(source.read(), _is_tokenized):
-        for ids in (_checked if ready else _tokenized)(records, tokenizer):
+    for already_tokenized, records in itertools.groupby(source.read(), _is_tokenized):
+        to_ids = _checked if already_tokenized else _tokenized
+        for ids in to_ids(records, tokenizer):
             empty = False
             yield ids
     if empty:
@@ -194,8 +213,9 @@ def _checked(records: Iterable[Record], tokenizer: PreTrainedTokenizerBase) -> I
 
 
 def _tokenized(records: Iterable[Record], tokenizer: PreTrainedTokenizerBase) -> Iterator[Ids]:
-    for texts in _batches(text for record in records if (text := record.text()).strip()):
-        for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]:
+    texts = (record.text() for record in records)
+    for batch in _batches(text for text in texts if text.strip()):
+        for ids in tokenizer(batch, return_attention_mask=False, verbose=False)["input_ids"]:
             yield ids if ids[-1:] == [tokenizer.eos_token_id] else [*ids, tokenizer.eos_token_id]
 
 
@@ -214,14 +234,16 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
 
 def _write(folder: Path, documents: Iterable[Ids], counts: Counter[str]) -> None:
     folder.mkdir()
-    size, count, digest = 0, 0, xxhash.xxh3_64()
+    size = count = 0
+    digest = xxhash.xxh3_64()
     with (folder / "tokens").open("wb") as tokens, (folder / "offsets").open("wb") as offsets:
         offsets.write(np.array(0, _OFFSET).tobytes())
         for ids in documents:
             data = np.array(ids, _TOKEN).tobytes()
             tokens.write(data)
             digest.update(data)
-            size, count = size + len(ids), count + 1
+            size += len(ids)
+            count += 1
             offsets.write(np.array(size, _OFFSET).tobytes())
     index = {"version": _VERSION, "tokens": size, "documents": count, "digest": digest.hexdigest(), "counts": counts}
     (folder / "index.json").write_text(json.dumps(index))

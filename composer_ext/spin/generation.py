@@ -13,15 +13,21 @@ class _Sampler(transformers.LogitsProcessor):
     """Draws each row's token with that row's own random numbers, and leaves it as the only one to choose."""
 
     def __init__(self, uniforms: Tensor, temperature: float, top_p: float) -> None:
-        self.uniforms, self.temperature = iter(uniforms.T), temperature
-        self.nucleus = transformers.TopPLogitsWarper(top_p) if top_p < 1 else lambda ids, scores: scores
+        self.uniforms_by_step = iter(uniforms.T)
+        self.temperature = temperature
+        self.top_p_filter = transformers.TopPLogitsWarper(top_p) if top_p < 1 else None
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         if not self.temperature:
             return scores
-        cumulative = self.nucleus(ids, scores / self.temperature).double().softmax(1).cumsum(1)
-        drawn = torch.searchsorted(cumulative, next(self.uniforms)[:, None] * cumulative[:, -1:], right=True)
-        return torch.full_like(scores, -torch.inf).scatter_(1, drawn.clamp_max(scores.shape[1] - 1), 0)
+        logits = scores / self.temperature
+        if self.top_p_filter is not None:
+            logits = self.top_p_filter(ids, logits)
+        # Inverse transform sampling: the first token whose cumulative probability exceeds the row's random number.
+        cumulative = logits.double().softmax(1).cumsum(1)
+        thresholds = next(self.uniforms_by_step)[:, None] * cumulative[:, -1:]
+        drawn = torch.searchsorted(cumulative, thresholds, right=True).clamp_max(scores.shape[1] - 1)
+        return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0)
 
 
 def generate(
@@ -34,10 +40,13 @@ def generate(
     top_p: float,
 ) -> list[list[int]]:
     """Return each answer, up to and with its first token in `stops`, or cut off at its limit."""
-    width, longest = max(map(len, prompts)), max(limits)
+    width = max(map(len, prompts))
+    longest = max(limits)
     ids, mask = torch.zeros(2, len(prompts), width, dtype=torch.long)
     for row, prompt in enumerate(prompts):
-        ids[row, width - len(prompt) :], mask[row, width - len(prompt) :] = torch.from_numpy(prompt), 1
+        left_padding = width - len(prompt)
+        ids[row, left_padding:] = torch.from_numpy(prompt)
+        mask[row, left_padding:] = 1
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(longest) for seed in seeds]))
     # The model's own settings, such as a repetition penalty, would sample from another distribution than it scores.
     settings = transformers.GenerationConfig(max_new_tokens=longest, eos_token_id=list(stops), pad_token_id=min(stops))

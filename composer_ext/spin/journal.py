@@ -23,7 +23,8 @@ class Journal:
     """A folder of JSON Lines files, each written whole. `publish(file)` is called for each, on rank 0."""
 
     def __init__(self, folder: Path, publish: Callable[[Path], None] = lambda file: None) -> None:
-        self.folder, self.publish = folder, publish
+        self.folder = folder
+        self.publish = publish
         self.rows: dict[int, Row] = collectives.on_first_rank(self._read)
 
     def missing(self, count: int) -> list[int]:
@@ -31,19 +32,22 @@ class Journal:
 
     def fill(self, batches: Sequence[list[int]], work: Callable[[list[int]], list[Row]], doing: str) -> None:
         """Call `work` on each batch of numbers, on one rank each, and store the row that it returns for each number."""
-        ranks, total, last_line = collectives.world_size(), len(self.rows) + sum(map(len, batches)), 0.0
+        ranks = collectives.world_size()
+        total = len(self.rows) + sum(map(len, batches))
+        last_logged = 0.0
         for first in range(0, len(batches), ranks):
-            if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            if time.monotonic() - last_logged >= _SECONDS_BETWEEN_LINES:
                 log.info("%s: %d of %d.", doing, len(self.rows), total)
-                last_line = time.monotonic()
-            self._wave(batches[first : first + ranks], work)
+                last_logged = time.monotonic()
+            self._run_and_store(batches[first : first + ranks], work)
 
-    def _wave(self, batches: Sequence[list[int]], work: Callable[[list[int]], list[Row]]) -> None:
+    def _run_and_store(self, batches: Sequence[list[int]], work: Callable[[list[int]], list[Row]]) -> None:
+        """Run one batch on each rank, as far as the batches go, and write all their rows to one file."""
         rank = collectives.rank()
-        results = collectives.together(lambda: work(batches[rank]) if rank < len(batches) else [])
-        rows = {
-            n: row for batch, found in zip(batches, results, strict=False) for n, row in zip(batch, found, strict=True)
-        }
+        rows_by_rank = collectives.together(lambda: work(batches[rank]) if rank < len(batches) else [])
+        rows: dict[int, Row] = {}
+        for numbers, rank_rows in zip(batches, rows_by_rank, strict=False):
+            rows.update(zip(numbers, rank_rows, strict=True))
 
         def write() -> None:
             file = self.folder / f"{min(rows):08}.jsonl"
@@ -57,13 +61,13 @@ class Journal:
     def _read(self) -> dict[int, Row]:
         rows = {}
         for file in sorted(self.folder.glob("[0-9]*.jsonl")):
-            for place, line in enumerate(file.read_bytes().splitlines(), 1):
+            for line_number, line in enumerate(file.read_bytes().splitlines(), 1):
                 try:
                     row = json.loads(line)
                     version, number = row.pop("version"), row.pop("number")
                 except (ValueError, KeyError, TypeError, AttributeError):
                     raise DataError(
-                        f"{file}, line {place}: this is damaged. Delete the file to have it made again."
+                        f"{file}, line {line_number}: this is damaged. Delete the file to have it made again."
                     ) from None
                 if version > VERSION:
                     raise InputError(f"{file}: it has format version {version}. Upgrade composer-ext to read it.")
