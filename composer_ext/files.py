@@ -1,4 +1,4 @@
-"""Writes that a crash cannot tear, checksums, and text as people save it."""
+"""Atomic writes, checksums, and finding a text file's encoding."""
 
 import codecs
 import json
@@ -40,7 +40,8 @@ def remove(path: Path) -> None:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path. The file or folder made there takes the name `path` only when whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch, previous = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "previous"))
+    scratch = path.with_name(f".{path.name}.partial")
+    previous = path.with_name(f".{path.name}.previous")
     remove(scratch)
     try:
         yield scratch

@@ -5,36 +5,56 @@ import re
 import resource
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+
+class _CgroupFiles(NamedTuple):
+    root: Path
+    limit: str
+    usage: str
+    statistics_prefix: str  # Of the keys in memory.stat.
+
+
 _CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_FILES = (  # Version 2, then version 1: the limit, the use, and the prefix of its statistics.
-    (_CGROUP, "memory.max", "memory.current", ""),
-    (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
+_CGROUP_V2 = _CgroupFiles(_CGROUP, "memory.max", "memory.current", "")
+_CGROUP_V1 = _CgroupFiles(_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_UNIT_BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
 def available_memory(shared: bool = True) -> int:
     """Return the free bytes of host memory within container and Slurm limits; if `shared`, this rank's part of them."""
     free = psutil.virtual_memory().available
-    for root, limit, used, prefix in _CGROUP_FILES:
-        for group in _own_groups(root):
+    for cgroup_files in (_CGROUP_V2, _CGROUP_V1):
+        for group in _own_groups(cgroup_files.root):
             try:
-                statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                cache = sum(int(statistics.get(f"{prefix}{age}_file", 0)) for age in ("inactive", "active"))
-                taken = int((group / used).read_text()) - cache
-                free = min(free, int((group / limit).read_text()) - taken)
+                free = min(free, _free_in_group(group, cgroup_files))
             except (OSError, ValueError, KeyError):  # No such group, or its limit is "max".
                 continue
-    return max(0, free) // (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if shared else 1)
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if shared else 1
+    return max(0, free) // ranks
+
+
+def _free_in_group(group: Path, cgroup_files: _CgroupFiles) -> int:
+    """The page cache counts as free, because the kernel gives it up on demand."""
+    statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    prefix = cgroup_files.statistics_prefix
+    page_cache = int(statistics.get(f"{prefix}inactive_file", 0)) + int(statistics.get(f"{prefix}active_file", 0))
+    used = int((group / cgroup_files.usage).read_text()) - page_cache
+    return int((group / cgroup_files.limit).read_text()) - used
 
 
 def _own_groups(root: Path) -> set[Path]:
+    """Return this process's control groups and their ancestors, any of which may set a limit."""
     membership = Path("/proc/self/cgroup")
     lines = membership.read_text().splitlines() if membership.exists() else []
-    paths = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
-    return {root / group for path in paths for group in (path, *path.parents)}
+    groups: set[Path] = set()
+    for line in lines:
+        _hierarchy, _controllers, name = line.split(":", 2)
+        path = Path(name.lstrip("/"))
+        groups.update(root / group for group in (path, *path.parents))
+    return groups
 
 
 def resident_memory() -> int:
@@ -43,7 +63,8 @@ def resident_memory() -> int:
 
 def peak_memory() -> int:
     """Return the most bytes that this process has had resident."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # macOS reports bytes, and Linux KiB.
 
 
 def has_bfloat16(on_gpu: bool) -> bool:
@@ -57,8 +78,11 @@ def has_bfloat16(on_gpu: bool) -> bool:
 
 def parse_size(size: object) -> int:
     """Read `24GiB` as bytes. `24GB` means the same, as it does on a GPU's box."""
-    match = re.fullmatch(r"(\d*\.?\d+) *(?:([kmgt])i?)?b?", str(size).strip().lower())
-    amount = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    match = re.fullmatch(r"(?P<number>\d*\.?\d+) *(?:(?P<unit>[kmgt])i?)?b?", str(size).strip().lower())
+    amount = 0
+    if match:
+        unit_bytes = _UNIT_BYTES[match["unit"]] if match["unit"] else 1
+        amount = int(float(match["number"]) * unit_bytes)
     if amount < 1 << 20:
         raise ValueError("it needs an amount and a unit, such as 24GiB")
     return amount

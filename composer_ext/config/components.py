@@ -53,7 +53,7 @@ _REFUSED_CALLBACKS = {
 
 
 def check_components(config: Config) -> None:
-    _check_named("optimizer", config.optimizer, always=("param_groups", "disable_grad"))
+    _check_named("optimizer", config.optimizer, always_allowed=("param_groups", "disable_grad"))
     for name in ("lr", "eps", "weight_decay"):
         _check_number(f"optimizer.{name}", config.optimizer.get(name) or 0)
     if config.scheduler is not None:
@@ -61,14 +61,19 @@ def check_components(config: Config) -> None:
         _check_times(config.scheduler, config.max_duration)
     for kind in ("algorithms", "callbacks", "loggers"):
         for name, arguments in enabled(getattr(config, kind)).items():
-            _check(kind, f"{kind}.{name}", name, arguments, f"{kind}.{name}")
-    for name in enabled(config.callbacks).keys() & _REFUSED_CALLBACKS.keys():
+            key = f"{kind}.{name}"
+            _check_component(kind, name, arguments, name_key=key, section=key)
+    refused = enabled(config.callbacks).keys() & _REFUSED_CALLBACKS.keys()
+    if refused:
+        name = next(iter(refused))
         raise ConfigError(f"callbacks.{name}: remove this callback: {_REFUSED_CALLBACKS[name]}.")
 
-    if (clipping := enabled(config.algorithms).get("gradient_clipping")) is not None:
+    clipping = enabled(config.algorithms).get("gradient_clipping")
+    if clipping is not None:
         key = "algorithms.gradient_clipping"
         _check_number(f"{key}.clipping_threshold", clipping.get("clipping_threshold"))
-        given, known = clipping.get("clipping_type"), ("norm", "value", "adaptive")
+        given = clipping.get("clipping_type")
+        known = ("norm", "value", "adaptive")
         if given not in known:
             raise ConfigError(f"{key}.clipping_type: {given!r} is not known. {suggest(given, known)}")
         if given == "adaptive" and config.fsdp_config is not None:
@@ -80,12 +85,14 @@ def enabled(components: Mapping[str, dict[str, Any] | None]) -> dict[str, dict[s
     return {name: arguments for name, arguments in components.items() if arguments is not None}
 
 
-def _check_named(key: str, values: Mapping[str, Any], always: Collection[str] = ()) -> None:
-    arguments = [name for name, value in values.items() if name not in ("name", *always) and value is not None]
-    _check(f"{key}s", f"{key}.name", values.get("name"), arguments, key)
+def _check_named(key: str, values: Mapping[str, Any], always_allowed: Collection[str] = ()) -> None:
+    """Check a section that has a `name` beside its arguments, as `optimizer` does."""
+    arguments = [name for name, value in values.items() if name not in ("name", *always_allowed) and value is not None]
+    _check_component(f"{key}s", values.get("name"), arguments, name_key=f"{key}.name", section=key)
 
 
-def _check(kind: str, name_key: str, name: Any, arguments: Collection[str], section: str) -> None:
+def _check_component(kind: str, name: Any, arguments: Collection[str], name_key: str, section: str) -> None:
+    """An error about the name cites the key `name_key`, and one about an argument cites a key in `section`."""
     if name not in NAMES[kind]:
         groups = (f"llmfoundry_{kind}", f"llmfoundry_{kind}_with_config")
         plugins = [entry.name for group in groups for entry in importlib.metadata.entry_points(group=group)]
@@ -103,10 +110,11 @@ def _check_number(key: str, value: Any) -> None:
 
 
 def _check_times(scheduler: Mapping[str, Any], max_duration: str) -> None:
-    own = max_duration.lstrip("0123456789")
-    units = ("dur", "ba", "ep") if own in ("ba", "ep") else ("dur", own)
+    run_unit = max_duration.lstrip("0123456789")
+    units = ("dur", "ba", "ep") if run_unit in ("ba", "ep") else ("dur", run_unit)
+    pattern = rf"[\d.e]+({'|'.join(units)})"
     for key, value in scheduler.items():
-        if key.startswith("t_") and value is not None and not re.fullmatch(rf"[\d.e]+({'|'.join(units)})", str(value)):
+        if key.startswith("t_") and value is not None and not re.fullmatch(pattern, str(value)):
             raise ConfigError(
                 f"scheduler.{key}: {value!r} does not go with a max_duration of {max_duration}.\n"
                 f"Give it in {' or '.join(units)}, such as 0.05dur for a twentieth of the run."

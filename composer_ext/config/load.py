@@ -1,7 +1,5 @@
 """Read a recipe and its `key=value` overrides into a checked `Config`."""
 
-import functools
-import operator
 import re
 import typing
 from collections.abc import Mapping, Sequence
@@ -28,7 +26,9 @@ _REFUSED = {
     "code_paths": "install your components as llm-foundry plug-ins.",
     "tp_config": "tensor parallelism is not supported.",
 }
-_MOST_BYTES, _MOST_VALUES, _DEEPEST = 1 << 20, 20_000, 32
+_MOST_BYTES = 1 << 20
+_MOST_VALUES = 20_000
+_DEEPEST = 32
 _EVAL_KEYS = "data_local max_seq_len eval_sequences device_eval_batch_size precision seed model tokenizer".split()
 
 
@@ -46,7 +46,7 @@ def load(recipe: str, overrides: Sequence[str] = ()) -> Config:
 def load_for_eval(model: str, overrides: Sequence[str]) -> Config:
     """Return a config that measures `model` as the bundled recipes do."""
     for override in overrides:
-        key = override.partition("=")[0]
+        key, _, _ = override.partition("=")
         if key.split(".")[0] not in _EVAL_KEYS:
             raise ConfigError(f"{key}: eval does not take this key. {suggest(key, _EVAL_KEYS)}")
     recipe = _read("continue_pretrain")
@@ -59,7 +59,10 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
     values = config.model_dump()
     for key, value in overrides.items():
         *sections, name = key.split(".")
-        functools.reduce(operator.getitem, sections, values)[name] = value
+        parent = values
+        for section in sections:
+            parent = parent[section]
+        parent[name] = value
     return Config.model_validate(values)
 
 
@@ -72,11 +75,12 @@ def _validated(merged: DictConfig, overrides: Sequence[str]) -> Config:
         raise ConfigError(f"{error.full_key}: {first_line(error)}") from None
     assert isinstance(values, dict)
     try:
-        config = Config.model_validate(_nulls(values, Config))
+        config = Config.model_validate(_normalized(values, Config))
     except ValidationError as error:
         raise ConfigError(_explain(error)) from None
     if not config.model.is_mpt:
-        for key in config.model.model_extra or ():
+        if config.model.model_extra:
+            key = next(iter(config.model.model_extra))
             raise ConfigError(f"model.{key}: unknown key. {suggest(key, Model.model_fields)}")
         if not config.source:
             raise ConfigError("model.pretrained_model_name_or_path: this key is required.")
@@ -92,7 +96,7 @@ def _read(recipe: str) -> DictConfig:
     if len(data) > _MOST_BYTES:
         raise ConfigError(f"{path}: this is over {_MOST_BYTES:,} bytes, too large for a recipe.")
     try:
-        text = _as_typed(data.decode(encoding_of(data)))
+        text = _without_paste_artifacts(data.decode(encoding_of(data)))
         _check_size(text, path)
         contents = OmegaConf.create(text)
     except UnicodeDecodeError as error:
@@ -100,8 +104,8 @@ def _read(recipe: str) -> DictConfig:
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cure = " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
-        raise ConfigError(f"{path}, line {line}: this is not valid YAML: {error.problem}.{cure}") from None
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise ConfigError(f"{path}, line {line}: this is not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
         raise ConfigError(f"{path}: this is not a recipe: {first_line(error)}") from None
     if not isinstance(contents, DictConfig) or not contents:
@@ -109,7 +113,7 @@ def _read(recipe: str) -> DictConfig:
     return contents
 
 
-def _as_typed(text: str) -> str:
+def _without_paste_artifacts(text: str) -> str:
     """Undo what copying from a web page adds: Markdown's fences, and no-break spaces in indents and after keys."""
     text = re.sub(r"(?m)^```.*", "", text)
     return re.sub(r"(?m)^[ \xa0]*([\w.]+:[ \xa0]+)?", lambda match: match[0].replace("\xa0", " "), text)
@@ -117,15 +121,17 @@ def _as_typed(text: str) -> str:
 
 def _check_size(text: str, path: Path) -> None:
     """Refuse deep nesting, and aliases that multiply, before anything is built from them."""
-    values, opened, sizes = 0, [], {}
+    count = 0  # Of keys and values so far, with every alias expanded.
+    open_collections: list[tuple[str | None, int]] = []  # Each one's anchor, and the count at its start.
+    size_of_anchor: dict[str | None, int] = {}
     for event in yaml.parse(text):
         if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
+            open_collections.append((event.anchor, count))
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = values - before
-        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > _DEEPEST or values > _MOST_VALUES:
+            anchor, count_at_start = open_collections.pop()
+            size_of_anchor[anchor] = count - count_at_start
+        count += size_of_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(open_collections) > _DEEPEST or count > _MOST_VALUES:
             line = event.start_mark.line + 1 if event.start_mark else 1
             raise ConfigError(
                 f"{path}, line {line}: a recipe may nest {_DEEPEST} deep and hold {_MOST_VALUES:,} keys and values."
@@ -143,64 +149,92 @@ def _override(config: DictConfig, override: str) -> None:
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
+    """Return the config section that a field's type names, such as `Model` in `Model | None`."""
     options = (annotation, *typing.get_args(annotation))
     return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
 def _keywords(annotation: Any) -> list[str]:
+    """Return the strings of every `Literal` in a field's type."""
     if typing.get_origin(annotation) is typing.Literal:
         return [word for word in typing.get_args(annotation) if isinstance(word, str)]
     return [word for kind in typing.get_args(annotation) for word in _keywords(kind)]
 
 
-def _nulls(values: dict[Any, Any], section: type[BaseModel]) -> dict[Any, Any]:
-    """Treat null as unset. People also write None for it, and false where a key takes no truth value."""
+def _normalized(values: dict[Any, Any], section: type[BaseModel]) -> dict[Any, Any]:
+    """Leave out the keys that are null, so that they take their defaults, and put keywords in lower case.
+
+    People also write None for null, and false where a key takes no truth value.
+    """
     result = {}
     for key, value in values.items():
         if field := section.model_fields.get(key):
             kinds = typing.get_args(field.annotation)
-            optional = type(None) in kinds and bool not in kinds
-            if value is None or value in ("None", "none") or (optional and value is False):
+            false_means_null = type(None) in kinds and bool not in kinds
+            if value is None or value in ("None", "none") or (false_means_null and value is False):
                 continue
-            if isinstance(value, dict) and (inner := _section_in(field.annotation)):
-                value = _nulls(value, inner)
+            subsection = _section_in(field.annotation)
+            if isinstance(value, dict) and subsection is not None:
+                value = _normalized(value, subsection)
             elif isinstance(value, str) and value.lower() in _keywords(field.annotation):
                 value = value.lower()
-        elif key in _REFUSED and not value:  # Off, which it always is.
+        elif key in _REFUSED and not value:  # Turning off what is not supported is harmless.
             continue
         result[key] = value
     return result
 
 
+class _Location(typing.NamedTuple):
+    """The key that a validation error is about."""
+
+    path: list[str]
+    sibling_keys: list[str]  # All keys of its section.
+    keywords: list[str]  # The words that it accepts.
+
+
+def _locate(parts: Sequence[str | int]) -> _Location:
+    section: type[BaseModel] | None = Config
+    path: list[str] = []
+    sibling_keys: list[str] = []
+    keywords: list[str] = []
+    for part in map(str, parts):
+        if section is None:  # The rest names an alternative of a union, not a key.
+            break
+        path.append(part)
+        sibling_keys = list(section.model_fields)
+        annotation = section.model_fields[part].annotation if part in sibling_keys else None
+        section = _section_in(annotation)
+        keywords = _keywords(annotation)
+    return _Location(path, sibling_keys, keywords)
+
+
+def _literal_choices(expected: str) -> list[str]:
+    """Read pydantic's `'a', 'b' or 'c'` as a list."""
+    return [choice.strip("'") for choice in expected.replace(" or ", ", ").split(", ")]
+
+
 def _explain(error: ValidationError) -> str:
     problems: dict[str, str] = {}
-    # A misspelt key is also a missing one, and the misspelling is what the user needs to hear of.
+    # Unknown keys go first: a misspelt key is also a missing one, and the user needs to hear of the misspelling.
     for detail in sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden"):
-        section: type[BaseModel] | None = Config
-        path: list[str] = []
-        known: list[str] = []
-        words: list[str] = []
-        for part in map(str, detail["loc"]):
-            if section is None:  # The rest names an alternative of a union, not a key.
-                break
-            path.append(part)
-            known = list(section.model_fields)
-            annotation = section.model_fields[part].annotation if part in known else None
-            section, words = _section_in(annotation), _keywords(annotation)
+        path, sibling_keys, keywords = _locate(detail["loc"])
         key = ".".join(path)
+        choices = _literal_choices(detail["ctx"]["expected"]) if detail["type"] == "literal_error" else []
         if detail["type"] == "extra_forbidden":
-            refusal = _REFUSED.get(key)
-            problems[key] = f"remove this key: {refusal}" if refusal else f"unknown key. {suggest(path[-1], known)}"
+            if key in _REFUSED:
+                problems[key] = f"remove this key: {_REFUSED[key]}"
+            else:
+                problems[key] = f"unknown key. {suggest(path[-1], sibling_keys)}"
         elif detail["type"] == "missing":
             problems[key] = "this key is required."
-        elif detail["type"] == "literal_error" and ", " in (
-            expected := detail["ctx"]["expected"].replace(" or ", ", ")
-        ):
-            choices = [choice.strip("'") for choice in expected.split(", ")]
+        elif len(choices) > 1:
             problems.setdefault(key, f"{detail['input']!r} is not known. {suggest(detail['input'], choices)}")
         else:
             reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            reason = "it should hold keys and values" if detail["type"] in ("model_type", "dict_type") else reason
-            others = f" It can also be {' or '.join(words)}." if words and detail["type"] != "literal_error" else ""
+            if detail["type"] in ("model_type", "dict_type"):
+                reason = "it should hold keys and values"
+            others = ""
+            if keywords and detail["type"] != "literal_error":
+                others = f" It can also be {' or '.join(keywords)}."
             problems.setdefault(key, f"{detail['input']!r:.60} is not valid: {reason}.{others}")
     return "\n".join(f"{key}: {problem}" for key, problem in list(problems.items())[:5])

@@ -14,41 +14,42 @@ _MOST_POINTS = 2000
 
 
 def _figure(data: list[dict[str, Any]], x: str, y: str, height: int = 340, **layout: Any) -> Figure | None:
+    if not data:
+        return None
     axes = {
         "xaxis": {"title": {"text": x}, **layout.pop("xaxis", {})},
         "yaxis": {"title": {"text": y}, **layout.pop("yaxis", {})},
     }
     margin = {"l": 70, "r": 20, "t": 10, "b": 50}
-    return (
-        {
-            "data": data,
-            "layout": {**axes, "height": height, "margin": margin, "colorway": _COLOURS, "showlegend": True, **layout},
-        }
-        if data
-        else None
-    )
+    return {
+        "data": data,
+        "layout": {**axes, "height": height, "margin": margin, "colorway": _COLOURS, "showlegend": True, **layout},
+    }
 
 
 def _lines(rows: Rows, prefix: str, suffix: str = "", **style: Any) -> list[dict[str, Any]]:
     """Return a line for each metric named `prefix`, then any name, then `suffix`."""
     points: dict[str, dict[int, float]] = {}
-    done = last = round_ = 0
+    current_round = batches_before_round = batch = 0
     for row in rows:
-        if row.get("round", 0) != round_:  # Each round of self-play counts its batches from 0.
-            done, round_ = last, row.get("round", 0)
-        last = done + row["batch"]
+        if row.get("round", 0) != current_round:  # Each round of self-play counts its batches from 0.
+            current_round = row.get("round", 0)
+            batches_before_round = batch
+        batch = batches_before_round + row["batch"]
         for key, value in row.items():
             if key.startswith(prefix) and key.endswith(suffix):
-                points.setdefault(key.removeprefix(prefix).removesuffix(suffix), {})[last] = value
+                name = key.removeprefix(prefix).removesuffix(suffix)
+                points.setdefault(name, {})[batch] = value
     lines = []
     for number, (name, values) in enumerate(points.items()):
-        x = list(values)[:: -(len(values) // _MOST_POINTS + 1)][::-1]
+        stride = len(values) // _MOST_POINTS + 1
+        x = list(values)[::-stride]  # Thinned from the end, so that the latest point is always shown.
+        x.reverse()
+        y = [values[batch] for batch in x]
         line = {"color": _COLOURS[number % len(_COLOURS)], **style}
         mode = "lines+markers" if len(x) < 30 else "lines"
-        # Plotly reads some HTML tags in a name.
-        lines.append(
-            {"name": html.escape(name, quote=False), "x": x, "y": [values[at] for at in x], "mode": mode, "line": line}
-        )
+        label = html.escape(name, quote=False)  # Plotly reads some HTML tags in a name.
+        lines.append({"name": label, "x": x, "y": y, "mode": mode, "line": line})
     return lines
 
 
@@ -58,7 +59,9 @@ def held_out_loss(rows: Rows) -> Figure | None:
 
 def training_loss(rows: Rows) -> Figure | None:
     lines = [line for line in _lines(rows, "loss/train/") if line["name"] in ("total", "cross_entropy")]
-    return _figure(lines[:1] if len(lines) > 1 and lines[0]["y"] == lines[1]["y"] else lines, "batch", "loss")
+    if len(lines) > 1 and lines[0]["y"] == lines[1]["y"]:  # The loss is the cross-entropy alone.
+        lines = lines[:1]
+    return _figure(lines, "batch", "loss")
 
 
 def self_play(rows: Rows) -> Figure | None:
@@ -67,9 +70,11 @@ def self_play(rows: Rows) -> Figure | None:
 
 
 def domain_weights(rows: Rows, fixed: Mapping[str, float]) -> Figure | None:
-    if not (lines := _lines(rows, "mixture/", shape="hv")) and len(fixed) > 1:
+    lines = _lines(rows, "mixture/", shape="hv")
+    if not lines and len(fixed) > 1:
         shares = {f"mixture/{name}": weight for name, weight in fixed.items()}
-        lines = _lines([{"batch": batch, **shares} for batch in (0, rows[-1]["batch"] if rows else 0)], "mixture/")
+        last_batch = rows[-1]["batch"] if rows else 0
+        lines = _lines([{"batch": 0, **shares}, {"batch": last_batch, **shares}], "mixture/")
     return _figure(lines, "batch", "share of samples", yaxis={"rangemode": "tozero"})
 
 
@@ -87,8 +92,14 @@ def kept_units(kept: Mapping[str, Any] | None, source: Mapping[str, int]) -> Fig
     cells: dict[str, list[tuple[int, int]]] = {"kept": [], "head removed": [], "layer removed": []}
     for layer in range(depth):
         for head in range(width):
-            kind = "layer removed" if layer not in heads else "kept" if head in heads[layer] else "head removed"
+            if layer not in heads:
+                kind = "layer removed"
+            elif head in heads[layer]:
+                kind = "kept"
+            else:
+                kind = "head removed"
             cells[kind].append((layer, head))
+    colours = {"kept": _COLOURS[0], "head removed": "#dde3ea", "layer removed": _COLOURS[1]}
     bars = [
         {
             "type": "bar",
@@ -97,11 +108,11 @@ def kept_units(kept: Mapping[str, Any] | None, source: Mapping[str, int]) -> Fig
             "base": [head - 0.45 for _, head in found],
             "y": [0.9] * len(found),
             "width": 0.9,
-            "marker": {"color": colour},
+            "marker": {"color": colours[kind]},
             "customdata": [head for _, head in found],
             "hovertemplate": "layer %{x}, head %{customdata}",
         }
-        for (kind, found), colour in zip(cells.items(), (_COLOURS[0], "#dde3ea", _COLOURS[1]), strict=True)
+        for kind, found in cells.items()
     ]
     plain = {"showgrid": False, "zeroline": False}
     axes = {"xaxis": {**plain, "dtick": depth // 40 + 1}, "yaxis": {**plain, "dtick": width // 20 + 1}}
@@ -128,5 +139,5 @@ def memory(recorded: Mapping[str, Any]) -> Figure | None:
         }
         for name, sizes in bars.items()
     ]
-    across = {"automargin": True, "autorange": "reversed", "categoryorder": "category descending"}
-    return _figure(data, "GiB, for each rank", "", 280, barmode="stack", yaxis=across, legend={"traceorder": "normal"})
+    yaxis = {"automargin": True, "autorange": "reversed", "categoryorder": "category descending"}
+    return _figure(data, "GiB, for each rank", "", 280, barmode="stack", yaxis=yaxis, legend={"traceorder": "normal"})

@@ -14,8 +14,10 @@ VERSION = 1
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """Return the whole lines of either file. A killed run may leave half of one."""
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
+    for line in path.read_text(errors="replace").splitlines():
         with suppress(ValueError):
             rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict)]
@@ -36,7 +38,8 @@ class _EventFile(logging.Handler):
 
 @contextmanager
 def recording_events(path: Path) -> Iterator[None]:
-    logger, handler = logging.getLogger("composer_ext"), _EventFile(path)
+    logger = logging.getLogger("composer_ext")
+    handler = _EventFile(path)
     logger.addHandler(handler)
     try:
         yield

@@ -18,19 +18,21 @@ class MetricsFile(LoggerDestination):
     """`publish(name)` is called at each checkpoint and at the end, to copy the file to a remote folder."""
 
     def __init__(self, folder: Path, publish: Callable[[str], None], round_: int | None = None) -> None:
-        self.path, self.publish = folder / METRICS, publish
+        self.path = folder / METRICS
+        self.publish = publish
         self.round = {} if round_ is None else {"round": round_}
         self.row: dict[str, float | None] = {}
 
     def after_load(self, state: State, logger: Logger) -> None:
         """Forget the batches after the checkpoint, which are about to be trained again."""
         if collectives.rank() == 0:
-            done = int(state.timestamp.batch)
-            rows = [
-                row
-                for row in read_lines(self.path)
-                if row.get("round", 0) < self.round.get("round", 0) or (done and row["batch"] <= done)
-            ]
+            batches_done = int(state.timestamp.batch)
+            current_round = self.round.get("round", 0)
+            rows = []
+            for row in read_lines(self.path):
+                is_from_earlier_round = row.get("round", 0) < current_round
+                if is_from_earlier_round or (batches_done > 0 and row["batch"] <= batches_done):
+                    rows.append(row)
             files.write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows))
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
@@ -44,8 +46,8 @@ class MetricsFile(LoggerDestination):
     def flush(self, state: State, logger: Logger) -> None:
         if self.row and collectives.rank() == 0:
             with self.path.open("a") as file:
-                place = {"version": VERSION, **self.round, "batch": int(state.timestamp.batch)}
-                file.write(json.dumps({**place, **self.row}) + "\n")
+                header = {"version": VERSION, **self.round, "batch": int(state.timestamp.batch)}
+                file.write(json.dumps({**header, **self.row}) + "\n")
             if "checkpoint/stall_seconds" in self.row:
                 self.publish(METRICS)
         self.row = {}

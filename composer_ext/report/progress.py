@@ -22,22 +22,25 @@ class Progress(Callback):
     def __init__(self, bar: bool = True, lines: bool = True, interval: str | None = None) -> None:
         self.bar: tqdm | None = None
         self.wants_bar, self.wants_lines = bar, lines
-        self.is_due = interval and create_interval_scheduler(interval, include_end_of_training=False)
+        self.is_due = create_interval_scheduler(interval, include_end_of_training=False) if interval else None
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        self.started, self.last_line = time.monotonic(), 0.0
-        self.done_at_start, self.tokens_at_start = compat.elapsed(state), int(state.timestamp.token)
+        self.started = time.monotonic()
+        self.last_line = 0.0
+        self.done_at_start = compat.elapsed(state)
+        self.tokens_at_start = int(state.timestamp.token)
         if self.wants_bar and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             self.bar = tqdm(total=1, initial=self.done_at_start, bar_format="{percentage:3.0f}% |{bar:20}| {desc}")
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        now, done = time.monotonic(), compat.elapsed(state)
-        elapsed = now - self.started
-        left = elapsed * (1 - done) / max(done - self.done_at_start, 1e-9)
+        now = time.monotonic()
+        done = compat.elapsed(state)  # As a fraction of the run.
+        seconds = now - self.started
+        seconds_left = seconds * (1 - done) / max(done - self.done_at_start, 1e-9)
+        tokens_per_second = (int(state.timestamp.token) - self.tokens_at_start) / seconds
         text = (
             f"batch {int(state.timestamp.batch)}, loss {state.total_loss_dict['loss/train/total']:.3f}, "
-            f"{(int(state.timestamp.token) - self.tokens_at_start) / elapsed:,.0f} tokens/s, "
-            f"{tqdm.format_interval(left)} left"
+            f"{tokens_per_second:,.0f} tokens/s, {tqdm.format_interval(seconds_left)} left"
         )
         if self.bar is not None:
             self.bar.n = done
