@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from composer_ext import machine
-from composer_ext.checkpoint.folder import open_folder
+from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.errors import ComposerExtError, first_line

@@ -17,8 +17,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from composer_ext.data.batching import packed_inputs
 from composer_ext.errors import ConfigError
 from composer_ext.memory.head import at_head, logits_of
-from composer_ext.memory.loss import IGNORE, Logits, token_loss
+from composer_ext.memory.loss import Logits, token_loss
 from composer_ext.models import hub, lora
+from composer_ext.models.labels import IGNORE
 from composer_ext.parallel import compat
 from composer_ext.training.runtime import Runtime
 

@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 from composer_ext.config.schema import Spin
 from composer_ext.data import batching
 from composer_ext.data.examples import Example
-from composer_ext.data.loaders import IGNORE
 from composer_ext.data.tokens import Samples
 from composer_ext.memory.head import at_head
 from composer_ext.memory.loss import log_probabilities
+from composer_ext.models.labels import IGNORE
 from composer_ext.spin.journal import Row
 from composer_ext.spin.loss import margins, pair_losses
 from composer_ext.training.model import Batch, CausalLM, next_tokens

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from composer_ext import files
 from composer_ext.checkpoint import reader
 from composer_ext.checkpoint.export import export
-from composer_ext.checkpoint.folder import Folder, open_folder
+from composer_ext.checkpoint.folder import Folder
+from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.schema import Config
 from composer_ext.errors import ConfigError
 from composer_ext.models.saving import save_model
