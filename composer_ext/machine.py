@@ -63,8 +63,12 @@ def resident_memory() -> int:
 
 def peak_memory() -> int:
     """Return the most bytes that this process has had resident."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024  # macOS reports bytes, and Linux KiB.
+    status = Path("/proc/self/status")
+    # `getrusage` starts from the peak of the process that launched this one.
+    match = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    if match:
+        return int(match[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def has_bfloat16(on_gpu: bool) -> bool:

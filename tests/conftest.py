@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from tests.support import models
-from tests.support.ranks import free_port
+from tests.support.ranks import free_port, on_ranks, remember_composers_commit
+from tests.support.recipes import assert_trained, run_all, tiny
+from tests.support.shared import made_once, shared_root
 
 
 def pytest_runtest_setup(item):
@@ -14,24 +16,39 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_CACHE_HOME"] = str(shared_root(tmp_path_factory) / "cache")
     os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)  # Two workers share the cores, and OpenMP's threads spin while they wait for one.
+    remember_composers_commit()
 
 
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
-    return models.save_model(tmp_path_factory.mktemp("source"))
+    return made_once(tmp_path_factory, "source", models.save_model)
 
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    return models.save_corpus(tmp_path_factory.mktemp("corpus"))
+    return made_once(tmp_path_factory, "corpus", models.save_corpus)
 
 
 @pytest.fixture(scope="session")
 def examples(tmp_path_factory):
-    return models.write_records(tmp_path_factory.mktemp("examples") / "sums.jsonl", models.questions(100))
+    def write(folder):
+        models.write_records(folder / "sums.jsonl", models.questions(100))
+
+    return made_once(tmp_path_factory, "examples", write) / "sums.jsonl"
+
+
+@pytest.fixture(scope="session")
+def pruned(source, corpus, tmp_path_factory):
+    """A finished run of the main job on one rank, with no FSDP."""
+
+    def run(folder):
+        on_ranks(1, run_all, tiny("prune", source, corpus, folder, "fsdp_config=null"))
+        assert_trained(folder, start=folder / "cut")
+
+    return made_once(tmp_path_factory, "pruned", run)
 
 
 @pytest.fixture(scope="session")

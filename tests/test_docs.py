@@ -1,6 +1,5 @@
 """The manual's examples run, on a tiny model, and its reference is complete."""
 
-import os
 import re
 import shlex
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch.utils.data import DataLoader
 from composer_ext.config import load
 from composer_ext.config.schema import Config
 from tests.support.models import tiny_model, token_ids
-from tests.support.ranks import on_ranks
+from tests.support.ranks import in_folder, on_ranks
 from tests.support.recipes import run_all, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -21,11 +20,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def in_folder(folder, function, *arguments):
-    os.chdir(folder)
-    return function(*arguments)
 
 
 def run_example(code):
@@ -41,6 +35,7 @@ def test_python_examples_run(code, tmp_path):
     on_ranks(1, in_folder, tmp_path, run_example, code)
 
 
+@pytest.mark.slow
 def test_commands_run(source, corpus, examples, tmp_path):
     """All share one folder, with the recipes' page first, since the others use the run that it leaves."""
     pages = sorted(PAGES, key=lambda page: page.name != "recipes.md")

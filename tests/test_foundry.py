@@ -13,10 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from composer_ext.report.history import read_lines
 from tests.support.models import largest_difference, token_ids
-from tests.support.ranks import on_ranks
+from tests.support.ranks import in_folder, on_ranks
 from tests.support.recipes import run_all, said_by, weights
 from tests.support.trainers import whole_weights
-from tests.test_docs import in_folder
 
 COMMON = """
 variables: {max_seq_len: 16, global_seed: 17, run_name: null, data_remote: null}

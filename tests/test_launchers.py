@@ -9,17 +9,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import largest_difference, write_jsonl
-from tests.support.ranks import Ranks, free_port, on_ranks
-from tests.support.recipes import run_all, said_by, summary, tiny, weights
+from tests.support.ranks import Ranks, free_port
+from tests.support.recipes import said_by, summary, tiny, weights
 
 ROOT = Path(__file__).parents[1]
-
-
-@pytest.fixture(scope="module")
-def reference(source, corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reference")
-    on_ranks(1, run_all, tiny("prune", source, corpus, folder))
-    return weights(folder)
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +24,7 @@ def unpacked_wheel(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [
@@ -39,7 +33,7 @@ def unpacked_wheel(tmp_path_factory):
     ],
     ids=["composer", "torchrun"],
 )
-def test_two_nodes_train_the_same_model(launcher, unpacked_wheel, reference, source, corpus, tmp_path):
+def test_two_nodes_train_the_same_model(launcher, unpacked_wheel, pruned, source, corpus, tmp_path):
     launcher += f" --node_rank {{0}} --master_addr 127.0.0.1 --master_port {free_port()} -m composer_ext"
     command = tiny("prune", source, corpus, tmp_path)
     options = {"cwd": unpacked_wheel, "env": {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}}
@@ -52,7 +46,7 @@ def test_two_nodes_train_the_same_model(launcher, unpacked_wheel, reference, sou
         for node in nodes:
             node.terminate()
     assert summary(tmp_path)["world_size"] == 2 and (tmp_path / "report.html").exists()
-    assert largest_difference(weights(tmp_path), reference) < 1e-5
+    assert largest_difference(weights(tmp_path), weights(pruned)) < 1e-5
 
 
 def apart(root, command):

@@ -9,6 +9,8 @@ from nbclient import NotebookClient
 from tests.support.models import save_model
 from tests.support.recipes import tiny
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 # The recipe that each runs, and what its cells must print.
 EXPECTED = {

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import largest_difference
-from tests.support.ranks import on_ranks
-from tests.support.recipes import run_all, weights
-from tests.test_docs import in_folder
+from tests.support.ranks import in_folder, on_ranks
+from tests.support.recipes import loaded_batches, run_all, weights
 
 
 @pytest.mark.parametrize("run", ["full", "sharded", "local"])
@@ -22,4 +21,5 @@ def test_a_version_1_run_resumes_to_the_weights_that_it_reached(run, tmp_path):
     expected = weights(tmp_path / run)
     shutil.rmtree(tmp_path / run / "huggingface")
     on_ranks(1, in_folder, tmp_path, run_all, ["train", f"{run}/config.yaml"])
+    assert loaded_batches(tmp_path / run) == [2]
     assert largest_difference(weights(tmp_path / run), expected) < 1e-5

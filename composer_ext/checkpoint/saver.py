@@ -87,7 +87,7 @@ class SafeCheckpointSaver(CheckpointSaver):
 
     def before_load(self, state: State, logger: Logger) -> None:
         if state.load_monolith_rank0_only:  # Composer put off wrapping, but shards are loaded in place.
-            state._apply_fsdp()
+            compat.wrap_with_fsdp(state)
         self._patches.close()
         self._patches.enter_context(compat.checkpoint_loading(state, self._find_latest, self._load))
 
@@ -146,7 +146,7 @@ class SafeCheckpointSaver(CheckpointSaver):
         self.wait()
         self.last_checkpoint_batch = state.timestamp.batch
         if self._integrations is None:
-            self._integrations = state._get_integrations_state_dict()
+            self._integrations = compat.describe_integrations(state)
         taken = snapshot.take(state, self._integrations)
         # A stock Trainer that resumes from a sharded checkpoint insists on finding its own saver's state.
         taken.tree["state"]["callbacks"].setdefault(CheckpointSaver.__qualname__, self.state_dict())

@@ -21,9 +21,11 @@ def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, weights_
     """Return the same plan on all ranks. `weights_dtype` is the one that an earlier start's plan chose, if any."""
     kept = {} if weights_dtype is None else {WEIGHTS_DTYPE: weights_dtype}
     job = checks.with_overrides(job, kept)
-    planner = Planner(job, _smallest_limits(job, scratch), precision, fixed_dtype=resumed)
+    # The plan travels from rank 0, but each machine keeps its own data files.
+    planner = Planner(replace(job, domains=[]), _smallest_limits(job, scratch), precision, fixed_dtype=resumed)
     plan = collectives.on_first_rank(lambda: _plan_that_fits(planner))
-    return replace(plan, overrides={**kept, **plan.overrides})
+    own_job = replace(job, config=plan.job.config)
+    return replace(plan, job=own_job, overrides={**kept, **plan.overrides})
 
 
 def _smallest_limits(job: Job, scratch: Path) -> Limits:

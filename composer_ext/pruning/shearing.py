@@ -154,4 +154,4 @@ def build_algorithm(shape: Shape, scores: Callable[[], Units] | None, options: M
 
 def learned_units(algorithm: Shearing) -> tuple[Selection, Units]:
     """Return the units that stay, and the values of their gates."""
-    return algorithm._gates.choose()
+    return algorithm._gates.choose()  # noqa: SLF001  Its own module may; users have `cut()`.

@@ -1,5 +1,6 @@
 """Every format loads under every sharding and at any world size, and stock Composer shares two of them."""
 
+import itertools
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions
 from composer_ext.checkpoint import manifest, reader
 from tests.support.models import largest_difference
 from tests.support.ranks import on_ranks
+from tests.support.shared import made_once
 from tests.support.trainers import FULL_SHARD, Counter, build, train, train_each, whole_weights
 
 FORMATS = ("full", "sharded", "local")
@@ -21,34 +23,36 @@ def middle(folder, format_):
     return str(folder / ("ep0-ba2-rank0.pt" if format_ == "full" else "ep0-ba2"))
 
 
+WAYS_TO_SAVE = list(itertools.product((1, 2), FORMATS, OPTIMIZERS))  # On one rank with no FSDP, or sharded over two.
+
+
+def save_each_way(root):
+    for ranks, fsdp in ((1, None), (2, FULL_SHARD)):
+        runs = [
+            {"folder": root / f"{ranks}{format_}{optimizer}", "fsdp": fsdp, "optimizer": optimizer,
+             "saver": {"format": format_}, "max_duration": "2ba", "microbatch": 12}
+            for format_, optimizer in itertools.product(FORMATS, OPTIMIZERS)
+        ]  # fmt: skip
+        on_ranks(ranks, train_each, *runs)
+    torch.save({optimizer: train(optimizer=optimizer) for optimizer in OPTIMIZERS}, root / "unbroken.pt")
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """The folder of each way to save, and the final weights of an unbroken run with each optimizer."""
-    root, folders = tmp_path_factory.mktemp("saved"), {}
-    for ranks, fsdp in ((1, None), (2, FULL_SHARD)):
-        cases = {
-            (ranks, format_, optimizer): root / f"{ranks}{format_}{optimizer}"
-            for format_ in FORMATS
-            for optimizer in OPTIMIZERS
-        }
-        runs = [
-            {
-                "folder": folder,
-                "fsdp": fsdp,
-                "optimizer": optimizer,
-                "saver": {"format": format_},
-                "max_duration": "2ba",
-            }
-            for (_, format_, optimizer), folder in cases.items()
-        ]
-        on_ranks(ranks, train_each, *runs)
-        folders.update(cases)
-    [unbroken] = on_ranks(1, train_each, *({"optimizer": optimizer} for optimizer in OPTIMIZERS))
-    return folders, dict(zip(OPTIMIZERS, unbroken, strict=True))
+    root = made_once(tmp_path_factory, "saved", save_each_way)
+    return {way: root / "".join(map(str, way)) for way in WAYS_TO_SAVE}, torch.load(root / "unbroken.pt")
 
 
-@pytest.mark.parametrize("fsdp", [None, FULL_SHARD], ids=["plain", "fsdp"])
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("ranks", "fsdp"),
+    [
+        (1, None),
+        (2, FULL_SHARD),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, FULL_SHARD), (2, None), (3, FULL_SHARD)]),
+    ],
+    ids=str,
+)
 def test_every_checkpoint_resumes_everywhere(saved, ranks, fsdp, tmp_path):
     folders, unbroken = saved
     runs = [
@@ -62,6 +66,7 @@ def test_every_checkpoint_resumes_everywhere(saved, ranks, fsdp, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.slow
 def test_flat_parameters_replicas_and_offload_exchange_checkpoints(optimizer, tmp_path):
     common = {"folder": tmp_path, "plain": True, "optimizer": optimizer, "autoresume": True}
     hybrid = {"sharding_strategy": "HYBRID_SHARD", "data_parallel_replicate_degree": 2}
@@ -76,6 +81,7 @@ def test_flat_parameters_replicas_and_offload_exchange_checkpoints(optimizer, tm
     assert largest_difference(resumed, unbroken) < 1e-5
 
 
+@pytest.mark.slow
 def test_fsdp2_saves_and_loads(tmp_path):
     common = {"fsdp": "fsdp2", "plain": True, "optimizer": "adam_mini"}
     on_ranks(2, train_each, {**common, "folder": tmp_path, "max_duration": "2ba"})
@@ -93,7 +99,7 @@ def stock(cases):
         return train_each(*cases)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", ["adam_mini", pytest.param("adamw", marks=pytest.mark.slow)])
 def test_stock_composer_loads_ours(saved, optimizer, tmp_path):
     folders, unbroken = saved
     cases = [
@@ -148,7 +154,8 @@ def test_the_local_format_is_read_without_pickle(saved):
 def test_loading_is_strict(saved, change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         build(tmp_path, load_path=middle(saved[0][2, "local", "adamw"], "local"), **change)
-    assert train(tmp_path, max_duration="1ba")  # The failure left no lock and no patch behind.
+    train(tmp_path, max_duration="1ba")  # The failure left no lock and no patch behind.
+    manifest.verify(tmp_path / "ep0-ba1-rank0.pt")
 
 
 def test_weights_alone_can_be_loaded(saved, tmp_path):

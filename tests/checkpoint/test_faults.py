@@ -20,6 +20,7 @@ from composer_ext.errors import SaveError
 from tests.support.kills import kill_and_check
 from tests.support.models import largest_difference
 from tests.support.ranks import Ranks, on_ranks
+from tests.support.shared import made_once
 from tests.support.trainers import FULL_SHARD, At, Counter, build, train, train_each
 
 FORMATS = ("full", "sharded", "local")
@@ -28,13 +29,11 @@ DROPOUT = {"attention_dropout": 0.2}
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("runs")
-    cases = [
-        {"folder": root / name, "fsdp": FULL_SHARD, "saver": {"format": name}, "max_duration": "4ba"}
-        for name in FORMATS
-    ]
-    on_ranks(2, train_each, *cases)
-    return root
+    def save(root):
+        common = {"fsdp": FULL_SHARD, "max_duration": "4ba", "microbatch": 12}
+        on_ranks(2, train_each, *({"folder": root / name, "saver": {"format": name}, **common} for name in FORMATS))
+
+    return made_once(tmp_path_factory, "each_format", save)
 
 
 def newest(folder):
@@ -139,7 +138,7 @@ def interrupted(folder, fsdp, batch, number):
     return train(folder, fsdp, saver=saver, sizes=DROPOUT, autoresume=True, callbacks=[At(batch, send)])
 
 
-@pytest.mark.parametrize(("ranks", "fsdp"), [(1, None), (2, FULL_SHARD)])
+@pytest.mark.parametrize(("ranks", "fsdp"), [(1, None), pytest.param(2, FULL_SHARD, marks=pytest.mark.slow)])
 def test_three_interruptions_leave_identical_weights(ranks, fsdp, tmp_path):
     for batch, number in ((2, signal.SIGTERM), (3, signal.SIGINT), (4, signal.SIGTERM)):  # Batch 4 ends an epoch.
         assert Ranks(ranks, interrupted, tmp_path, fsdp, batch, number).wait()[0] == [143] * ranks

@@ -11,7 +11,9 @@ def keys(bucket):
     return {item.key for item in bucket.objects.all()}
 
 
-@pytest.mark.parametrize("format_", ["full", "sharded", "local"])
+@pytest.mark.parametrize(
+    "format_", [pytest.param("full", marks=pytest.mark.slow), "sharded", pytest.param("local", marks=pytest.mark.slow)]
+)
 def test_a_run_saves_rotates_and_resumes_in_a_bucket(bucket, format_, tmp_path):
     folder, saver = (
         f"s3://{bucket.name}/runs/a",
@@ -47,6 +49,7 @@ def test_a_missing_bucket_is_a_clear_error(bucket):
         build("s3://absent/run")
 
 
+@pytest.mark.slow
 def test_a_recipe_moves_between_machines_through_a_bucket(bucket, source, corpus, tmp_path, monkeypatch):
     folder, constant = f"s3://{bucket.name}/run", "scheduler=null"
     on_ranks(2, run_all, tiny("prune", source, corpus, folder, constant, "max_duration=4ba"))

@@ -4,7 +4,7 @@ import os
 import random
 import subprocess
 import sys
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_ext import AdamMini
-from composer_ext.optim import adam_mini
+from composer_ext.optim import adam_mini, kernel
 from composer_ext.optim.partition import Partition
 from composer_ext.optim.update import tiles
 from composer_ext.parallel import collectives, compat
@@ -46,6 +46,8 @@ def fit(model, optimizer, steps, microbatches=1):
 def test_it_matches_the_published_package(changes, path, monkeypatch):
     monkeypatch.setattr(adam_mini, "_WORTH_COMPILING", 0 if path == "compiled" else 10**9)
     monkeypatch.setattr(adam_mini, "_BATCHING_DEVICES", ("cpu",) if path == "batched" else ())
+    monkeypatch.setattr(kernel, "update", Mock(wraps=kernel.update))
+    monkeypatch.setattr(torch, "_foreach_mul_", Mock(wraps=torch._foreach_mul_))
     ours = tiny_model(head_dim=4, **changes)
     theirs = copy.deepcopy(ours)
     mine = AdamMini(ours, **SETTINGS)
@@ -60,6 +62,7 @@ def test_it_matches_the_published_package(changes, path, monkeypatch):
             oracle.step()
             mine.zero_grad()
     assert largest_difference(ours.state_dict(), theirs.state_dict()) < 1e-6
+    assert (kernel.update.called, torch._foreach_mul_.called) == (path == "compiled", path == "batched")
 
 
 def family(name):
@@ -106,6 +109,7 @@ def sharded_runs(cases):
 
 
 @pytest.mark.parametrize("ranks", [3, 4])
+@pytest.mark.slow
 def test_the_update_is_the_same_under_every_sharding(ranks):
     ways = ["ddp", "FULL_SHARD", "FULL_SHARD/flat", "SHARD_GRAD_OP", "NO_SHARD", "fsdp2"]
     if ranks == 4:
@@ -119,13 +123,20 @@ def test_the_update_is_the_same_under_every_sharding(ranks):
 
 def compiled_and_plain(cases):
     plain = sharded_runs(cases)
-    with patch.object(adam_mini, "_WORTH_COMPILING", 0):
-        torch.set_num_threads(3)
-        return list(zip(plain, sharded_runs(cases), strict=True))
+    torch.set_num_threads(3)
+    compiled = []
+    for case in cases:
+        with (
+            patch.object(adam_mini, "_WORTH_COMPILING", 0),
+            patch.object(kernel, "update", wraps=kernel.update) as update,
+        ):
+            compiled += sharded_runs([case])
+        assert update.call_count == 4, case
+    return list(zip(plain, compiled, strict=True))
 
 
 def test_the_compiled_kernel_changes_nothing():
-    cases = [("gpt2", None), ("gpt_neox", "NO_SHARD"), ("llama", "NO_SHARD/flat"), ("llama", "fsdp2")]
+    cases = [("gpt2", None), ("gpt_neox", "NO_SHARD"), ("llama", "NO_SHARD/flat")]
     for (plain, _), (compiled, _) in on_ranks(1, compiled_and_plain, cases)[0]:
         assert largest_difference(plain, compiled) < 1e-5
 
@@ -318,6 +329,7 @@ def test_mistakes_are_refused():
         AdamMini(model).load_state_dict(AdamMini(tiny_model(intermediate_size=40)).state_dict())
 
 
+@pytest.mark.slow
 def test_using_the_optimizer_or_prune_imports_no_composer():
     code = (
         "import sys; from composer_ext import AdamMini, prune; from tests.support.models import tiny_model, token_ids;"

@@ -1,6 +1,7 @@
 """Each failure of the stock stack, beside its cure. When a stock half here fails, its patch can go."""
 
-from unittest.mock import patch
+import signal
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from composer.utils import FSDPConfig
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from composer_ext import resolve_fsdp_config
+from composer_ext.checkpoint import manifest
 from composer_ext.parallel import compat
 from tests.support.models import largest_difference
 from tests.support.ranks import Ranks, on_ranks
@@ -16,7 +18,7 @@ from tests.support.trainers import FULL_SHARD, build, train, train_each
 
 def failure(ranks, function, *arguments):
     codes, errors = Ranks(ranks, function, *arguments).wait()
-    assert any(codes)
+    assert codes[0] == 1, codes
     return errors[0]
 
 
@@ -75,7 +77,7 @@ def test_a_misspelt_key():
     ],
 )
 def test_configs_that_composer_refuses(given, message, plain, tmp_path):
-    case = {"plain": True, "optimizer": "sgd"}
+    case = {"plain": True, "optimizer": "sgd", "microbatch": 6}
     assert message in failure(2, train_each, {**case, "fsdp": given, "patched": False})
     cured = {**case, "folder": tmp_path, "fsdp": resolve_fsdp_config(given, 2).config}
     assert largest_difference(on_ranks(2, train_each, cured)[0][0], plain) < 1e-5
@@ -83,15 +85,16 @@ def test_configs_that_composer_refuses(given, message, plain, tmp_path):
 
 def test_stock_saving_crashes_on_cpu_ranks(tmp_path):
     codes, _ = Ranks(2, train_each, {"fsdp": FULL_SHARD, "save_folder": str(tmp_path / "stock")}).wait()
-    assert any(codes)
+    assert -signal.SIGSEGV in codes
     on_ranks(2, train, tmp_path / "ours", FULL_SHARD)
+    manifest.verify(tmp_path / "ours" / "ep1-ba6-rank0.pt")
 
 
 def test_stock_loading_goes_by_the_config_and_not_the_files(tmp_path):
     train(tmp_path, saver={"format": "sharded"}, max_duration="2ba")
     with pytest.raises(IsADirectoryError):
         build(load_path=str(tmp_path / "ep0-ba2"))
-    assert train(tmp_path / "next", load_path=str(tmp_path / "ep0-ba2"))
+    assert largest_difference(train(tmp_path / "next", load_path=str(tmp_path / "ep0-ba2")), train()) == 0
 
 
 def offload_without(cure, case):
@@ -123,6 +126,7 @@ def offload_cases():
     ]
 
 
+@pytest.mark.slow
 def test_offload_gives_the_same_weights_with_one_microbatch_or_several(plain):
     for case, weights in zip(offload_cases(), on_ranks(2, train_each, *offload_cases())[0], strict=True):
         assert largest_difference(weights, plain) < 1e-5, case
@@ -138,6 +142,7 @@ def test_offload_on_a_gpu_gives_the_same_weights(plain, tmp_path):
 @pytest.mark.parametrize("seed", range(6))
 def test_widened_products_are_the_exact_ones_rounded_once(seed, monkeypatch):
     monkeypatch.setattr(compat.bfloat16, "_TILE", 16)
+    monkeypatch.setattr(compat.bfloat16, "_widened", Mock(wraps=compat.bfloat16._widened))
     torch.manual_seed(seed)
     rows, inner, columns = torch.randint(8, 50, (3,)).tolist()
     left, right, bias = (
@@ -151,6 +156,7 @@ def test_widened_products_are_the_exact_ones_rounded_once(seed, monkeypatch):
             bias.repeat(rows, 1).addmm_(left, right.T, beta=2, alpha=3), (3 * exact + 2 * bias).bfloat16()
         )
         assert torch.equal(left.double() @ right.double().T, exact)
+    assert compat.bfloat16._widened.call_count >= 6  # Two factors for each of three products.
 
 
 def wrapper_of_a_stock_trainer():

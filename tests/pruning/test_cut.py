@@ -8,12 +8,13 @@ from transformers import AutoModelForCausalLM
 from composer_ext import prune
 from composer_ext.config.load import load
 from composer_ext.models.architecture import Architecture
+from composer_ext.models.families import FAMILIES, Family, Layout, Norm
 from composer_ext.pruning import gating
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Units, select
 from composer_ext.pruning.target import shapes_for
-from tests.support.models import FAMILIES, largest_difference, tiny_model, token_ids
+from tests.support.models import largest_difference, tiny_model, token_ids
 
 GROUPED = [
     {"num_hidden_layers": 2},
@@ -30,12 +31,39 @@ GROUPED = [
         "hidden_size": 24,
     },
 ]
-FUSED = [GROUPED[0], GROUPED[4], {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2}]
-CASES = [(family, {}, target) for family in FAMILIES for target in (FUSED if family == "gpt_neox" else GROUPED)]
-CASES += [
+UNGROUPED = [GROUPED[0], GROUPED[4], {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2}]
+
+
+def targets(family):
+    """Each axis alone, and then all together."""
+    return GROUPED if family.grouped_queries and not family.derived_head_dim else UNGROUPED
+
+
+VARIANTS = [
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}, GROUPED[-1]),
-    ("gpt_neox", {"use_parallel_residual": False}, FUSED[-1]),
+    ("gpt_neox", {"use_parallel_residual": False}, UNGROUPED[-1]),
 ]
+CASES = [(name, {}, target) for name, family in FAMILIES.items() for target in targets(family)] + VARIANTS
+ALL_AXES = [(name, {}, targets(family)[-1]) for name, family in FAMILIES.items()]
+
+# Entries for the layouts and norms that no listed family has. The first is the manual's example.
+STACKED = Family(
+    attention_in=("self_attn.qkv_proj",),
+    attention_layout=Layout.STACKED,
+    mlp_in=("mlp.gate_up_proj",),
+    mlp_layout=Layout.STACKED,
+)
+OFFSET_NORM = Family(norm=Norm(offset=1.0, epsilon="eps"), defaults={"tie_word_embeddings": True})
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "target"),
+    [("phi3", STACKED, target) for target in GROUPED] + [("gemma", OFFSET_NORM, GROUPED[3])],
+)
+def test_an_entry_is_all_that_a_new_layout_or_norm_needs(name, family, target, monkeypatch, tmp_path):
+    monkeypatch.setitem(FAMILIES, name, family)
+    test_the_cut_model_computes_what_the_masked_one_does(name, {}, target, tmp_path)
+    test_a_target_equal_to_the_source_changes_nothing(name, "magnitude")
 
 
 @pytest.mark.parametrize(("family", "changes", "target"), CASES, ids=str)
@@ -83,7 +111,11 @@ def test_units_that_do_nothing_are_the_ones_cut(method):
     assert (prune(model, target, ids, method=method)(ids).logits - model(ids).logits).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize(("family", "changes", "target"), [CASES[6], CASES[5], CASES[2], *CASES[-3:]], ids=str)
+@pytest.mark.parametrize(
+    ("family", "changes", "target"),
+    [*ALL_AXES, *VARIANTS, ("llama", {}, GROUPED[5]), ("llama", {}, GROUPED[2])],
+    ids=str,
+)
 @torch.no_grad()
 def test_refitting_brings_the_cut_model_closer_on_unseen_text(family, changes, target):
     model, unseen = tiny_model(family, **changes).train(), token_ids(16, seed=1)
@@ -97,7 +129,7 @@ def test_refitting_brings_the_cut_model_closer_on_unseen_text(family, changes, t
     assert largest_difference(model.state_dict(), before) == 0
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_parameter_count_is_met_from_just_below(family):
     model = tiny_model(family)
     budget = int(0.7 * model.num_parameters())
@@ -118,11 +150,7 @@ def test_a_parameter_count_is_met_from_just_below(family):
         ("llama", {"parameters": 10}, "cannot go below"),
         ("llama", {"parameters": "many"}, "not a count"),
         ("gpt_neox", {"num_attention_heads": 3}, "Set prune.target.hidden_size=24"),
-        (
-            "gemma2",
-            {},
-            "gemma2 models cannot be pruned.\nThe families that can: llama, mistral, qwen2, qwen3, gpt_neox",
-        ),
+        ("gpt2", {}, f"gpt2 models cannot be pruned.\nThe families that can: {', '.join(FAMILIES)}"),
     ],
 )
 def test_an_impossible_target_is_refused_with_a_possible_one(family, target, message):

@@ -67,6 +67,7 @@ def test_sharding_recomputation_and_resuming_change_nothing(optimizer, tmp_path)
 
 
 @pytest.mark.parametrize("start", [None, token_ids()], ids=["published", "activation"])
+@pytest.mark.slow
 def test_expected_sparsity_reaches_the_target_on_every_axis(start):
     shearing = Shearing(TARGET, start)
     build(algorithms=[shearing], max_duration="400ba", schedulers=None, microbatch=12).fit()

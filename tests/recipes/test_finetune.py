@@ -11,27 +11,29 @@ from composer_ext.models import lora
 from composer_ext.tensors.streaming import LazyTensor
 from tests.support.models import largest_difference, save_model, token_ids
 from tests.support.ranks import on_ranks
-from tests.support.recipes import run_all, said_by, summary, tiny, weights
+from tests.support.recipes import assert_trained, run_all, said_by, summary, tiny, weights
 
 SHARD, PACK = "fsdp_config.sharding_strategy=FULL_SHARD", "finetune.packing=true"
 FALCON = {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False}
 
 
-def test_the_layout_and_the_ranks_do_not_change_the_weights(source, examples, tmp_path):
-    layouts = {
-        1: [[], [PACK], ["device_train_microbatch_size=3"]],
-        3: [[SHARD], [PACK, "device_train_microbatch_size=1"]],
-    }
-    for ranks, variants in layouts.items():
-        folders = [tmp_path / f"{ranks}-{number}" for number in range(len(variants))]
-        commands = (
-            tiny("finetune", source, examples, folder, "global_train_batch_size=7", *variant)
-            for folder, variant in zip(folders, variants, strict=True)
-        )
-        on_ranks(ranks, run_all, *commands)
-        for folder in folders:
-            assert largest_difference(weights(folder), weights(tmp_path / "1-0")) < 1e-5, folder
-    assert summary(tmp_path / "1-0")["examples"] == {"read": 100, "truncated": 0, "dropped": 0}
+@pytest.mark.parametrize(
+    ("ranks", "layouts"),
+    [
+        (1, [[PACK], ["device_train_microbatch_size=3"]]),
+        pytest.param(3, [[SHARD], [PACK, "device_train_microbatch_size=1"]], marks=pytest.mark.slow),
+    ],
+)
+def test_the_layout_and_the_ranks_do_not_change_the_weights(ranks, layouts, source, examples, tmp_path):
+    def command(name, *layout):
+        return tiny("finetune", source, examples, tmp_path / str(name), "global_train_batch_size=7", *layout)
+
+    on_ranks(1, run_all, command("plain"))
+    assert_trained(tmp_path / "plain", start=source)
+    assert summary(tmp_path / "plain")["examples"] == {"read": 100, "truncated": 0, "dropped": 0}
+    on_ranks(ranks, run_all, *(command(number, *layout) for number, layout in enumerate(layouts)))
+    for number, layout in enumerate(layouts):
+        assert largest_difference(weights(tmp_path / str(number)), weights(tmp_path / "plain")) < 1e-5, layout
 
 
 @pytest.mark.parametrize(("family", "changes"), [("falcon", FALCON), ("phi", {}), ("gpt2", {})])
@@ -68,7 +70,11 @@ def test_a_model_that_cannot_be_packed_is_refused(family, changes, examples, tmp
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"), [("llama", "{r: 4}"), ("gpt2", "{r: 4, use_rslora: true, target_modules: [c_attn]}")]
+    ("family", "settings"),
+    [
+        ("llama", "{r: 4}"),
+        pytest.param("gpt2", "{r: 4, use_rslora: true, target_modules: [c_attn]}", marks=pytest.mark.slow),
+    ],
 )
 def test_lora_exports_an_adapter_and_a_merged_model_that_agree(family, settings, examples, tmp_path):
     source = save_model(tmp_path / "source", family, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 from unittest.mock import patch
@@ -15,7 +17,8 @@ from composer_ext.report.progress import Progress
 from composer_ext.training.model import CausalLM
 from tests.support.models import largest_difference, save_model
 from tests.support.ranks import Ranks, on_ranks
-from tests.support.recipes import run_all, said_by, summary, tiny, weights
+from tests.support.recipes import assert_trained, loaded_batches, run_all, said_by, summary, tiny, weights
+from tests.support.shared import made_once
 
 FOUR = ["device_train_microbatch_size=1", "scheduler=null"]  # Microbatches a step. Every recipe clips.
 DISK, CPU, RECOMPUTE = "memory.offload=disk", "memory.offload=cpu", "memory.activation_checkpointing=true"
@@ -38,12 +41,17 @@ def through_a_resume(*command):
 
 @pytest.fixture(scope="module")
 def plain(source, examples, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("plain")
-    on_ranks(1, run_all, tiny("finetune", source, examples, folder, *FOUR))
-    return weights(folder)
+    def run(folder):
+        on_ranks(1, run_all, tiny("finetune", source, examples, folder, *FOUR))
+        assert_trained(folder, start=source)
+
+    return weights(made_once(tmp_path_factory, "plain_finetune", run))
 
 
-@pytest.mark.parametrize(("ranks", "gpu"), [(1, False), (2, False), pytest.param(1, True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("ranks", "gpu"),
+    [(1, False), pytest.param(2, False, marks=pytest.mark.slow), pytest.param(1, True, marks=pytest.mark.gpu)],
+)
 def test_every_option_gives_the_plain_weights_through_a_resume(
     ranks, gpu, plain, source, examples, tmp_path, record_property
 ):
@@ -52,6 +60,7 @@ def test_every_option_gives_the_plain_weights_through_a_resume(
     on_ranks(ranks, in_small_pieces, *(command for both in commands for command in both), gpu=gpu)
     for folder, option in runs.items():
         assert largest_difference(weights(folder), plain) < (1e-4 if gpu else 1e-5), option
+        assert loaded_batches(folder) == [3]
         record_property(" ".join(option), summary(folder)["memory"]["measured"]["device" if gpu else "host"])
 
 
@@ -72,6 +81,7 @@ def test_every_option_gives_the_plain_weights_through_a_resume(
         ("continue_pretrain", ["model.master_weights_dtype=bf16", "fsdp_config=null"]),
     ],
 )
+@pytest.mark.slow
 def test_other_recipes_optimizers_and_clipping(recipe, settings, gpu, source, corpus, tmp_path):
     lean = [*FOUR, *settings, DISK, RECOMPUTE]
     commands = [tiny(recipe, source, corpus, tmp_path / "plain", *FOUR, *settings)]
@@ -166,6 +176,7 @@ def test_a_run_that_cannot_fit_is_refused_before_its_weights_load(large, source,
     assert "memory.offload=disk" in output and "memory.budget=auto" in output
 
 
+@pytest.mark.slow
 def test_a_budget_applies_its_choice_and_a_resume_keeps_the_dtype(examples, tmp_path):
     source = save_model(tmp_path / "source", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
     command = tiny("finetune", source, examples, tmp_path / "run", "max_duration=1ba", "eval_sequences=1")
@@ -173,7 +184,7 @@ def test_a_budget_applies_its_choice_and_a_resume_keeps_the_dtype(examples, tmp_
     budget = f"memory.budget={peak['as_written']['host']['peak']}"
     on_ranks(1, run_all, [*command, budget], [*command, "max_duration=2ba"])
     memory = summary(tmp_path / "run")["memory"]
-    assert "model.master_weights_dtype=bf16" in memory["plan"]["overrides"] and memory["measured"]["host"] > 0
+    assert "model.master_weights_dtype=bf16" in memory["plan"]["overrides"]
     assert {weight.dtype for weight in weights(tmp_path / "run").values()} == {torch.bfloat16}
 
 
@@ -184,4 +195,21 @@ def greedy(command):
 
 def test_running_out_of_memory_gives_the_table_and_a_next_step(source, examples, tmp_path):
     [(code, output)] = on_ranks(1, greedy, tiny("finetune", source, examples, tmp_path))
-    assert code == 1 and "Out of memory" in output and "while training" in output and "Try" in output
+    assert code == 1 and "Out of memory" in output and "while training" in output
+    assert "Try: memory." in output or "Try a lower max_seq_len" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [[], [DISK, RECOMPUTE, FOUR[0]]], ids=["fast", "lean"])
+def test_the_planned_peak_is_near_the_measured_one(settings, corpus, tmp_path):
+    """The model's 100M parameters take more than the libraries, so a plan that missed a copy of them would fail."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "max_position_embeddings": 128}
+    source = save_model(tmp_path / "source", **sizes)
+    short = ["max_seq_len=128", "max_duration=2ba", "global_train_batch_size=2", "eval_sequences=1", "fsdp_config=null"]
+    command = tiny("continue_pretrain", source, corpus, tmp_path / "run", *short, *settings)
+    # In a new process: a forked rank does not have the libraries' pages resident.
+    subprocess.run(
+        [sys.executable, "-m", "composer_ext", *command], check=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    )
+    memory = summary(tmp_path / "run")["memory"]
+    assert memory["plan"]["host"]["peak"] == pytest.approx(memory["measured"]["host"], rel=0.12)

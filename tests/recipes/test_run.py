@@ -14,16 +14,16 @@ import numpy as np
 import pytest
 import torch
 from streaming import MDSWriter
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from composer_ext.cli import main
-from composer_ext.data import sources, tokens
+from composer_ext.data import mixture, sources, tokens
 from composer_ext.report.history import read_lines
 from composer_ext.report.progress import Progress
 from composer_ext.training import run_folder
 from tests.support.models import documents, largest_difference, save_model, write_jsonl
 from tests.support.ranks import Ranks, on_ranks
-from tests.support.recipes import run_all, said_by, summary, tiny, weights
+from tests.support.recipes import loaded_batches, run_all, said_by, summary, tiny, weights
 
 ROOT = Path(__file__).parents[2]
 STOCK = """
@@ -39,22 +39,31 @@ def train(*command, ranks=1):
     on_ranks(ranks, run_all, tiny(*command))
 
 
+def loss_in_stock_transformers(folder, held_out):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    batches = {domain: torch.tensor(rows) for domain, rows in held_out.items()}
+    return {domain: model(ids, labels=ids).loss.item() for domain, ids in batches.items()}
+
+
 @pytest.fixture(scope="module")
-def finished(source, corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    [(code, output)] = on_ranks(1, said_by, tiny("prune", source, corpus, folder))
-    assert code == 0, output
-    return folder, output
-
-
-def test_the_export_is_a_stock_model_with_the_reported_loss(finished, source, corpus, tokenizer):
-    folder, output = finished
+def held_out(corpus, tokenizer):
     rows = {d.name: tokens.prepare(d, tokenizer, 16, 17).held_out for d in sources.find_domains(str(corpus))}
-    held_out = {name: [w[i * len(w) // 5].tolist() for i in range(5)] for name, w in rows.items()}
-    result = folder / "huggingface"
-    losses = subprocess.check_output([sys.executable, "-c", STOCK, result], input=json.dumps(held_out), text=True)
-    recovered = summary(folder)["models"]["recovered"]
-    assert json.loads(losses) == pytest.approx(recovered["loss"], abs=1e-5)
+    return {name: [w[i * len(w) // 5].tolist() for i in range(5)] for name, w in rows.items()}
+
+
+@pytest.mark.slow
+def test_the_export_loads_where_none_of_our_libraries_is_installed(pruned, held_out):
+    command = [sys.executable, "-c", STOCK, pruned / "huggingface"]
+    losses = json.loads(subprocess.check_output(command, input=json.dumps(held_out), text=True))
+    assert losses == pytest.approx(summary(pruned)["models"]["recovered"]["loss"], abs=1e-5)
+
+
+def test_the_export_is_a_stock_model_with_the_reported_loss(source, corpus, held_out, tokenizer, tmp_path):
+    [(code, output)] = on_ranks(1, said_by, tiny("prune", source, corpus, tmp_path))
+    assert code == 0, output
+    result = tmp_path / "huggingface"
+    recovered = summary(tmp_path)["models"]["recovered"]
+    assert loss_in_stock_transformers(result, held_out) == pytest.approx(recovered["loss"], abs=1e-5)
     [row] = [line.split() for line in output.splitlines() if line.startswith("recovered")]
     assert row[1:4] == [f"{recovered['parameters']:,}", *(f"{loss:.3f}" for loss in recovered["loss"].values())]
 
@@ -66,24 +75,25 @@ def test_the_export_is_a_stock_model_with_the_reported_loss(finished, source, co
     assert output.count("fsdp_config.sharding_strategy: FULL_SHARD -> NO_SHARD") == 1
 
 
-def test_a_second_start_says_finished_and_its_config_reproduces_the_run(finished, source, corpus, tmp_path):
-    folder = shutil.copytree(finished[0], tmp_path / "moved", symlinks=True)
-    [(code, output)] = on_ranks(1, said_by, tiny("prune", source, corpus, folder, "fsdp_config=null"))
+def test_a_second_start_says_finished_and_its_config_reproduces_the_run(pruned, source, corpus, tmp_path):
+    folder = shutil.copytree(pruned, tmp_path / "moved", symlinks=True)
+    [(code, output)] = on_ranks(1, said_by, tiny("prune", source, corpus, folder))
     assert (code, "already finished" in output, "recovered" in output) == (0, True, True)
     on_ranks(1, run_all, ["train", str(folder / "config.yaml"), f"save_folder={tmp_path / 'again'}"])
     assert largest_difference(weights(tmp_path / "again"), weights(folder)) == 0
 
 
-def test_a_longer_duration_trains_on(finished, source, corpus, tmp_path):
-    folder = shutil.copytree(finished[0], tmp_path / "run", symlinks=True)
+def test_a_longer_duration_trains_on(pruned, source, corpus, tmp_path):
+    folder = shutil.copytree(pruned, tmp_path / "run", symlinks=True)
     train("prune", source, corpus, folder, "max_duration=9ba")
-    assert largest_difference(weights(folder), weights(finished[0])) > 1e-4
+    assert loaded_batches(folder) == [6] and largest_difference(weights(folder), weights(pruned)) > 1e-4
     assert [row["batch"] for row in read_lines(folder / "metrics.jsonl") if "loss/train/total" in row] == list(
         range(1, 10)
     )
 
 
-def test_a_changed_run_is_refused_with_the_way_out(finished, source, corpus, tmp_path):
+def test_a_changed_run_is_refused_with_the_way_out(pruned, source, corpus, tmp_path):
+    folder = shutil.copytree(pruned, tmp_path / "run", symlinks=True)
     other = shutil.copytree(corpus, tmp_path / "data")
     write_jsonl(other / "pets" / "train.jsonl", documents("pets", 100, seed=5))
     changes = {
@@ -94,7 +104,7 @@ def test_a_changed_run_is_refused_with_the_way_out(finished, source, corpus, tmp
         "autoresume": "false",
     }
     for key, value in changes.items():
-        [(code, output)] = on_ranks(1, said_by, tiny("prune", source, corpus, finished[0], f"{key}={value}"))
+        [(code, output)] = on_ranks(1, said_by, tiny("prune", source, corpus, folder, f"{key}={value}"))
         assert (code, f"{key}: " in output, "save_folder" in output) == (2, True, True), output
 
 
@@ -112,7 +122,7 @@ def killed_before_export(command):
         run_all(command)
 
 
-@pytest.mark.parametrize("recipe", ["prune", "shear"])
+@pytest.mark.parametrize("recipe", [pytest.param("prune", marks=pytest.mark.slow), "shear"])
 def test_interruptions_change_nothing_even_with_dropout_and_dynamic_loading(recipe, tmp_path):
     source = save_model(tmp_path / "source", attention_dropout=0.1)
     for domain in ("pets", "sums"):  # So little that an epoch ends within the run.
@@ -133,10 +143,12 @@ def test_interruptions_change_nothing_even_with_dropout_and_dynamic_loading(reci
         assert Ranks(1, stopped_at, batch, broken).wait()[0] == [143]
     assert Ranks(1, killed_before_export, broken).wait()[0] == [-signal.SIGKILL]
     on_ranks(1, run_all, broken)
+    assert loaded_batches(tmp_path / "broken") == [1, epoch, epoch + 1, 2 * epoch]
     assert largest_difference(weights(tmp_path / "broken"), weights(tmp_path / "unbroken")) == 0
     assert summary(tmp_path / "broken")["models"] == summary(tmp_path / "unbroken")["models"]
 
 
+@pytest.mark.slow
 def test_the_launcher_passes_on_a_signal_and_the_run_resumes_on_fewer_ranks(source, corpus, tmp_path):
     _, _, *overrides = tiny("prune", source, corpus, tmp_path, "max_duration=100000ba", "scheduler=null")
     launcher = [Path(sys.executable).with_name("composer"), "-n", "2", "train.py", "yamls/prune.yaml"]
@@ -167,7 +179,7 @@ def test_divergence_stops_the_run_and_keeps_a_finite_checkpoint(source, corpus, 
     assert all(weight.isfinite().all() for weight in weights(tmp_path).values())
 
 
-@pytest.mark.parametrize("recipe", ["prune", "shear"])
+@pytest.mark.parametrize("recipe", ["prune", pytest.param("shear", marks=pytest.mark.slow)])
 def test_continued_pretraining_and_eval_start_where_pruning_ended(recipe, source, corpus, tmp_path):
     train(recipe, source, corpus, tmp_path / "a", "prune.target.parameters=25k")
     pruned, last = tmp_path / "a" / "huggingface", list(summary(tmp_path / "a")["models"].values())[-1]
@@ -200,12 +212,26 @@ def test_continued_pretraining_and_eval_start_where_pruning_ended(recipe, source
     assert f"{result['perplexity']['pets']:.2f}" in on_ranks(1, said_by, command)[0][1]
 
 
-def test_reference_losses_can_be_fitted_over_a_family(source, corpus, tmp_path):
-    family = [str(save_model(tmp_path / str(size), intermediate_size=size)) for size in (64, 128, 256)]
-    train("shear", source, corpus, tmp_path / "run", f"mixture.reference_models={family}")
-    assert summary(tmp_path / "run")["reference_losses"] == pytest.approx({"pets": 5.8, "sums": 5.8}, abs=0.5)
+def test_reference_losses_can_be_fitted_over_a_family(source, corpus, held_out, tmp_path):
+    spreads = {64: 0.6, 128: 0.4, 256: 0.3}  # Larger random weights give a higher loss, as a smaller model should have.
+    family = [
+        save_model(tmp_path / str(size), intermediate_size=size, initializer_range=spread)
+        for size, spread in spreads.items()
+    ]
+    train("shear", source, corpus, tmp_path / "run", f"mixture.reference_models={list(map(str, family))}")
+    sizes = [AutoModelForCausalLM.from_pretrained(folder).num_parameters() for folder in family]
+    losses = [loss_in_stock_transformers(folder, held_out) for folder in family]
+    recorded = summary(tmp_path / "run")
+    for domain, found in recorded["reference_losses"].items():
+        measured = [loss[domain] for loss in losses]
+        assert found == pytest.approx(
+            mixture.predict_loss(sizes, measured, recorded["models"]["cut"]["parameters"]), 1e-3
+        )
+        assert found > max(measured) + 1
+    assert recorded["reference_losses"].keys() == {"pets", "sums"}
 
 
+@pytest.mark.slow
 def test_dynamic_loading_narrows_the_worst_gap(source, corpus, tmp_path):
     reference = {"pets": 1.5, "sums": 1.5}
     settings = [
@@ -224,6 +250,7 @@ def test_dynamic_loading_narrows_the_worst_gap(source, corpus, tmp_path):
     assert gaps["true"] < gaps["false"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from tests.support.models import largest_difference, save_model, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.recipes import run_all, summary, tiny, weights
+from tests.support.recipes import assert_trained, run_all, summary, tiny, weights
 
 STRATEGY = "fsdp_config.sharding_strategy"
 ON_ONE_AND_TWO = [
@@ -19,7 +19,8 @@ ON_ONE_AND_TWO = [
     ["fsdp_config.cpu_offload=true", "device_train_microbatch_size=1"],
 ]
 VARIANTS = {
-    1: ON_ONE_AND_TWO,
+    # On one rank every strategy is NO_SHARD, and the reference itself has no FSDP.
+    1: ON_ONE_AND_TWO[3:],
     2: ON_ONE_AND_TWO,
     3: [[]],  # Three ranks do not divide the batch of four.
     4: [
@@ -35,19 +36,14 @@ def assert_same(folder, reference, label):
         assert summary(folder)["models"][name]["loss"] == pytest.approx(model["loss"], abs=1e-4), label
 
 
-@pytest.fixture(scope="module")
-def reference(source, corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reference")
-    on_ranks(1, run_all, tiny("prune", source, corpus, folder, "fsdp_config=null"))
-    return folder
-
-
-@pytest.mark.parametrize("ranks", VARIANTS)
-def test_pruning_gives_the_same_weights(ranks, reference, source, corpus, tmp_path):
+@pytest.mark.parametrize(
+    "ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
+)
+def test_pruning_gives_the_same_weights(ranks, pruned, source, corpus, tmp_path):
     variants = {tmp_path / str(number): variant for number, variant in enumerate(VARIANTS[ranks])}
     on_ranks(ranks, run_all, *(tiny("prune", source, corpus, folder, *variant) for folder, variant in variants.items()))
     for folder, variant in variants.items():
-        assert_same(folder, reference, variant)
+        assert_same(folder, pruned, variant)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +68,7 @@ def test_other_recipes_give_the_same_weights(recipe, settings, source, corpus, t
     assert_same(tmp_path / "two", tmp_path / "one", recipe)
 
 
-@pytest.mark.parametrize("reentrant", ["null", "true"])
+@pytest.mark.parametrize("reentrant", ["null", pytest.param("true", marks=pytest.mark.slow)])
 def test_a_source_in_half_precision_with_a_frozen_embedding(reentrant, corpus, tmp_path):
     source = save_model(tmp_path / "source")
     tiny_model().half().save_pretrained(source)
@@ -81,6 +77,7 @@ def test_a_source_in_half_precision_with_a_frozen_embedding(reentrant, corpus, t
     recomputed = f"fsdp_config={{activation_checkpointing: true, activation_checkpointing_reentrant: {reentrant}}}"
     on_ranks(2, run_all, tiny("continue_pretrain", source, corpus, tmp_path / "two", frozen, recomputed))
     assert_same(tmp_path / "two", tmp_path / "one", reentrant)
+    assert_trained(tmp_path / "two", start=source)
     assert not (tmp_path / "two" / ".converted").exists()
 
 
@@ -91,6 +88,6 @@ def test_computing_in_bfloat16_does_not_round_the_source(source, corpus, tmp_pat
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", ON_ONE_AND_TWO)
-def test_a_gpu_gives_the_same_weights(variant, reference, source, corpus, tmp_path):
+def test_a_gpu_gives_the_same_weights(variant, pruned, source, corpus, tmp_path):
     on_ranks(1, run_all, tiny("prune", source, corpus, tmp_path, *variant), gpu=True)
-    assert largest_difference(weights(tmp_path), weights(reference)) < 1e-4
+    assert largest_difference(weights(tmp_path), weights(pruned)) < 1e-4

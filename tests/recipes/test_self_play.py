@@ -14,7 +14,8 @@ from composer_ext.spin import generation
 from composer_ext.training import opponent
 from tests.support.models import largest_difference, questions, save_model, write_records
 from tests.support.ranks import Ranks, on_ranks
-from tests.support.recipes import run_all, said_by, summary, tiny, weights
+from tests.support.recipes import assert_trained, run_all, said_by, summary, tiny, weights
+from tests.support.shared import made_once
 
 SETTINGS = ["spin.mix_previous=true", "spin.supervised_weight=0.1", "spin.generation_batch_size=2"]
 
@@ -33,14 +34,16 @@ def assert_same(folder, reference):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("source"), attention_dropout=0.3)
+    return made_once(tmp_path_factory, "with_dropout", lambda folder: save_model(folder, attention_dropout=0.3))
 
 
 @pytest.fixture(scope="module")
 def reference(source, examples, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reference")
-    on_ranks(1, run_all, tiny("spin", source, examples, folder, *SETTINGS))
-    return folder
+    def run(folder):
+        on_ranks(1, run_all, tiny("spin", source, examples, folder, *SETTINGS))
+        assert_trained(folder, start=source)
+
+    return made_once(tmp_path_factory, "spin", run)
 
 
 def test_each_round_starts_at_ln_2_and_is_logged(reference):
@@ -61,7 +64,12 @@ def test_each_round_starts_at_ln_2_and_is_logged(reference):
     [
         (1, False, ["device_train_microbatch_size=1", "spin.generation_batch_size=9", "memory.offload=disk"]),
         (2, False, ["device_train_microbatch_size=1", "memory={offload: cpu, activation_checkpointing: true}"]),
-        (3, False, ["fsdp_config={sharding_strategy: FULL_SHARD, activation_checkpointing: true}"]),
+        pytest.param(
+            3,
+            False,
+            ["fsdp_config={sharding_strategy: FULL_SHARD, activation_checkpointing: true}"],
+            marks=pytest.mark.slow,
+        ),
         pytest.param(1, True, ["memory.offload=cpu"], marks=pytest.mark.gpu),
     ],
 )
@@ -126,6 +134,7 @@ def test_ready_pairs_train_with_the_published_optimizer_and_the_best_round_is_ex
     assert largest_difference(weights(tmp_path / "run"), weights(tmp_path / "run" / f"round-{best}")) == 0
 
 
+@pytest.mark.slow
 def test_self_play_moves_between_machines_through_a_bucket(bucket, reference, source, examples, tmp_path, monkeypatch):
     command = tiny("spin", source, examples, f"s3://{bucket.name}/run", *SETTINGS)
     on_ranks(1, run_all, [*command, "spin.rounds=1"])

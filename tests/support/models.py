@@ -7,6 +7,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from composer_ext.models.families import FAMILIES
+
 VOCABULARY = 300
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -17,19 +19,27 @@ SIZES = {
     "max_position_embeddings": 64,
     "initializer_range": 0.1,
 }
-_GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
-FAMILIES = {
-    "llama": {**_GROUPED, "tie_word_embeddings": True, "rope_theta": 5000.0},
-    "mistral": {**_GROUPED, "sliding_window": 8},
-    "qwen2": _GROUPED,
-    "qwen3": _GROUPED,
-    "gpt_neox": {"num_attention_heads": 4},
-}
+# What else to turn on in a family's tiny model. A family needs no line here.
+_OPTIONS = {"llama": {"tie_word_embeddings": True, "rope_theta": 5000.0}, "mistral": {"sliding_window": 8}}
+
+
+def tiny_sizes(name):
+    """Return sizes that use what the family's entry says it can do."""
+    sizes, family = dict(SIZES), FAMILIES.get(name)
+    if family is not None and family.grouped_queries:
+        sizes["num_key_value_heads"] = 2
+    if family is not None and family.derived_head_dim:
+        sizes["num_attention_heads"] = 4
+    elif family is not None:
+        sizes["head_dim"] = 8
+    if transformers.AutoConfig.for_model(name).pad_token_id not in (None, *range(VOCABULARY)):
+        sizes["pad_token_id"] = None
+    return {**sizes, **_OPTIONS.get(name, {})}
 
 
 def tiny_model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES.get(family, {}), **changes})
+    config = transformers.AutoConfig.for_model(family, **{**tiny_sizes(family), **changes})
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # Norms of one and biases of zero would hide a wrong slice.
         for weight in model.parameters():
@@ -107,5 +117,11 @@ def questions(count, seed=0):
 
 
 def largest_difference(first, second):
-    assert first.keys() == second.keys()
-    return max(float((first[name].double() - second[name].double()).abs().max()) for name in first)
+    """Weights that cannot be compared fail the test, whichever way it bounds the result."""
+    assert first and first.keys() == second.keys()
+    differences = []
+    for name in first:
+        assert first[name].shape == second[name].shape, name
+        assert first[name].isfinite().all() and second[name].isfinite().all(), f"{name} is not finite"
+        differences.append(float((first[name].double() - second[name].double()).abs().max()))
+    return max(differences)

@@ -20,6 +20,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def remember_composers_commit():
+    """Composer lists its own files to find it, for every checkpoint. That is a tenth of a tiny run."""
+    from composer.utils import collect_env
+
+    collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
+
+
 def _rank_main(function, arguments, environment, result, initialize):
     os.environ.clear()
     os.environ.update(environment)
@@ -94,3 +101,8 @@ def teach_gloo_to_average():
         return call
 
     dist.all_reduce, dist.reduce_scatter_tensor = averaging(dist.all_reduce), averaging(dist.reduce_scatter_tensor)
+
+
+def in_folder(folder, function, *arguments):
+    os.chdir(folder)
+    return function(*arguments)

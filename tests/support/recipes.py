@@ -7,6 +7,8 @@ import json
 from safetensors.torch import load_file
 
 from composer_ext.cli import main
+from composer_ext.report.history import read_lines
+from tests.support.models import largest_difference
 
 TINY_TARGET = ["num_hidden_layers=2", "num_attention_heads=4", "num_key_value_heads=2", "intermediate_size=32"]
 
@@ -52,3 +54,14 @@ def weights(folder):
 
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
+
+
+def assert_trained(folder, start):
+    """Runs that are compared must have moved their weights by far more than the tolerance."""
+    assert largest_difference(weights(folder), load_file(start / "model.safetensors")) > 1e-3
+
+
+def loaded_batches(folder):
+    """Return the batch of each checkpoint that the run resumed from. Equal weights do not show a resume."""
+    events = [event["text"] for event in read_lines(folder / "events.jsonl")]
+    return [int(text.split()[-1].rstrip(".")) for text in events if text.startswith("Loaded ")]

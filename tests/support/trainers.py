@@ -1,6 +1,7 @@
 """A user's own Trainer: tied and frozen weights, two parameter groups, a buffer, a scheduler and clipping."""
 
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 from composer import Callback, Trainer
@@ -84,11 +85,14 @@ def build(
     if fsdp == "fsdp2":
         teach_gloo_to_average()
         fsdp = FSDP2Config(mixed_precision="FULL")
+    has_checkpoints = isinstance(folder, Path) and any(folder.glob("ep*"))
+    must_resume = options.get("load_path") or (options.get("autoresume") and has_checkpoints)
+    must_resume = must_resume and not options.get("load_weights_only")
     if folder is not None:
         callbacks = [*callbacks, SafeCheckpointSaver(folder, **{"save_interval": "2ba", **(saver or {})})]
     # The saver applies the FSDP patches itself.
     with compat.fsdp_wrapping(on_cpu=True) if folder is None and options.pop("patched", True) else nullcontext():
-        return Trainer(
+        trainer = Trainer(
             **{
                 "model": model,
                 "train_dataloader": loader,
@@ -106,6 +110,9 @@ def build(
                 **options,
             }
         )
+    if must_resume:  # A run that began anew would reach the same weights.
+        assert trainer.state.timestamp.batch > 0
+    return trainer
 
 
 def whole_weights(model):

@@ -15,17 +15,20 @@ from composer_ext.parallel.compat.fsdp import flat_parameters, fsdp_wrapping, un
 from composer_ext.parallel.compat.trainer import (
     checkpoint_loading,
     clip_adaptively,
+    describe_integrations,
     elapsed,
     free_ddp_buckets,
     state_without_weights,
     torch_device,
     without_ddp,
+    wrap_with_fsdp,
 )
 
 __all__ = [
     "TEMPLATE_DATE",
     "checkpoint_loading",
     "clip_adaptively",
+    "describe_integrations",
     "elapsed",
     "flat_parameters",
     "free_ddp_buckets",
@@ -38,4 +41,5 @@ __all__ = [
     "unwrapped",
     "widened_bfloat16",
     "without_ddp",
+    "wrap_with_fsdp",
 ]

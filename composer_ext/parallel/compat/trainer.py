@@ -18,6 +18,15 @@ def torch_device(device: Device) -> torch.device:
     return device._device
 
 
+def wrap_with_fsdp(state: State) -> None:
+    state._apply_fsdp()
+
+
+def describe_integrations(state: State) -> dict[str, Any]:
+    """Return what a checkpoint says of the Hugging Face model and its tokenizer."""
+    return state._get_integrations_state_dict()
+
+
 def clip_adaptively(parameters: Iterable[torch.Tensor], threshold: float) -> None:
     """Apply Composer's adaptive clipping to some parameters. Its public function takes only a whole model."""
     _apply_agc(parameters, threshold)
