@@ -16,8 +16,8 @@ from composer_ext import recipes
 from composer_ext.config.load import load
 from composer_ext.report.progress import Progress
 from composer_ext.spin.journal import Journal
-from composer_ext.training.loaders import Data
 from composer_ext.training.pairs import Pairs, answer_scores, collate_pairs
+from composer_ext.training.run_data import Data
 from tests.support.recipes import run_all, summary
 
 seconds = 0.0

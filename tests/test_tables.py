@@ -42,7 +42,7 @@ def train(run):
 
 
 def with_our_recipe(command):
-    with patch.object(recipes, "RECIPES", [Recipe(__name__, section="finetune", reads_examples=True)]):
+    with patch.object(recipes, "RECIPES", [Recipe("measure", __name__, section="finetune", reads_examples=True)]):
         run_all(command)
 
 
@@ -57,7 +57,7 @@ def test_the_keys_in_the_recipe_table_exist(recipe):
     config = load(recipe.section)
     assert recipes.recipe_for(config) is recipe
     assert not any(config.is_set(key) for key in recipe.refused)
-    for key in (*recipe.identity, recipe.goal_key, recipe.generation_batch_key or "seed"):
+    for key in (*recipe.fixed_keys, recipe.goal_key, recipe.generation_batch_key or "seed"):
         config.lookup(key)
 
 

@@ -18,7 +18,6 @@ from composer_ext.models.families import FAMILIES
 from composer_ext.parallel.shim import Resolution, resolve_fsdp_config
 from composer_ext.pruning.target import shapes_for
 
-_DEFAULT_CHECKPOINT_NAME = "ep{epoch}-ba{batch}"
 _UNSUPPORTED_FSDP = {
     "load_planner": "checkpoints are read without a planner",
     "save_planner": "checkpoints are written without a planner",
@@ -40,23 +39,27 @@ def check(config: Config, recipe: Recipe, world_size: int) -> Job:
     _check_memory(config)
     _check_foundry_model(config, recipe)
 
-    model = config.model.foundry_arguments if config.model.is_mpt else hub.read_config(config.source)
-    model = {**model, **(config.model.config_overrides or {})}
-    longest = model.get("max_position_embeddings") or model.get("n_positions") or model.get("max_seq_len")
+    model_config = config.model.foundry_arguments if config.model.is_mpt else hub.read_config(config.source)
+    model_config = {**model_config, **(config.model.config_overrides or {})}
+    longest = (
+        model_config.get("max_position_embeddings")
+        or model_config.get("n_positions")
+        or model_config.get("max_seq_len")
+    )
     if longest and config.max_seq_len > longest:
         raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
     if config.teacher not in (None, config.source):
-        _check_teacher(config, model, hub.read_config(str(config.teacher), "distill.teacher"))
+        _check_teacher(config, model_config, hub.read_config(str(config.teacher), "distill.teacher"))
     for name in config.mixture.reference_models or ():
         hub.read_config(name, "mixture.reference_models")
 
     pruning = None
     if config.prune:
-        source = Architecture.of(model)
+        source = Architecture.of(model_config)
         pruning = Pruning(config.prune, source, shapes_for(source, config.prune.target.model_dump()))
     domains = [] if config.train_loader else sources.find_domains(config.data_local, recipe.reads_examples)
     _check_mixture(config.mixture, [domain.name for domain in domains])
-    family = FAMILIES.get(model.get("model_type", ""))
+    family = FAMILIES.get(model_config.get("model_type", ""))
     needs_float32 = family is not None and family.needs_float32
     return Job(
         config=config,
@@ -66,7 +69,7 @@ def check(config: Config, recipe: Recipe, world_size: int) -> Job:
         precision="fp32" if config.precision == "auto" and needs_float32 else config.precision,
         pruning=pruning,
         domains=domains,
-        vocabulary=None if config.model.is_mpt else model.get("vocab_size"),
+        vocabulary=None if config.model.is_mpt else model_config.get("vocab_size"),
     )
 
 
@@ -102,21 +105,21 @@ def _check_foundry_model(config: Config, recipe: Recipe) -> None:
                 raise ConfigError(f"model.{key}: mpt_causal_lm is built from its sizes. Remove this key.")
         if not config.tokenizer.name or not model.model_extra:
             raise ConfigError("model.name: mpt_causal_lm needs its sizes, such as model.d_model, and tokenizer.name.")
-    if model.foundry_arguments:
-        needs_pretrained = {
-            recipe.section: recipe.needs_pretrained,
-            "distill": config.teacher is not None,
-            "model.peft_config": model.peft_config is not None,
-            "finetune.packing": config.packs,
-        }
-        for feature, is_used in needs_pretrained.items():
-            if is_used:
-                raise ConfigError(f"{feature}: it needs a pretrained hf_causal_lm with no config_overrides.")
+    if not model.foundry_arguments:
+        return
+    for feature, is_used in (
+        (recipe.name, recipe.needs_pretrained),
+        ("distill", config.teacher is not None),
+        ("model.peft_config", model.peft_config is not None),
+        ("finetune.packing", config.packs),
+    ):
+        if is_used:
+            raise ConfigError(f"{feature}: it needs a pretrained hf_causal_lm with no config_overrides.")
 
 
 def _check_packing(config: Config) -> None:
     if config.packs and config.teacher:
-        raise ConfigError("finetune.packing: a teacher is not checked for it. Set this to false, or distill=null.")
+        raise ConfigError("finetune.packing: it does not work with a teacher. Set this to false, or distill=null.")
     if config.packs and config.train_loader:
         raise ConfigError("finetune.packing: a train_loader packs by its own dataset.packing_ratio. Set this to false.")
 
@@ -137,7 +140,8 @@ def _check_teacher(config: Config, model: dict[str, Any], teacher: dict[str, Any
 def _check_fsdp(config: Config, fsdp: Resolution) -> None:
     resolved = fsdp.config or {}
     for key, reason in _UNSUPPORTED_FSDP.items():
-        if key in resolved and resolved[key] != _DEFAULT_CHECKPOINT_NAME:
+        is_default_name = key == "sharded_ckpt_prefix_dir" and resolved.get(key) == "ep{epoch}-ba{batch}"
+        if key in resolved and not is_default_name:
             raise ConfigError(f"fsdp_config.{key}: remove this key: {reason}.")
     if resolved.get("use_orig_params") is False:
         for key in ("param_groups", "disable_grad"):

@@ -28,8 +28,8 @@ class Job:
     config: Config
     recipe: Recipe
     world_size: int
-    fsdp: Resolution
-    precision: str  # Still `auto` unless the config or the model's family decides it.
+    fsdp: Resolution  # The user's `fsdp_config` after the shim.
+    precision: str  # It may still be `auto`, which `Runtime.start` resolves.
     pruning: Pruning | None
     domains: list[Domain]  # Empty with a `train_loader`.
     vocabulary: int | None
@@ -67,8 +67,8 @@ class Job:
         return bool(self.config.memory.activation_checkpointing or fsdp.get("activation_checkpointing"))
 
     @property
-    def fsdp_config(self) -> dict[str, Any] | None:
-        """What to wrap the model with. An FSDP with nothing to do would only keep gradients from being offloaded."""
+    def fsdp_to_wrap_with(self) -> dict[str, Any] | None:
+        """`fsdp.config`, or None if FSDP has nothing to do and would only keep gradients from being offloaded."""
         fsdp = self.fsdp.config or {}
         has_work = (
             self.sharded

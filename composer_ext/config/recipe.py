@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 class Recipe:
     """Keys are dotted, as on the command line."""
 
+    name: str
     module: str  # Its `train(run)` does the work.
     section: str | None = None  # A config that has this section runs this recipe.
 
@@ -17,13 +18,13 @@ class Recipe:
 
     # For training.
     reads_examples: bool = False  # `data_local` holds conversations, and not plain text.
-    identity: tuple[str, ...] = ()  # Keys that cannot change within a run, besides those that no recipe lets change.
+    fixed_keys: tuple[str, ...] = ()  # Keys that a resume may not change, besides those in `training/identity.py`.
     rounds_key: str | None = None  # The key that says how many times it trains, if that can be more than once.
 
     # For the memory plan.
     sequences_per_sample: int = 1
     generation_batch_key: str | None = None  # The key that says how many answers it generates at once, if it does.
-    extra_models: int = 0  # Hugging Face folders that it keeps besides the one from each round.
+    extra_exports: int = 0  # Hugging Face folders that it writes besides the one from each round.
 
     @property
     def goal_key(self) -> str:

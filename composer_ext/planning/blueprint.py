@@ -24,17 +24,17 @@ class Blueprint:
     mpt_class: Any = None  # transformers does not know llm-foundry's MPT.
 
     @classmethod
-    def of(cls, recipe: Config, name: str | None = None) -> "Blueprint":
-        """Describe the recipe's model, or the model `name` as the recipe would load it."""
-        if recipe.model.is_mpt:
-            return cls._of_mpt(recipe.model.foundry_arguments)
-        options = recipe.model.loading_options
-        config = hub.load_config(name or recipe.source, options["trust_remote_code"])
-        overrides = recipe.model.config_overrides or {}
-        config.update({key: value for key, value in overrides.items() if not isinstance(value, dict)})
+    def of(cls, config: Config, name: str | None = None) -> "Blueprint":
+        """Describe the run's model, or the model `name` as the run would load it."""
+        if config.model.is_mpt:
+            return cls._of_mpt(config.model.foundry_arguments)
+        options = config.model.loading_options
+        model_config = hub.load_config(name or config.source, options["trust_remote_code"])
+        overrides = config.model.config_overrides or {}
+        model_config.update({key: value for key, value in overrides.items() if not isinstance(value, dict)})
         if options["attn_implementation"] == "flash_attention_2":
             options["attn_implementation"] = "sdpa"  # On a CPU, it takes what flash attention takes on a GPU.
-        return cls(config, options)
+        return cls(model_config, options)
 
     @classmethod
     def _of_mpt(cls, arguments: dict[str, Any]) -> "Blueprint":

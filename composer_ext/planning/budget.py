@@ -18,13 +18,17 @@ _TOLERANCE = 0.1  # The estimate's error. A run with no budget is refused only i
 
 
 def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, weights_dtype: str | None) -> Plan:
-    """Return the same plan on all ranks. `weights_dtype` is the one that an earlier start's plan chose, if any."""
+    """Return the same plan on all ranks.
+
+    `weights_dtype` is the one that an earlier start's plan chose, if any. The checkpoints are in it, so it is kept,
+    while all else is planned afresh.
+    """
     kept = {} if weights_dtype is None else {WEIGHTS_DTYPE: weights_dtype}
     job = checks.with_overrides(job, kept)
-    # The plan travels from rank 0, but each machine keeps its own data files.
+    # The plan travels from rank 0, but each machine keeps its own job, with its own paths and data files.
     planner = Planner(replace(job, domains=[]), _smallest_limits(job, scratch), precision, fixed_dtype=resumed)
     plan = collectives.on_first_rank(lambda: _plan_that_fits(planner))
-    own_job = replace(job, config=plan.job.config)
+    own_job = checks.with_overrides(job, {**plan.filled_in, **plan.overrides})
     return replace(plan, job=own_job, overrides={**kept, **plan.overrides})
 
 
@@ -47,7 +51,7 @@ def _plan_that_fits(planner: Planner) -> Plan:
     else:
         plan = planner.fastest()
         shortfalls = plan.shortfalls()
-        if memory.budget_bytes and planner.on_gpu:  # A size is the way past a wrong estimate, the host's included.
+        if memory.budget_bytes and planner.on_gpu:  # The user has overruled the estimate, so the host is not checked.
             shortfalls = replace(plan, limits=replace(plan.limits, host=None)).shortfalls()
         hint = ""
     if shortfalls:

@@ -10,6 +10,8 @@ from composer_ext.planning.trace import Activations, Sizes
 
 # Measured: Python with torch, Composer and llm-foundry; and what a real model adds, in its tokenizer and in kernels.
 _LIBRARIES, _KERNELS = 975 << 20, 225 << 20
+_KERNEL_BYTES_PER_WEIGHT = 8  # A tiny model adds less. Measured roughly.
+_GENERATION_STATES = 20  # Hidden states' worth that one layer holds while it reads a prompt. An allowance.
 _CUDA_ON_DEVICE, _CUDA_ON_HOST = 1 << 29, 1 << 30  # Allowances, not measured.
 _HEAP_SLACK = 0.15  # Of the activations: what an allocator holds beyond what is in use.
 
@@ -124,7 +126,7 @@ class _Moments:
 
     def _libraries_only(self, phase: str) -> Moment:
         moment = Moment(phase)
-        moment.host["libraries"] = _LIBRARIES + min(_KERNELS, 8 * self.work.model.weights)
+        moment.host["libraries"] = _LIBRARIES + min(_KERNELS, _KERNEL_BYTES_PER_WEIGHT * self.work.model.weights)
         if self.work.on_gpu:
             moment.device["libraries"] = _CUDA_ON_DEVICE
             moment.host["libraries"] += _CUDA_ON_HOST
@@ -191,12 +193,20 @@ class _Moments:
             embedding_gradients += head_gradient
 
         moment = partial(self._in_training, "training")
-        from_earlier = work.accumulates  # Only an earlier microbatch leaves gradients before the backward pass.
+        # Only an earlier microbatch leaves gradients before the backward pass.
         return [
             # At the loss.
-            moment(from_earlier, activations=kept, logits=self._logits(), gradients=head_gradient, buffers=gathered),
+            moment(
+                has_gradients=work.accumulates,
+                activations=kept,
+                logits=self._logits(),
+                gradients=head_gradient,
+                buffers=gathered,
+            ),
             # In the last block's backward pass, and then in the first block's.
-            moment(from_earlier, activations=kept + working, gradients=head_gradient, buffers=buffers),
+            moment(
+                has_gradients=work.accumulates, activations=kept + working, gradients=head_gradient, buffers=buffers
+            ),
             moment(has_gradients=True, activations=working, gradients=waiting_gradient, buffers=buffers),
             # In the embedding's backward pass.
             moment(has_gradients=True, gradients=embedding_gradients, buffers=buffers),
@@ -208,6 +218,7 @@ class _Moments:
         work, model = self.work, self.work.model
         vocabulary = model.head // model.hidden
         rows = work.tokens if work.whole_logits else min(work.tokens, max(1, self.logits_at_once // vocabulary))
+        # Logits, log-probabilities, their gradient and a cast; and three of those again for a teacher.
         float32_copies = 7 if work.teacher else 4
         size = rows * vocabulary * float32_copies * 4
         if work.compute_bytes != work.weight_bytes:  # The output layer is cast for the product.
@@ -222,14 +233,15 @@ class _Moments:
         casts = work.on_gpu and work.compute_bytes != work.weight_bytes
         weights = 0
         if work.shards > 1 or casts or work.fsdp_offload:
-            frees_after_forward = work.strategy.endswith("_SHARD")
+            frees_after_forward = work.strategy not in ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2")
             weights = 2 * model.block + model.outside if frees_after_forward else model.weights
         return (weights + model.block) * (work.compute_bytes if casts else work.weight_bytes)
 
     def _step_buffers(self) -> int:
         work, model = self.work, self.work.model
         size = 0
-        if work.state_bytes > 4:  # AdamW's two temporaries.
+        has_two_moments = work.state_bytes > 4
+        if has_two_moments:  # AdamW makes two temporaries.
             size += 2 * model.largest * work.weight_bytes
         if work.offload != "none":
             size += min(model.trained, model.largest + 2 * offload.BUCKET) * (work.weight_bytes + work.state_bytes)
@@ -260,6 +272,6 @@ class _Moments:
         moment = self._libraries_only("generating")
         in_blocks = model.weights - model.outside
         moment.device["weights"] += in_blocks * work.compute_bytes + model.outside * work.weight_bytes
-        values_per_token = model.cache_per_token + 20 * model.hidden  # The cache, and one layer's work on the prompt.
+        values_per_token = model.cache_per_token + _GENERATION_STATES * model.hidden
         moment.device["activations"] += work.generation_tokens * values_per_token * work.compute_bytes
         return moment

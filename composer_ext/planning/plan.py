@@ -1,6 +1,6 @@
 """A job's estimated memory, held against a machine's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -34,25 +34,26 @@ class Limits:
     disk: int | None = None
 
     @classmethod
-    def here(cls, job: Job, device: int | None = None, host: int | None = None) -> "Limits":
-        """Return what is given, or else `memory.budget`, or else what is free on this machine."""
+    def here(cls, job: Job, device: int | None = None) -> "Limits":
+        """Return the `device` that is given, or else `memory.budget`, or else what is free on this machine."""
         budget = job.config.memory.budget_bytes
         free_on_host = machine.available_memory() + machine.resident_memory()
         if device is None and not torch.cuda.is_available():
-            return cls(host=host or budget or free_on_host)
+            return cls(host=budget or free_on_host)
         if not (device or budget):
             device, _ = torch.cuda.mem_get_info()
-        return cls(host=host or free_on_host, device=device or budget)
+        return cls(host=free_on_host, device=device or budget)
 
 
 @dataclass(frozen=True)
 class Plan:
-    job: Job  # With the overrides applied.
-    overrides: dict[str, Any]  # What the plan changed, by dotted key.
+    job: Job  # With `overrides` and `filled_in` applied.
+    overrides: dict[str, Any]  # What the plan changed in the user's settings, by dotted key.
     microbatch_size: int
     precision: str
     estimate: Estimate
     limits: Limits
+    filled_in: dict[str, Any] = field(default_factory=dict)  # What it chose for keys that the user left open.
 
     @property
     def peak(self) -> int:
@@ -78,7 +79,7 @@ class Plan:
     def arguments(self) -> list[str]:
         """Return the `key=value` arguments that give this plan without a budget."""
         given = self.job.config.device_train_microbatch_size
-        if given == "auto":  # Alone, the run finds this size by itself. Beside other overrides it may find another.
+        if given == "auto":  # With other overrides, `auto` could resolve to another size, so name the size too.
             names_microbatch = bool(self.overrides)
         else:
             names_microbatch = self.microbatch_size < min(given, self.job.rank_batch_size)

@@ -1,7 +1,7 @@
 """Search for the fastest settings with which a job fits."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from composer_ext.planning.workload import ranks_per_machine, workload
 
 # Tokens in an `auto` microbatch: enough to keep the hardware busy.
 _CPU_MICROBATCH_TOKENS, _GPU_MICROBATCH_TOKENS = 1024, 4096
+_OFFLOAD_COST = 2  # A guess, in sequences' worth of computing a step, for each step further from the device.
+_AFTER_RUNNING_OUT = 0.8  # The share of a failed plan's peak to aim for next.
 
 
 class _Savings(NamedTuple):
@@ -41,18 +43,12 @@ class Planner:
         choices: list[dict[str, Any]] = [{}]
         if config.memory.background_save is None:
             choices.append({"memory.background_save": False})
-        for size, overrides in itertools.product(sizes, choices):
-            plan = self._plan(overrides, size)
-            if plan.fits:
-                break
-        return replace(plan, overrides={})  # The user left these open, so nothing of theirs was overridden.
+        plan = _first_that_fits(self._plan(choice, size) for size, choice in itertools.product(sizes, choices))
+        return replace(plan, overrides={}, filled_in=plan.overrides)
 
     def fastest(self) -> Plan:
         """Return the fastest plan that fits, or else the leanest."""
-        for plan in itertools.chain([self.as_written()], self._leaner_plans()):
-            if plan.fits:
-                break
-        return plan
+        return _first_that_fits(itertools.chain([self.as_written()], self._leaner_plans()))
 
     def advice(self) -> str:
         plan = self.fastest()
@@ -112,7 +108,7 @@ class Planner:
         def slowdown(savings: _Savings) -> float:
             # Recomputing costs a third. Offload costs less than that with many microbatches, and more with few.
             recomputing = 1 / 3 if savings.recompute else 0
-            return recomputing + 2 * places.index(savings.offload) / self.job.rank_batch_size
+            return recomputing + _OFFLOAD_COST * places.index(savings.offload) / self.job.rank_batch_size
 
         offloads = places[places.index(memory.offload) :]
         recomputes = [True] if memory.activation_checkpointing else [False, True]
@@ -125,8 +121,9 @@ class Planner:
             return plan
         place = plan.estimate.compute_place
         for size in _halvings(plan.job.generation_batch_size // 2):
-            if plan.estimate.peak(place, "generating") > getattr(self.limits, place):
-                plan = self._plan({**plan.overrides, key: size}, plan.microbatch_size)
+            if plan.estimate.peak(place, "generating") <= getattr(self.limits, place):
+                break
+            plan = self._plan({**plan.overrides, key: size}, plan.microbatch_size)
         return plan
 
 
@@ -149,12 +146,20 @@ def planner_for(job: Job, device: int | None, host: int | None) -> Planner:
 
 def next_step(failed: Plan, fixed_dtype: bool) -> str:
     """Say what to try after a plan that should have fitted ran out of memory."""
-    tighter = replace(failed.limits, **{failed.estimate.compute_place: int(0.8 * failed.peak)})
+    tighter = replace(failed.limits, **{failed.estimate.compute_place: int(_AFTER_RUNNING_OUT * failed.peak)})
     job = checks.with_overrides(failed.job, {MICROBATCH: failed.microbatch_size})
     plan = Planner(job, tighter, failed.precision, fixed_dtype).fastest()
     if plan.peak < failed.peak and plan.arguments():
         return f"Try: {' '.join(plan.arguments())}"
     return _other_cures(failed.job)
+
+
+def _first_that_fits(plans: Iterable[Plan]) -> Plan:
+    """If none fits, return the last."""
+    for plan in plans:
+        if plan.fits:
+            return plan
+    return plan
 
 
 def _other_cures(job: Job) -> str:

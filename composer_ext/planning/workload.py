@@ -19,22 +19,24 @@ _MOMENTS = {"no_op": 0, "decoupled_adamw": 2}  # For each weight. The other buil
 
 
 def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Workload:
-    config, pruning, fsdp = job.config, job.pruning, job.fsdp_config or {}
+    config, pruning, fsdp = job.config, job.pruning, job.fsdp_to_wrap_with or {}
     weights_dtype = DTYPES[config.model.master_weights_dtype]
     compute_dtype = weights_dtype if precision == "fp32" else DTYPES[precision]
     sequences = microbatch_size * job.recipe.sequences_per_sample
     tokens = sequences * config.max_seq_len
 
     source = Blueprint.of(config)
-    trained, cutting, gate_bytes = source.with_adapters(config.model.adapters), None, 0
+    in_training = source.with_adapters(config.model.adapters)
+    cutting = None
+    gate_bytes = 0
     if pruning is not None and pruning.method.learned:
         gate_bytes = _gated_values_per_token(pruning, job.recomputes) * tokens * weights_dtype.itemsize
     elif pruning is not None:
         largest = max(pruning.targets, key=lambda shape: pruning.source.resized(shape).parameters)
-        trained = source.resized(largest)
+        in_training = source.resized(largest)
         cutting = _cutting(pruning, source, largest.intermediate_size, config.max_seq_len)
     activations = trace.activations(
-        trained, (sequences, config.max_seq_len), weights_dtype, compute_dtype, job.recomputes
+        in_training, (sequences, config.max_seq_len), weights_dtype, compute_dtype, job.recomputes
     )
 
     alters_logits = any(getattr(source.config, key, None) for key in _ALTERED_LOGITS)
@@ -43,7 +45,7 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
     saves, keep = _saves(config), config.save_num_checkpoints_to_keep
     checkpoints_per_round = saves if keep < 0 else min(saves, keep + 1)
     return Workload(
-        model=trace.sizes(trained),
+        model=trace.sizes(in_training),
         activations=activations._replace(kept=activations.kept + gate_bytes),
         tokens=tokens,
         whole_logits=alters_logits or bool(config.model.foundry_arguments),
@@ -66,7 +68,7 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         background_save=config.memory.saves_in_background and fsdp.get("offload_to_cpu") is not False,
         saves_midway=saves > 1,
         checkpoints=checkpoints_per_round * job.rounds,
-        exports=job.rounds + job.recipe.extra_models,
+        exports=job.rounds + job.recipe.extra_exports,
     )
 
 
@@ -96,7 +98,7 @@ def _gated_values_per_token(pruning: Pruning, recomputes: bool) -> int:
 def _shard_degree(job: Job) -> int:
     if not job.sharded:
         return 1
-    fsdp = job.fsdp_config or {}
+    fsdp = job.fsdp_to_wrap_with or {}
     replicas = fsdp.get("data_parallel_replicate_degree") or 1
     return fsdp["data_parallel_shard_degree"] if replicas == -1 else job.world_size // replicas
 

@@ -11,14 +11,16 @@ from composer_ext.training.record import RunRecord
 
 RECIPES = [
     Recipe(
+        "prune",
         "composer_ext.recipes.prune",
         section="prune",
         refused={"model.peft_config": "pruning trains all weights. Add adapters in a later stage."},
         needs_pretrained=True,
-        identity=("prune",),
-        extra_models=1,
+        fixed_keys=("prune",),
+        extra_exports=1,  # The cut model, or for a learned method the uncut one.
     ),
     Recipe(
+        "spin",
         "composer_ext.recipes.spin",
         section="spin",
         refused={
@@ -33,7 +35,7 @@ RECIPES = [
         },
         needs_pretrained=True,
         reads_examples=True,
-        identity=(
+        fixed_keys=(
             "spin.prompts",
             "spin.beta",
             "spin.loss",
@@ -48,11 +50,12 @@ RECIPES = [
         rounds_key="spin.rounds",
         sequences_per_sample=2,
         generation_batch_key="spin.generation_batch_size",
-        extra_models=1,
+        extra_exports=1,  # The copy of the best round.
     ),
-    Recipe("composer_ext.recipes.finetune", section="finetune", reads_examples=True),
+    Recipe("finetune", "composer_ext.recipes.finetune", section="finetune", reads_examples=True),
 ]
-DEFAULT = Recipe("composer_ext.recipes.continue_pretrain")  # For a config with none of those sections.
+# For a config with none of those sections.
+CONTINUE_PRETRAIN = Recipe("continue_pretrain", "composer_ext.recipes.continue_pretrain")
 
 
 def recipe_for(config: Config) -> Recipe:
@@ -60,7 +63,7 @@ def recipe_for(config: Config) -> Recipe:
     if len(named) > 1:
         first, second = named[0].section, named[1].section
         raise ConfigError(f"{second}: it does not go with {first} in one run. Set one of them to null.")
-    return named[0] if named else DEFAULT
+    return named[0] if named else CONTINUE_PRETRAIN
 
 
 def check(config: Config, world_size: int) -> Job:

@@ -5,4 +5,4 @@ from composer_ext.training.run import Run
 
 
 def train(run: Run) -> None:
-    train_and_export(run, run.config.source, before="start", after="trained")
+    train_and_export(run, run.config.source, row_before="start", row_after="trained")

@@ -1,7 +1,12 @@
-"""Pruning. A one-shot method cuts and then trains; a learned one trains and then cuts."""
+"""Pruning.
+
+A one-shot method cuts and then trains, and its closing table has the rows `source`, `cut` and `recovered`. A learned
+method trains and then cuts, and its rows are `source`, `gated` and `cut`.
+"""
 
 import functools
 import logging
+from collections.abc import Callable
 
 from composer_ext import files
 from composer_ext.config.job import Pruning
@@ -41,18 +46,18 @@ def _cut_then_train(run: Run, pruning: Pruning) -> None:
         _cut_source(run, pruning)
     assert run.record.kept is not None
     start = run.folder.fetch(CUT)
-    train_and_export(run, start, before="cut", after="recovered", teacher_channels=run.record.kept.hidden)
+    train_and_export(run, start, row_before="cut", row_after="recovered", teacher_channels=run.record.kept.hidden)
 
 
 def _cut_source(run: Run, pruning: Pruning) -> None:
     config = run.config
     student, selection = one_shot.prune_source(
-        Parts(run.frozen.load(config.source)),
-        Parts(load_model(config.source, config.model)),
-        pruning.targets,
-        _calibration(run, pruning),
-        pruning.method,
-        pruning.settings.refit,
+        running=Parts(run.frozen.load(config.source)),  # On the device, perhaps sharded and in 16 bits.
+        stored=Parts(load_model(config.source, config.model)),  # Mapped from its files, whole and exact.
+        shapes=pruning.targets,
+        calibration=_calibration(run, pruning),
+        method=pruning.method,
+        refit=pruning.settings.refit,
     )
     # Stored in the dtype it trains in, so that each rank can map the file and copy only its shard.
     dtype = DTYPES[config.model.master_weights_dtype]
@@ -61,33 +66,36 @@ def _cut_source(run: Run, pruning: Pruning) -> None:
 
 
 def _train_then_cut(run: Run, pruning: Pruning) -> None:
-    method = pruning.method.load()
+    implementation = pruning.method.load()
 
     @functools.cache
     def scores() -> Units:
         return activation.score_units(Parts(run.frozen.load(run.config.source)), _calibration(run, pruning))
 
-    shape = run.record.shape
-    if shape is None:
-        shape = pruning.targets[0]
-        if len(pruning.targets) > 1:
-            shape = search.best_shape(
-                Parts(run.frozen.load(run.config.source)), scores(), pruning.targets, _calibration(run, pruning)
-            )
-        run.record.shape = shape
+    if run.record.shape is None:
+        run.record.shape = _choose_shape(run, pruning, scores)
         run.save_record()
+    shape = run.record.shape
 
+    # A learned method's options are in the section of its name, such as `prune.shear`.
     options = pruning.settings.model_dump()[pruning.settings.method]
     gates_are_saved = bool(run.folder.checkpoints())
-    algorithm = method.build_algorithm(shape, None if gates_are_saved else scores, options)
-    train_next_token(run, run.config.source, before=None, after="gated", algorithms=[algorithm])
+    algorithm = implementation.build_algorithm(shape, None if gates_are_saved else scores, options)
+    train_next_token(run, run.config.source, row_before=None, row_after="gated", algorithms=[algorithm])
 
-    selection, gate_values = method.learned_units(algorithm)
+    selection, gate_values = implementation.learned_units(algorithm)
     _cut_checkpoint(run, selection, gate_values)
     run.record.gates = algorithm.convergence()
     _log_gates(run.record.gates)
     _record_cut(run, selection, shape)
     run.record_model("cut", run.measure(run.folder.fetch(RESULT)))
+
+
+def _choose_shape(run: Run, pruning: Pruning, scores: Callable[[], Units]) -> Shape:
+    if len(pruning.targets) == 1:
+        return pruning.targets[0]
+    source = Parts(run.frozen.load(run.config.source))
+    return search.best_shape(source, scores(), pruning.targets, _calibration(run, pruning))
 
 
 def _cut_checkpoint(run: Run, selection: Selection, gate_values: Units) -> None:

@@ -51,7 +51,7 @@ class SelfPlay:
         self.run.save_record()  # From here on the folder holds answers, which other settings must not use.
         for number in range(self.settings.rounds + 1):
             recorded = self.rounds.get(number, Round())
-            if recorded.loss is not None:
+            if recorded.is_evaluated:
                 continue
             # `trained` is recorded after the export, which an object store receives file by file.
             if number == 0 or (recorded.trained and self.run.folder.of_round(number).has(RESULT)):
@@ -96,10 +96,10 @@ class SelfPlay:
     def _training_pairs(self, number: int) -> Pairs:
         opponent = Opponent(self.run, self.settings, self._model_path(number - 1))
         prompts = Pairs(self._prompts(number), self.training_examples)
-        rows = opponent.answer(self._journal(number, "answers"), prompts, seed=number, use_ready=number == 1)
+        rows = opponent.answer(self._journal(number, "answers"), prompts, round_number=number, use_rejected=number == 1)
         cut_off = sum(row["cut_off"] for row in rows)
         log.info("Of %d answers, %d were cut off by spin.max_new_tokens or max_seq_len.", len(rows), cut_off)
-        self.rounds[number] = Round(answers=len(rows), cut_off=cut_off)
+        self.rounds[number] = Round(answers=len(rows), cut_off=cut_off)  # It is neither trained nor evaluated yet.
         self.run.save_record()
         if self.settings.mix_previous and number > 1:
             previous = self._journal(number - 1, "answers").rows
@@ -125,13 +125,14 @@ class SelfPlay:
         ]
         start = Opponent(self.run, self.settings, self._model_path(0))
         answers = self._journal(0, "held-out-answers")
-        rows = start.answer(answers, Pairs(prompts, self.held_out_examples), seed=0, use_ready=True)
+        rows = start.answer(answers, Pairs(prompts, self.held_out_examples), round_number=0, use_rejected=True)
         return start.score(self._journal(0, "held-out-pairs"), Pairs(rows, self.held_out_examples))
 
     def _evaluate(self, number: int) -> dict[str, float]:
         """Measure a round's model, record the measures, and return them."""
         run = self.run
         at_start = self._held_out_pairs()
+        # The round's model is scored as an opponent is, which it will be in the next round.
         latest = Opponent(run, self.settings, self._model_path(number))
         pairs = latest.score(self._journal(number, "held-out-pairs"), at_start)
         measured = evaluation.measure(latest.model, run.data.held_out, run.runtime, run.config.eval_subset_num_batches)

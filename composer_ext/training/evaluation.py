@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 from composer_ext.config.job import Job
 from composer_ext.parallel import collectives
 from composer_ext.training.frozen import FrozenModels
-from composer_ext.training.loaders import Data
 from composer_ext.training.model import summed_losses
 from composer_ext.training.record import MeasuredModel
+from composer_ext.training.run_data import Data
 from composer_ext.training.runtime import Runtime
 
 

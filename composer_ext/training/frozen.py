@@ -25,29 +25,29 @@ class FrozenModels:
     def __init__(self, job: Job, runtime: Runtime) -> None:
         self.job, self.runtime = job, runtime
         self.options = job.config.model
-        self._name: str | None = None
+        self._key: tuple[str, str] | None = None
         self._model: PreTrainedModel | None = None
 
     def load(self, name: str | Path, key: str = hub.MODEL_KEY) -> PreTrainedModel:
         """Return the model in the compute precision, sharded if the run is. An error names `key`."""
-        return self._cached(name, lambda: self._load(name, key))
+        return self._cached((str(name), "plain"), lambda: self._load(name, key))
 
     def load_like_training(self, name: str | Path) -> PreTrainedModel:
-        """Return the model whole on each rank, rounding where the one in training does and nowhere else."""
-        return self._cached(name, lambda: self._load_like_training(name))
+        """Return the model whole on each rank, with the same weights in 16 bits as in training, so scores match."""
+        return self._cached((str(name), "like training"), lambda: self._load_like_training(name))
 
     def release(self) -> None:
         """Let go of the latest model. Its memory is free unless the caller still holds it."""
         if self._model is not None:
-            self._name = self._model = None
+            self._key = self._model = None
             gc.collect()
             pages.trim_heap()
 
-    def _cached(self, name: str | Path, load: Callable[[], PreTrainedModel]) -> PreTrainedModel:
-        if self._name != str(name):
+    def _cached(self, key: tuple[str, str], load: Callable[[], PreTrainedModel]) -> PreTrainedModel:
+        if self._key != key:
             self.release()
             self._model = load()
-            self._name = str(name)
+            self._key = key
         return self._model
 
     @property
@@ -80,7 +80,7 @@ class FrozenModels:
         # Autocast rounds the weights of linear layers. FSDP's mixed precision rounds all.
         linear = {weight for module in model.modules() if type(module) is nn.Linear for weight in module.parameters()}
         linear.discard(model.get_input_embeddings().weight)  # A tied head is the embedding too.
-        fsdp_rounds = bool(self.job.fsdp_config) and self.runtime.composer_precision != "fp32"
+        fsdp_rounds = bool(self.job.fsdp_to_wrap_with) and self.runtime.composer_precision != "fp32"
         convert(linear, device, self._compute_dtype)
         convert(set(model.parameters()) - linear, device, self._compute_dtype if fsdp_rounds else self._weights_dtype)
         return model.to(device)

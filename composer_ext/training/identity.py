@@ -8,12 +8,11 @@ from composer_ext.errors import ConfigError
 from composer_ext.models import hub
 
 DATA = "data_local"  # Known only once the data is tokenized.
+_BUILT_MODEL = "model"  # A fingerprint of the arguments from which llm-foundry builds the model, if it does.
 
 _KEYS = (
     "model.master_weights_dtype",
     "model.peft_config",
-    "distill.weight",
-    "distill.hidden_weight",
     "mixture",
     "max_seq_len",
     "global_train_batch_size",
@@ -26,6 +25,7 @@ _KEYS = (
     "eval_subset_num_batches",
     "eval_loader",
 )
+_OPTIONAL_SECTIONS = ("eval_loader", "model.peft_config")
 # Users can add keys to these sections. A new key anywhere else comes from a later release, and is no change.
 _FREE_FORM = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")
 
@@ -36,12 +36,13 @@ def of(job: Job) -> dict[str, Any]:
     built = config.model.foundry_arguments
     identity = {
         hub.MODEL_KEY: hub.identify(config.source) if config.source else "",
-        "model": files.fingerprint(built) if built else None,
+        _BUILT_MODEL: files.fingerprint(built) if built else None,
         "distill.teacher": hub.identify(config.teacher) if config.teacher else None,
-        "recipe": job.recipe.section,
+        "recipe": job.recipe.name,
     }
     values = config.model_dump(mode="json")
-    for key in (*job.recipe.identity, *_KEYS):
+    distill_keys = ("distill.weight", "distill.hidden_weight") if config.distill else ()
+    for key in (*job.recipe.fixed_keys, *distill_keys, *_KEYS):
         value: Any = values
         for name in key.split("."):
             value = None if value is None else value[name]
@@ -59,14 +60,14 @@ def _flattened(key: str, value: Any) -> dict[str, Any]:
 
 
 def refuse_changed_settings(started_with: dict[str, Any], now: dict[str, Any], folder: str) -> None:
-    added_by_the_user = [key for key in now if key.startswith(_FREE_FORM)]
-    for key in (*started_with, *added_by_the_user):
+    free_form_keys = [key for key in now if key.startswith(_FREE_FORM)]
+    for key in (*started_with, *free_form_keys):
         before, after = started_with.get(key), now.get(key)
         if key == DATA:
             continue
         if before != after:
-            raise _refusal(key, "with another model" if key == "model" else f"with {before}, not {after}", folder)
-        if before is None and key != "model" and any(now[inner] for inner in now if inner.startswith(f"{key}.")):
+            raise _refusal(key, "with another model" if key == _BUILT_MODEL else f"with {before}, not {after}", folder)
+        if before is None and key in _OPTIONAL_SECTIONS and any(inner.startswith(f"{key}.") for inner in now):
             raise _refusal(key, "without this section", folder)
 
 

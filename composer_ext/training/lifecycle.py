@@ -19,10 +19,10 @@ from composer_ext.planning.search import next_step
 from composer_ext.report import history, page
 from composer_ext.training import builders, identity
 from composer_ext.training.frozen import FrozenModels
-from composer_ext.training.loaders import Data
 from composer_ext.training.names import RESULT
 from composer_ext.training.record import VERSION, FsdpRecord, MemoryRecord, PlanRecord, RunRecord
 from composer_ext.training.run import Run
+from composer_ext.training.run_data import Data
 from composer_ext.training.run_folder import RunFolder
 from composer_ext.training.runtime import Runtime
 

@@ -73,7 +73,7 @@ def next_tokens(batch: Batch) -> Tensor:
 def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None) -> Tensor:
     """Return the training loss and the cross-entropy, each summed over the batch, and the number of tokens.
 
-    They are one tensor, since it passes through the model in place of the logits.
+    They are one tensor, since `at_head` passes it through the model in place of the logits.
     """
     inputs, labels = inputs_of(model, batch), next_tokens(batch)
     labelled = labels != IGNORE
@@ -92,7 +92,8 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None) -> T
 
 def _hidden_distances(student: Logits, teacher: Logits, channels: Tensor | None) -> Tensor:
     """Return each token's squared error in the last hidden state, relative to the size of the teacher's."""
-    if student.weight is None or teacher.weight is None:
+    has_only_whole_logits = student.weight is None or teacher.weight is None
+    if has_only_whole_logits:
         raise ConfigError("distill.hidden_weight: a model that alters its logits cannot be matched. Set it to 0.")
     wanted = (teacher.hidden if channels is None else teacher.hidden[:, channels]).float()
     return (student.hidden - wanted).square().sum(1) / wanted.square().sum(1).clamp_min(1e-12)

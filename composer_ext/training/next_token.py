@@ -24,31 +24,31 @@ log = logging.getLogger(__name__)
 
 
 def train_and_export(
-    run: Run, start: str | Path, before: str, after: str, teacher_channels: Sequence[int] | None = None
+    run: Run, model_path: str | Path, row_before: str, row_after: str, teacher_channels: Sequence[int] | None = None
 ) -> None:
     """Train as `train_next_token` does, and make the outcome the run's result."""
-    train_next_token(run, start, before, after, teacher_channels=teacher_channels)
+    train_next_token(run, model_path, row_before, row_after, teacher_channels=teacher_channels)
     if run.config.model.peft_config:
         run.folder.export(ADAPTER, adapter=True)
     run.folder.export()
     models = run.record.models
-    if before in models and sum(models[after].loss.values()) > sum(models[before].loss.values()):
+    if row_before in models and sum(models[row_after].loss.values()) > sum(models[row_before].loss.values()):
         log.warning("Training raised the held-out loss. Try a lower optimizer.lr, in a new save_folder.")
 
 
 def train_next_token(
     run: Run,
-    start: str | Path,
-    before: str | None,
-    after: str,
+    model_path: str | Path,
+    row_before: str | None,
+    row_after: str,
     algorithms: Sequence[Algorithm] = (),
     teacher_channels: Sequence[int] | None = None,
 ) -> None:
-    """Train the model `start`, or go on from the newest checkpoint. The outcome is left in a checkpoint.
+    """Train the model at `model_path`, or go on from the newest checkpoint. The outcome is left in a checkpoint.
 
     Args:
-        before: The name under which the held-out loss before training is recorded, if it is wanted.
-        after: The same for the loss after training.
+        row_before: The row of the closing table for the held-out loss before training, if that is wanted.
+        row_after: The same for the loss after training.
         teacher_channels: Those of the teacher's hidden channels that the model has, if it was cut from the teacher.
     """
     config, data = run.config, run.data
@@ -57,35 +57,36 @@ def train_next_token(
     if config.mixture.dynamic and data.order is not None:
         callbacks.append(DynamicLoading(data.order, held_out, reference_losses(run), config.mixture))
     teacher = _teacher(run, teacher_channels)
-    run.frozen.release()
+    run.frozen.release()  # Frees a source or a reference model. `teacher` keeps its own.
     evaluators = [*data.held_out.values(), *data.tasks()]
-    with _composer_model(run, start, teacher) as model:
+    with _composer_model(run, model_path, teacher) as model:
         parameters = model.model.num_parameters()
         batches = data.training(run.plan.microbatch_size)
         trainer = build_trainer(run, model, batches, evaluators, algorithms, callbacks)
 
     def record_losses(name: str) -> None:
-        if evaluators and held_out.batch != int(trainer.state.timestamp.batch):
+        just_evaluated = held_out.batch == int(trainer.state.timestamp.batch)
+        if evaluators and not just_evaluated:
             trainer.eval()
         run.record_model(name, MeasuredModel(parameters=parameters, loss=held_out.losses))
 
     try:
-        if before is not None and config.eval_first and before not in run.record.models:
-            record_losses(before)
+        if row_before is not None and config.eval_first and row_before not in run.record.models:
+            record_losses(row_before)
         fit(trainer, run.folder)
-        record_losses(after)
+        record_losses(row_after)
     finally:
         trainer.engine.close()  # Trainer.close() adds a barrier, at which a rank that failed alone would hang.
     free_memory(trainer)
 
 
 @contextmanager
-def _composer_model(run: Run, start: str | Path, teacher: Teacher | None) -> Iterator[Any]:
+def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -> Iterator[Any]:
     config = run.config
     if config.model.foundry_arguments:
         yield foundry_model(run)
         return
-    with pretrained_model(run, start) as model:
+    with pretrained_model(run, model_path) as model:
         if config.packs:
             require_packable(model, config.max_seq_len)
         yield CausalLM(model, run.data.tokenizer, run.runtime, teacher, with_tasks=bool(config.icl_tasks))

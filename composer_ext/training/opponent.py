@@ -27,8 +27,11 @@ class Opponent:
         """Loaded on first use, so not at all if the journal is complete."""
         return self.run.frozen.load_like_training(self.name)
 
-    def answer(self, journal: Journal, asked: Pairs, seed: int, use_ready: bool) -> list[Row]:
-        """Return each row of `asked` with its `generated` tokens. With `use_ready`, the file's own are taken."""
+    def answer(self, journal: Journal, asked: Pairs, round_number: int, use_rejected: bool) -> list[Row]:
+        """Return each row of `asked` with its `generated` tokens.
+
+        With `use_rejected`, an example's own `rejected` answer is taken where the data has one.
+        """
         config, settings, data = self.run.config, self.settings, self.run.data
         examples = {number: asked.example(number) for number in journal.missing(len(asked))}
         prompts = {number: example.last_turn()[0] for number, example in examples.items()}
@@ -55,7 +58,7 @@ class Opponent:
                 answers = generation.generate(
                     self.model,
                     prompts=[prompts[number] for number in numbers],
-                    seeds=[(config.seed, seed, number) for number in numbers],
+                    seeds=[(config.seed, round_number, number) for number in numbers],
                     limits=[limits[number] for number in numbers],
                     stops=data.closing_tokens,
                     temperature=settings.temperature,
@@ -64,7 +67,7 @@ class Opponent:
             return rows_with(numbers, answers)
 
         ready = [number for number, example in examples.items() if len(example.rejected)]
-        if use_ready and ready:
+        if use_rejected and ready:
             journal.fill([ready], read_ready, "Reading pairs")
         prompt_lengths = {number: len(prompts[number]) for number in journal.missing(len(asked))}
         journal.fill(self._generation_batches(prompt_lengths, limits), generate, "Generating answers")

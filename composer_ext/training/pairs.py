@@ -30,7 +30,10 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Pairs:
-    """A row names its example by `domain` and `index`. It gains `generated` tokens, then the `opponent`'s scores."""
+    """A row names its example by `domain` and `index`. It gains `generated` tokens, then the `opponent`'s scores.
+
+    Until the rows have `generated` tokens, only `example` works.
+    """
 
     rows: Sequence[Row]
     domains: dict[str, Samples]

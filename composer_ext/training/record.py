@@ -75,6 +75,11 @@ class Round(_Entry):
     generated: float | None = None
     prefers_real: float | None = None
 
+    @property
+    def is_evaluated(self) -> bool:
+        """Evaluation is a round's last step."""
+        return self.loss is not None
+
 
 class RunRecord(_Entry):
     """A field that was never set is left out of the file."""

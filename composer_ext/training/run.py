@@ -9,8 +9,8 @@ from composer_ext.models import hub
 from composer_ext.planning.plan import Plan
 from composer_ext.training import evaluation
 from composer_ext.training.frozen import FrozenModels
-from composer_ext.training.loaders import Data
 from composer_ext.training.record import MeasuredModel, RunRecord
+from composer_ext.training.run_data import Data
 from composer_ext.training.run_folder import RunFolder
 from composer_ext.training.runtime import Runtime
 

@@ -27,10 +27,10 @@ _CONVERTED = ".converted"
 
 @contextmanager
 def pretrained_model(run: Run, name: str | Path) -> Iterator[PreTrainedModel]:
-    """Yield the model to train. Build the Trainer before this closes, since the weights may be in a temporary file.
+    """Yield the model to train. Build the Trainer before this closes.
 
     Weights in another dtype are converted as they load, whole, on every rank. So a sharded run converts them once,
-    to a file from which each rank copies only its shard.
+    to a file from which each rank copies only its shard as the Trainer wraps the model. Then the file is deleted.
     """
     options = run.config.model
     dtype = DTYPES[options.master_weights_dtype]
@@ -53,7 +53,9 @@ def pretrained_model(run: Run, name: str | Path) -> Iterator[PreTrainedModel]:
 
 
 def _ready_to_train(run: Run, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    device = torch.device("cpu") if run.job.fsdp_config else run.runtime.device  # FSDP moves only each rank's shard.
+    device = (
+        torch.device("cpu") if run.job.fsdp_to_wrap_with else run.runtime.device
+    )  # FSDP moves only each rank's shard.
     convert(model.parameters(), device, dtype)
     model.config.torch_dtype = dtype
     if run.config.model.adapters:
@@ -75,7 +77,7 @@ def foundry_model(run: Run) -> Any:
     arguments["init_device"] = "meta" if deferred else "cpu"
     reproducibility.seed_all(run.config.seed)
     with building("model"):
-        context = process_init_device(arguments, run.job.fsdp_config)
+        context = process_init_device(arguments, run.job.fsdp_to_wrap_with)
         built = build_composer_model(options.name, arguments, tokenizer, context)
     for weight in built.parameters():
         weight.data = weight.data.to(DTYPES[options.master_weights_dtype])

@@ -48,7 +48,7 @@ def build_trainer(
     if run.job.recomputes and not fsdp_recomputes:
         checkpoint_blocks(model.model)
     if fsdp is not None and fsdp["activation_checkpointing_reentrant"]:
-        model.model.enable_input_require_grads()
+        model.model.enable_input_require_grads()  # Or a frozen embedding would leave the blocks with no gradient.
 
     saver = SafeCheckpointSaver(
         folder.storage,
@@ -60,7 +60,14 @@ def build_trainer(
     progress = Progress(config.progress_bar, config.log_to_console, config.console_log_interval)
     metrics_file = MetricsFile(run.folder.root, run.folder.storage.push, round_number)
     # In this order: a diverged run stops before anything else acts, and a save sees what all the others did.
-    all_callbacks = [FiniteGuard(), progress, *callbacks, *builders.callbacks(config), *_memory(run, model), saver]
+    all_callbacks = [
+        FiniteGuard(),
+        progress,
+        *callbacks,
+        *builders.callbacks(config),
+        *_memory_callbacks(run, model),
+        saver,
+    ]
     with compat.without_ddp() if config.memory.offload != "none" else nullcontext():
         trainer = Trainer(
             model=model,
@@ -128,14 +135,14 @@ def free_memory(trainer: Trainer) -> None:
     pages.trim_heap()
 
 
-def _memory(run: Run, model: HuggingFaceModel) -> list[Callback]:
-    """Return the callbacks that measure and save memory."""
+def _memory_callbacks(run: Run, model: HuggingFaceModel) -> list[Callback]:
     config, plan = run.config, run.plan
     callbacks: list[Callback] = [PeakMemory(plan.peak)]
     if config.memory.offload != "none":
         scratch = run.folder.scratch(config) if config.memory.offload == "disk" else None
         callbacks.append(Offloading(scratch, enabled(config.algorithms).get("gradient_clipping")))
     if run.runtime.device.type == "cpu":
+        # The heap is checked only between blocks, so the limit leaves room for what comes after the last check.
         callbacks.append(HeapLimit(hub.blocks_of(model.model), plan.peak - plan.estimate.largest_allocation))
     return callbacks
 
@@ -146,9 +153,9 @@ def _at_the_end(state: State, event: Event) -> bool:
 
 
 def _fsdp_config(run: Run) -> dict[str, Any] | None:
-    if run.job.fsdp_config is None:
+    if run.job.fsdp_to_wrap_with is None:
         return None
-    fsdp = dict(run.job.fsdp_config)
+    fsdp = dict(run.job.fsdp_to_wrap_with)
     # Composer's default form gives the blocks no gradient at all when the embedding is frozen.
     fsdp.setdefault("activation_checkpointing_reentrant", False)
     mode = fsdp.get("mixed_precision", "DEFAULT")

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -112,7 +113,7 @@ class Data:
         """Return the same training samples on every rank, without moving the training order."""
         if self.domains:
             return [torch.from_numpy(self.new_order(f"calibration/{self.config.seed}").take(sequences))]
-        batches = -(-sequences // self.config.global_train_batch_size)
+        batches = math.ceil(sequences / self.config.global_train_batch_size)
         on_this_rank = [dict(batch) for batch in itertools.islice(self.training().dataloader, batches)]
         by_step = zip(*collectives.gather(on_this_rank), strict=False)
         return [batch for step in by_step for batch in step]
