@@ -1,6 +1,9 @@
 """Atomic writes, checksums, and finding a text file's encoding."""
 
 import codecs
+import errno
+import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -12,9 +15,13 @@ from typing import Any
 import xxhash
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "composer-ext"
+
+
 def cache_folder(name: str) -> Path:
     """Return our folder `name` in the user's cache, creating it."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "composer-ext" / name
+    folder = cache_root() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -24,6 +31,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):  # SMB and bucket mounts sync no folders.
+            raise
     finally:
         os.close(descriptor)
 
@@ -54,26 +64,33 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
         sync(path.parent)
         remove(previous)
+    except OSError as error:
+        if error.errno is not None and error.filename is None:  # A failed write does not say which file it was.
+            error.filename = str(path)
+        raise
     finally:
         remove(scratch)
 
 
+def set_aside(path: Path) -> Path:
+    """Rename a file or folder that is in the way, and return its new path."""
+    candidates = (path.with_name(f"{path.name}.replaced-{number}") for number in itertools.count(1))
+    return path.rename(next(candidate for candidate in candidates if not os.path.lexists(candidate)))
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
 def checksum(path: Path) -> str:
     """Return the XXH3-128 digest of a file."""
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[type-var]
 
 
 def fingerprint(value: Any) -> str:
@@ -88,3 +105,11 @@ def encoding_of(start: bytes) -> str:
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     return "utf-8-sig"
+
+
+def printable(name: str | Path) -> str:
+    """Return a file's name as valid text, with any bytes that are not UTF-8 spelt out."""
+    try:
+        return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeEncodeError:  # Half of a surrogate pair, which no file's name gives.
+        return str(name).encode(errors="backslashreplace").decode()

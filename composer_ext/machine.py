@@ -94,3 +94,8 @@ def parse_size(size: object) -> int:
 
 def gibibytes(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
+
+
+def first_rank_here() -> int:
+    """Return the lowest rank on this machine. Unlike a host name, it differs between nodes that share a host."""
+    return int(os.environ.get("RANK", 0)) - int(os.environ.get("LOCAL_RANK", 0))

@@ -1,4 +1,6 @@
+import logging
 import os
+import threading
 
 import pytest
 import torch
@@ -57,14 +59,22 @@ def tokenizer():
 
 
 @pytest.fixture
-def bucket(monkeypatch):
+def s3(tmp_path_factory):
+    from tests.support.s3 import FaultyS3
+
+    return FaultyS3(down=tmp_path_factory.mktemp("s3") / "down")
+
+
+@pytest.fixture
+def bucket(s3, monkeypatch):
     """An empty bucket on an S3 server of the test's own, on loopback."""
     import boto3
-    from moto.server import ThreadedMotoServer
+    from werkzeug.serving import make_server
 
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
     port = free_port()
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
+    server = make_server("127.0.0.1", port, s3, threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{port}"
     for name, value in {
         "S3_ENDPOINT_URL": endpoint,
@@ -72,8 +82,9 @@ def bucket(monkeypatch):
         "AWS_ACCESS_KEY_ID": "test",
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_MAX_ATTEMPTS": "1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }.items():
         monkeypatch.setenv(name, value)
     yield boto3.Session().resource("s3", endpoint_url=endpoint).create_bucket(Bucket=f"bucket{port}")
-    server.stop()
+    server.shutdown()

@@ -77,7 +77,7 @@ def test_what_a_recipe_cannot_honour_is_refused(recipe, override, message):
 
 
 def test_the_record_writes_what_it_read(pruned):
-    assert RunRecord.read(pruned / "summary.json").as_json() == json.loads((pruned / "summary.json").read_text())
+    assert json.loads(RunRecord.parse((pruned / "summary.json").read_bytes(), "").text()) == summary(pruned)
 
 
 def test_the_contract_the_manual_and_the_folders_agree():

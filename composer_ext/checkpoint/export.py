@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from accelerate import init_empty_weights
 
@@ -11,6 +12,7 @@ from composer_ext import files
 from composer_ext.checkpoint import reader
 from composer_ext.errors import CheckpointError, first_line
 from composer_ext.models import hub, lora
+from composer_ext.tensors.finite import is_finite
 from composer_ext.tensors.streaming import LazyTensor, write_safetensors, write_weights
 
 _PREFIX = "model."  # Composer's HuggingFaceModel keeps the real model under this name.
@@ -35,7 +37,9 @@ def export(checkpoint: Path, out: Path, adapter: bool = False) -> None:
     with files.atomic(out) as folder:
         folder.mkdir()
         if adapter:
-            write_safetensors(folder / "adapter_model.safetensors", lora.adapter_weights(saved))
+            weights = lora.adapter_weights(saved)
+            weights = {name: _refusing_non_finite(checkpoint, name, weight) for name, weight in weights.items()}
+            write_safetensors(folder / "adapter_model.safetensors", weights)
             files.write_json(folder / "adapter_config.json", settings)
         else:
             weights = lora.merged_weights(saved, settings) if settings else saved
@@ -55,7 +59,8 @@ def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, L
         stored = saved.get(name)
         if stored is None or stored.shape != tuple(placeholder.shape):
             raise CheckpointError(f"{checkpoint}: its config calls for {name} of shape {list(placeholder.shape)}.")
-        weights[name] = stored
+        is_parameter = isinstance(placeholder, torch.nn.Parameter)  # A buffer may be a mask, with infinities.
+        weights[name] = _refusing_non_finite(checkpoint, name, stored) if is_parameter else stored
     if extra := sorted(saved.keys() - skeleton.state_dict().keys()):
         raise CheckpointError(f"{checkpoint}: it has weights that its config has no place for, such as {extra[0]}.")
 
@@ -65,6 +70,16 @@ def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, L
     hub.with_default_attention(skeleton.config).save_pretrained(folder)
     if type(skeleton).__module__.startswith("llmfoundry."):
         _copy_code(skeleton, folder)
+
+
+def _refusing_non_finite(checkpoint: Path, name: str, weight: LazyTensor) -> LazyTensor:
+    def produce() -> torch.Tensor:
+        tensor = weight.produce()
+        if not is_finite(tensor):
+            raise CheckpointError(f"{checkpoint}: its weight {name} is not finite. Use an earlier checkpoint.")
+        return tensor
+
+    return weight._replace(produce=produce)
 
 
 def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:

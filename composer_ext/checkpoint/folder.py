@@ -1,20 +1,21 @@
 """A run's folder on a file system: which checkpoints it holds, and how one is added or removed atomically."""
 
-import itertools
 import logging
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from composer_ext import files
 from composer_ext.checkpoint import manifest
 from composer_ext.errors import ConfigError
+from composer_ext.storage.lease import Lease
+from composer_ext.storage.locks import FileLock
 
 log = logging.getLogger(__name__)
 
 LATEST = "latest-rank0.pt"
+LATEST_POINTER = f"{LATEST}.symlink"  # Composer's stand-in where there are no links: a file that holds the name.
 _CHECKPOINT = re.compile(r"ep(?P<epoch>\d+)-ba(?P<batch>\d+)(-rank0\.pt)?")
 
 
@@ -32,17 +33,25 @@ class Folder:
     """Files are read and written under `root`. For a remote folder that is a mirror, which `push` and `pull` update."""
 
     is_remote = False
+    _lease: Lease  # While the folder is locked.
 
     def __init__(self, location: str) -> None:
         self.location = location
         self.root = Path(location).expanduser().absolute()
-        self._lock: FileLock | None = None
         self._lock_count = 0
 
     @property
     def staging(self) -> Path:
         """Where a checkpoint is written before it gets its name."""
         return self.root / ".saving"
+
+    @property
+    def is_down(self) -> bool:
+        """Whether the storage is out of reach at present, and is being waited for."""
+        return False
+
+    def subfolder(self, name: str) -> "Folder":
+        return Folder(f"{self.location.rstrip('/')}/{name}")
 
     def lock(self) -> None:
         """Claim the folder for this run, on rank 0. Each call needs its own `unlock`."""
@@ -57,21 +66,23 @@ class Folder:
             self._release()
 
     def _acquire(self) -> None:
-        # The kernel frees this lock when its process dies, so a killed run leaves nothing to clean up.
-        self._lock = FileLock(self.root / ".lock", timeout=0, thread_local=False)
+        self._lock = FileLock(f"{self.root}/")
         try:
             self.root.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise self._in_use() from None
-        except NotImplementedError:
-            log.warning("%s has no file locks, so a second run in it would go unnoticed.", self.location)
+            acquired = self._lock.try_acquire()
         except OSError as error:
             raise ConfigError(f"save_folder: {self.location} cannot be written: {error.strerror}.") from error
+        if not acquired:
+            raise self._in_use()
+        self._lease = self._lock.lease
 
     def _release(self) -> None:
-        assert self._lock is not None
         self._lock.release()
+
+    def require_locked(self) -> None:
+        """Refuse to write if another run took the folder while this one was paused or cut off. Call it on rank 0."""
+        if self._lock_count and self._lease.was_taken_over():
+            raise self._in_use()
 
     def _in_use(self) -> ConfigError:
         return ConfigError(f"save_folder: another run is using {self.location}.\nStop it, or choose another folder.")
@@ -104,7 +115,11 @@ class Folder:
         return [path.name for path in self.root.glob("ep*")]
 
     def has(self, name: str) -> bool:
-        return (self.root / name).exists()
+        return os.path.lexists(self.root / name)
+
+    def read(self, name: str) -> bytes | None:
+        """Return a small file's contents, if it exists."""
+        return (self.root / name).read_bytes() if (self.root / name).is_file() else None
 
     def pull(self, name: str) -> Path:
         """Return the local path of a file or folder, which may not exist."""
@@ -112,6 +127,9 @@ class Folder:
 
     def push(self, name: str) -> None:
         """Make a file or folder under `root` part of this folder."""
+
+    def push_soon(self, name: str) -> None:
+        """Push a small file without waiting, and with no error if that fails."""
 
     def stage(self, written: list[Path]) -> None:
         """Make this rank's files of the coming checkpoint durable."""
@@ -128,19 +146,27 @@ class Folder:
         files.sync(self.root)
         if (self.root / name).is_file():  # Until its manifest follows, it counts as one of Composer's own.
             files.write_text(self.root / manifest.name_for(name), manifest_text)
-        with files.atomic(self.root / LATEST) as link:
-            link.symlink_to(name)
+        self._point_to_latest(name)
+
+    def _point_to_latest(self, name: str) -> None:
+        try:
+            with files.atomic(self.root / LATEST) as link:
+                link.symlink_to(name)
+        except (OSError, NotImplementedError):  # Google Drive, SMB and bucket mounts have no links.
+            files.write_text(self.root / LATEST_POINTER, name)
+            files.remove(self.root / LATEST)
+        else:
+            files.remove(self.root / LATEST_POINTER)
 
     def _set_aside(self, name: str) -> None:
         """Rename a damaged checkpoint that has the name of the one being saved, so that it is not overwritten."""
-        candidates = (self.root / f"{name}.replaced-{number}" for number in itertools.count(1))
-        aside = next(path for path in candidates if not path.exists())
         old_manifest = self.root / f"{name}.{manifest.NAME}"
         if (self.root / name).exists():
-            (self.root / name).rename(aside)
+            aside = files.set_aside(self.root / name)
             log.warning("An earlier %s was in the way, and is now %s.", name, aside.name)
-        if old_manifest.exists():
-            old_manifest.rename(f"{aside}.{manifest.NAME}")
+            if old_manifest.exists():
+                old_manifest.rename(f"{aside}.{manifest.NAME}")
+        files.remove(old_manifest)
 
     def remove(self, name: str) -> None:
         files.remove(self.root / f"{name}.{manifest.NAME}")

@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from composer_ext import files
 from composer_ext.errors import CheckpointError, InputError, first_line
+from composer_ext.storage import checked
 
 NAME = "manifest.json"
 VERSION = 1
@@ -28,7 +29,7 @@ def describe(file: Path) -> dict[str, Any]:
 
 
 def text(format_: str, entries: dict[str, dict[str, Any]]) -> str:
-    return json.dumps({"version": VERSION, "format": format_, "files": entries}, indent=2) + "\n"
+    return json.dumps(checked.with_checksum({"version": VERSION, "format": format_, "files": entries}), indent=2) + "\n"
 
 
 def format_of(path: Path) -> str:
@@ -70,6 +71,8 @@ def verify(path: Path, part: int = 0, parts: int = 1) -> None:
 def _entries(manifest: Path) -> dict[str, _Entry]:
     try:
         contents = json.loads(manifest.read_bytes())
+        if not checked.is_intact(contents, required=False):
+            raise ValueError("its checksum is wrong")
         if contents["version"] <= VERSION:
             return {name: _Entry(int(entry["bytes"]), entry["xxh3_128"]) for name, entry in contents["files"].items()}
     except FileNotFoundError:

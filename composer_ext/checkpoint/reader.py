@@ -22,14 +22,15 @@ def locate(location: str) -> Path:
     """Return the local path of a checkpoint, given it, a link to it, or a run's folder for its newest one."""
     location = location.replace("{rank}", "0").rstrip("/")
     run = open_folder(location)
-    if newest_first := run.checkpoints():
+    if newest_first := collectives.on_first_rank(run.checkpoints):
         return pull(run, newest_first[0])
-    if not run.is_remote:
+    is_pointer = location.endswith(".symlink") or Path(f"{run.root}.symlink").is_file()
+    if not run.is_remote and not is_pointer:
         return run.root
     parent, name = os.path.split(location.removesuffix(".symlink"))
     folder = open_folder(parent)
     link = pull(folder, f"{name}.symlink")
-    if link.exists():  # Composer's stand-in for a link in an object store.
+    if link.exists():  # Composer's stand-in for a link.
         name = Path(link.read_text().strip()).name
     path = pull(folder, name)
     if not path.exists():
@@ -40,8 +41,7 @@ def locate(location: str) -> Path:
 def pull(folder: Folder, name: str) -> Path:
     """Fetch a file or folder, once on each machine. All ranks must call this."""
     if folder.is_remote:
-        is_first_on_machine = os.environ.get("LOCAL_RANK", "0") == "0"
-        collectives.together(lambda: folder.pull(name) if is_first_on_machine else None)
+        collectives.once_per_machine(lambda: folder.pull(name), inputs=folder.root)
     return folder.root / name
 
 

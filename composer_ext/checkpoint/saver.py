@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from composer.utils.checkpoint import glob_filter
 
 from composer_ext import files, machine
 from composer_ext.checkpoint import reader, signals, snapshot
+from composer_ext.checkpoint.deadline import Deadline
 from composer_ext.checkpoint.folder import Folder, batch_of
 from composer_ext.checkpoint.location import open_folder
 from composer_ext.checkpoint.restore import restore
@@ -61,6 +63,8 @@ class SafeCheckpointSaver(CheckpointSaver):
         self._asynchronous = asynchronous
         self._patches = ExitStack()
         self._claimed = self._fitting = False
+        self._overdue = False  # A save was put off, because the one before it still waits for an object store.
+        self._before_save: Callable[[State], None] = lambda state: None
         self._stop = signals.StopRequest()
         self._copy = snapshot.HostCopy()
         self._pending: Future[str] | None = None
@@ -73,14 +77,15 @@ class SafeCheckpointSaver(CheckpointSaver):
         if isinstance(self._given_folder, Folder):
             self._store = self._given_folder
         else:
-            self._store = open_folder(format_name_with_dist(str(self._given_folder), state.run_name))
+            self._store = open_folder(format_name_with_dist(str(self._given_folder), state.run_name), as_owner=True)
         fsdp = vars(state.fsdp_config) if state.fsdp_config else {}
         formats = _formats_to_try(self._format or shim.save_format(fsdp), fsdp.get("fallback"))
         if fsdp.get("offload_to_cpu") is False:
             self._asynchronous = False
         self._writer = Writer(self._store, formats, self.num_checkpoints_to_keep)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        collectives.host_group(snapshot.CHANNEL)
+        for channel in ("main", snapshot.CHANNEL, snapshot.TRANSFER_CHANNEL):  # Before a second thread asks for one.
+            collectives.host_group(channel)
         self._claim_folder()
         if state.fsdp_config is not None:
             self._patches.enter_context(compat.fsdp_wrapping(on_cpu=state.device.name == "cpu"))
@@ -98,7 +103,8 @@ class SafeCheckpointSaver(CheckpointSaver):
         self._claim_folder()
         with self._release_on_error():
             self._refuse_to_overwrite(int(state.timestamp.batch))
-            self._writer.trial(snapshot.take(state, {}).sample(), _expected_bytes(state))
+            self._writer.trial(snapshot.take(state, {}), _expected_bytes(state))
+        self._deadline = Deadline(_expected_bytes(state))
         self._stop.listen()
         self._fitting = True
 
@@ -110,23 +116,23 @@ class SafeCheckpointSaver(CheckpointSaver):
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         failed = self._pending is not None and self._pending.done() and self._pending.exception() is not None
-        flags = torch.tensor([self._stop.made, failed], dtype=torch.int)
-        ranks_stopping, ranks_failed = collectives.sum_over_ranks(flags).tolist()
+        is_late = self._deadline.is_near(self._writer.longest_save)
+        signalled, late, failed = _on_any_rank(self._stop.made, is_late, failed)
         with self._release_on_error():
-            if ranks_failed:
+            if failed:
                 self.wait()  # Raises the save's error.
-            if ranks_stopping:
-                self._save_checkpoint(state, logger)
-                self.wait()
-                log.warning("Stopped by a signal after saving batch %d.", int(state.timestamp.batch))
+            if signalled or late:
+                self._save_last(state, logger)
+                cause = "by a signal" if signalled else "ahead of the job's time limit"
+                log.warning("Stopped %s after saving batch %d.", cause, int(state.timestamp.batch))
                 raise SystemExit(signals.EXIT_CODE)
             super().batch_checkpoint(state, logger)
+            if self._overdue and self.last_checkpoint_batch != state.timestamp.batch:
+                self._save_checkpoint(state, logger)
 
     def fit_end(self, state: State, logger: Logger) -> None:
         with self._release_on_error():
-            if self.last_checkpoint_batch != state.timestamp.batch:
-                self._save_checkpoint(state, logger)
-            self.wait()
+            self._save_last(state, logger)
         self._release()
 
     def close(self, state: State, logger: Logger) -> None:
@@ -141,9 +147,19 @@ class SafeCheckpointSaver(CheckpointSaver):
         if pending is not None:
             self.saved_checkpoints.append(f"{self._store.location}/{pending.result()}")
 
+    def _save_last(self, state: State, logger: Logger) -> None:
+        """No training follows, so a copy in host memory would only add to the time."""
+        self._fitting = False
+        if self.last_checkpoint_batch != state.timestamp.batch:
+            self._save_checkpoint(state, logger)
+        self.wait()
+
     def _save_checkpoint(self, state: State, logger: Logger) -> None:
         started = time.perf_counter()
-        self.wait()
+        self._overdue = not self._wait_unless_down()
+        if self._overdue:
+            return
+        self._before_save(state)
         self.last_checkpoint_batch = state.timestamp.batch
         if self._integrations is None:
             self._integrations = compat.describe_integrations(state)
@@ -152,19 +168,38 @@ class SafeCheckpointSaver(CheckpointSaver):
         taken.tree["state"]["callbacks"].setdefault(CheckpointSaver.__qualname__, self.state_dict())
         in_background = self._asynchronous and self._fitting and self._try_copy_to_host(taken)
         epoch, batch = int(state.timestamp.epoch), int(state.timestamp.batch)
+        self._writer.needs_snapshot = True
         self._pending = self._thread.submit(self._writer.save, taken, epoch, batch, self._passed_over)
         if not in_background:
-            self.wait()
+            self._wait_unless_down()
         logger.log_metrics({"checkpoint/stall_seconds": time.perf_counter() - started})
 
+    def _wait_unless_down(self) -> bool:
+        """Wait for the pending save, and return True. If it only waits for an object store, let training go on."""
+        while self._pending is not None and self._fitting and self._store.is_remote:
+            busy, reading, down = _on_any_rank(
+                not self._pending.done(), self._writer.needs_snapshot, self._store.is_down
+            )
+            if not busy:
+                break
+            if down and not reading:
+                return False
+            futures.wait([self._pending], timeout=0.1)
+        self.wait()
+        return True
+
     def _try_copy_to_host(self, taken: snapshot.Snapshot) -> bool:
+        """If one rank has no room, none keeps a copy: the others would go on to a collective that it is not at."""
+        copied = False
         if self._copy.growth(taken) <= machine.available_memory() // 2:  # The other half is for training.
             with suppress(RuntimeError, MemoryError):
                 self._copy.detach(taken)
-                return True
-        self._copy.buffers.clear()
-        log.info("A copy of the state does not fit in host memory, so training waits for this save.")
-        return False
+                copied = True
+        [lacks_room] = _on_any_rank(not copied)
+        if lacks_room:
+            self._copy.buffers.clear()
+            log.info("A copy of the state does not fit in host memory, so training waits for this save.")
+        return not lacks_room
 
     def _find_latest(self) -> str | None:
         with self._release_on_error():
@@ -205,8 +240,8 @@ class SafeCheckpointSaver(CheckpointSaver):
         log.info("Loaded %s, at batch %d.", found.name, int(state.timestamp.batch))
         if self._resumed_from is not None:
             self.last_checkpoint_batch = state.timestamp.batch
-        if self._store.is_remote and self._resumed_from is not None and collectives.rank() == 0:
-            files.remove(found)
+        if self._store.is_remote and self._resumed_from is not None:
+            collectives.once_per_machine(lambda: files.remove(found), inputs=found)
         return self._random_states
 
     def _refuse_to_overwrite(self, batch: int) -> None:
@@ -238,6 +273,15 @@ class SafeCheckpointSaver(CheckpointSaver):
         except BaseException:
             self._release()
             raise
+
+
+def check_before_saving(saver: SafeCheckpointSaver, check: Callable[[State], None]) -> None:
+    """Have all ranks call `check` before each save. It stops the run by raising."""
+    saver._before_save = check  # noqa: SLF001  For the recipes only.
+
+
+def _on_any_rank(*flags: bool) -> list[bool]:
+    return [count > 0 for count in collectives.sum_over_ranks(torch.tensor(flags, dtype=torch.int)).tolist()]
 
 
 def _formats_to_try(preferred: str, fallback: str | None) -> list[str]:

@@ -15,8 +15,10 @@ from composer_ext.checkpoint import tree
 from composer_ext.checkpoint.tree import Slot
 from composer_ext.errors import SaveError
 from composer_ext.parallel import collectives, compat, layout
+from composer_ext.tensors.finite import is_finite
 
 CHANNEL = "checkpoint"  # The writer has a thread of its own, so it has a process group of its own.
+TRANSFER_CHANNEL = "checkpoint transfers"  # For the tensors that it sends while it waits on the first.
 
 
 class Piece(NamedTuple):
@@ -53,6 +55,14 @@ class Snapshot:
             optimizer["state"] = {}
             for rank_states, _ in gathered:
                 optimizer["state"].update(rank_states[name])
+
+    def non_finite_weights(self) -> set[str]:
+        """Return the names of the weights whose pieces on this rank hold a NaN or an infinity."""
+        return {
+            piece.slot.key.removeprefix("model/")
+            for piece in self.pieces
+            if piece.slot.key.startswith("model/") and not is_finite(piece.data)
+        }
 
     def sample(self) -> "Snapshot":
         """Return a snapshot with only the smallest weight, for a trial save."""

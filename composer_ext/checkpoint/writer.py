@@ -1,8 +1,8 @@
 """Write a snapshot to a folder on all ranks together, trying one format after another."""
 
-import errno
 import logging
 import shutil
+import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +12,15 @@ from composer_ext.checkpoint import manifest
 from composer_ext.checkpoint.folder import Folder, batch_of, checkpoint_name
 from composer_ext.checkpoint.reader import FORMATS
 from composer_ext.checkpoint.snapshot import CHANNEL, Snapshot
-from composer_ext.errors import ConfigError, SaveError, first_line
+from composer_ext.errors import (
+    ComposerExtError,
+    ConfigError,
+    DivergedError,
+    SaveError,
+    causes,
+    disk_problem,
+    first_line,
+)
 from composer_ext.parallel import collectives
 
 log = logging.getLogger(__name__)
@@ -24,12 +32,19 @@ class Writer:
         self.folder = folder
         self.formats = formats
         self.keep = keep
+        self.needs_snapshot = True  # The save in progress is still reading the snapshot's tensors.
+        self.longest_save: float | None = None  # Seconds.
+        self._never_finite: set[str] = set()
 
     def trial(self, snapshot: Snapshot, expected_bytes: int) -> None:
-        """Prove, with a small snapshot, that saving works and that there is room for a real one."""
+        """Prove, with a small part of the snapshot, that saving works and that there is room for a real one."""
         collectives.on_first_rank(lambda: self._check_room(expected_bytes), CHANNEL)
         self.folder.require_shared(CHANNEL)
+        # Some models hold an infinity on purpose, such as a transition that is forbidden.
+        self._never_finite = set().union(*collectives.together(snapshot.non_finite_weights, CHANNEL))
+        snapshot = snapshot.sample()
         snapshot.complete()
+        self.needs_snapshot = True
 
         def attempt(format_: str) -> None:
             self._write(snapshot, format_, "trial")
@@ -39,26 +54,30 @@ class Writer:
 
     def save(self, snapshot: Snapshot, epoch: int, batch: int, spared: Collection[str]) -> str:
         """Commit a checkpoint, then delete old ones other than `spared`. Return its name."""
+        started = time.monotonic()
+        broken = set().union(*collectives.together(snapshot.non_finite_weights, CHANNEL)) - self._never_finite
+        if broken:
+            raise DivergedError.at(f"The weight {min(broken)}", batch)
         snapshot.complete()
 
         def attempt(format_: str) -> str:
             name = checkpoint_name(epoch, batch, format_)
             written = self._write(snapshot, format_, name)
-
-            def checksum_and_stage() -> dict[str, dict[str, object]]:
-                entries = {file.name: manifest.describe(file) for file in written}
-                self.folder.stage(written)
-                return entries
-
             entries: dict[str, dict[str, object]] = {}
-            for rank_entries in collectives.together(checksum_and_stage, CHANNEL):
-                entries.update(rank_entries)
+            for found in collectives.together(
+                lambda: {file.name: manifest.describe(file) for file in written}, CHANNEL
+            ):
+                entries.update(found)
+            self.needs_snapshot = False
+            collectives.together(lambda: self.folder.stage(written), CHANNEL)
+            collectives.on_first_rank(self.folder.require_locked, CHANNEL)
             collectives.on_first_rank(lambda: self.folder.commit(name, manifest.text(format_, entries)), CHANNEL)
             log.info("Saved %s/%s (%s).", self.folder.location, name, format_)
             return name
 
         name = self._first_that_works(attempt)
         collectives.on_first_rank(lambda: self._rotate(name, spared), CHANNEL)
+        self.longest_save = max(self.longest_save or 0, time.monotonic() - started)
         return name
 
     def _write(self, snapshot: Snapshot, format_: str, name: str) -> list[Path]:
@@ -73,9 +92,13 @@ class Writer:
             try:
                 return attempt(format_)
             except Exception as error:  # Every step of an attempt fails on all ranks or on none.
-                failures.append(f"{format_}: {_explain(error)}")
+                failures.append(f"{format_}: {disk_problem(error) or _explain(error)}")
             finally:
                 collectives.together(self._remove_staging, CHANNEL)
+            if (
+                not self.needs_snapshot
+            ):  # The format was not the cause, and training may have changed the tensors since.
+                break
         reasons = "".join(f"\n  {failure}" for failure in failures)
         raise SaveError(f"No checkpoint could be saved in {self.folder.location}. Earlier ones are whole.{reasons}")
 
@@ -110,11 +133,7 @@ class Writer:
 
 
 def _explain(error: BaseException) -> str:
-    cause: BaseException | None = error
-    while cause is not None:  # torch.save buries the operating system's error under one of its own.
-        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
-            return "the disk is full (no space left). Free some space and run the same command again"
-        if isinstance(cause, OSError):
-            return first_line(cause)
-        cause = cause.__cause__ or cause.__context__
-    return first_line(error)
+    """torch.save buries the operating system's error under one of its own."""
+    if isinstance(error, ComposerExtError):
+        return str(error)
+    return first_line(next((cause for cause in causes(error) if isinstance(cause, OSError)), error))

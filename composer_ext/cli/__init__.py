@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from composer_ext.cli import commands
-from composer_ext.errors import ComposerExtError
+from composer_ext.errors import ComposerExtError, disk_problem
+from composer_ext.files import cache_root, printable
 from composer_ext.machine import parse_size
 
 
@@ -29,12 +30,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     _quieten()
     try:
         arguments.run(arguments)
-    except ComposerExtError as error:
-        print(error, file=sys.stderr)
+    except Exception as error:
+        problem = None if isinstance(error, ComposerExtError) else disk_problem(error)
+        if problem is None and not isinstance(error, ComposerExtError):
+            raise
+        print(printable(_with_cache_hint(problem) if problem else str(error)), file=sys.stderr)
         if os.environ.get("RANK", "0") != "0":
             time.sleep(3)  # The launcher kills all ranks when one exits, and reports rank 0's code.
-        return error.exit_code
+        return getattr(error, "exit_code", ComposerExtError.exit_code)
     return 0
+
+
+def _with_cache_hint(problem: str) -> str:
+    hint = "\nSet XDG_CACHE_HOME to keep the cache elsewhere." if str(cache_root().parent) in problem else ""
+    return f"A file cannot be used: {problem}.{hint}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,7 +87,7 @@ def _size(text: str) -> int:
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)
+        tqdm.write(printable(self.format(record)), file=sys.stderr)
 
 
 def _quieten() -> None:

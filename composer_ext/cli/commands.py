@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import re
 import warnings
@@ -11,12 +10,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from composer_ext import recipes
+from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.load import load, load_for_eval
+from composer_ext.config.unused import warnings_for
 from composer_ext.errors import ConfigError
 from composer_ext.report import tables
-from composer_ext.training import identity, names, record
-from composer_ext.training.record import RunRecord
+from composer_ext.training import names
+from composer_ext.training.earlier import Earlier
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +28,21 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _checked(arguments: Namespace, world_size: int) -> Job:
-    """Check the recipe, and that it matches any run that a local save_folder holds."""
-    job = recipes.check(load(arguments.recipe, arguments.items), world_size)
-    earlier = RunRecord.read(Path(job.config.folder).expanduser() / record.NAME)
-    if earlier is not None and earlier.holds_work:
-        identity.refuse_changed_settings(earlier.identity, identity.of(job), job.config.folder)
+def _checked(arguments: Namespace, world_size: int, with_remote_folder: bool = False) -> Job:
+    """Check the recipe, and hold it against what its save_folder has, before anything is written there."""
+    config = load(arguments.recipe, arguments.items)
+    if "://" in config.folder and not with_remote_folder:
+        return recipes.check(config, world_size)
+    folder = open_folder(config.folder)
+    earlier = Earlier.read(folder)
+    job = recipes.check(config, world_size, earlier.commits)
+    earlier.refuse_conflicts(job, folder)
     return job
 
 
 def train(arguments: Namespace) -> None:
     """Run a recipe, or resume it."""
-    job = _checked(arguments, int(os.environ.get("WORLD_SIZE", 1)))
+    job = _checked(arguments, int(os.environ.get("WORLD_SIZE", 1)), with_remote_folder=True)
     if level := job.config.python_log_level:
         logging.basicConfig()
         warnings.simplefilter("default")
@@ -57,6 +61,8 @@ def train(arguments: Namespace) -> None:
 def check(arguments: Namespace) -> None:
     """Check a recipe and show what would run, without loading weights."""
     job = _checked(arguments, arguments.world_size)
+    for warning in warnings_for(job.config, job.unused):
+        log.warning("%s", warning)
     models = []
     if job.pruning is not None:
         source = job.pruning.source
@@ -140,26 +146,29 @@ def evaluate(arguments: Namespace) -> None:
         raise ConfigError("eval: name at least one model.")
     jobs = [recipes.check(load_for_eval(name, overrides), 1) for name in models]
 
-    from composer_ext.training.evaluation import measure_job
+    from composer_ext.training.evaluation import measure_job, require_finite_losses
 
     results = [{"model": name, **measure_job(job)} for name, job in zip(models, jobs, strict=True)]
     for result in results:
-        result["perplexity"] = {domain: math.exp(loss) for domain, loss in result["loss"].items()}
-    if _is_first_rank():
-        print(json.dumps(results, indent=2) if arguments.json else tables.comparison_table(results))
+        result["perplexity"] = {domain: tables.perplexity(loss) for domain, loss in result["loss"].items()}
+    if _is_first_rank() and arguments.json:
+        print(json.dumps(json.loads(json.dumps(results), parse_constant=lambda not_finite: None), indent=2))
+    elif _is_first_rank():
+        print(tables.comparison_table(results))
+    for result in results:
+        require_finite_losses(result["model"], result["loss"])
 
 
 def report(arguments: Namespace) -> None:
     """Build report.html from a run that is finished, running or killed."""
-    from composer_ext.checkpoint.location import open_folder
     from composer_ext.report import history, page
 
     folder = open_folder(arguments.folder)
-    run_record = RunRecord.read(folder.pull(record.NAME))
-    if run_record is None:
-        raise ConfigError(f"{arguments.folder}: it holds no {record.NAME}, so it is no run's save_folder.")
+    record = Earlier.read(folder).record
+    if record is None:
+        raise ConfigError(f"{arguments.folder}: it holds no {names.RECORD}, so it is no run's save_folder.")
     for name in (history.METRICS, history.EVENTS, names.CONFIG):
         folder.pull(name)
-    page.write_report(folder.root, folder.location, run_record.as_json())
-    folder.push(page.NAME)
-    print(f"The report is in {folder.root / page.NAME}")
+    page.write_report(folder.root, folder.location, record.as_json())
+    folder.push(history.REPORT)
+    print(f"The report is in {folder.root / history.REPORT}")

@@ -1,15 +1,19 @@
 """Hold a config against itself, the model's config.json and the data's file names, before any long work."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from composer_ext import files
+from composer_ext.checkpoint.folder import Folder
 from composer_ext.config.components import check_components, enabled
 from composer_ext.config.job import Job, Pruning
 from composer_ext.config.load import overridden
 from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config, Mixture
+from composer_ext.config.unused import unused_keys
 from composer_ext.data import sources
 from composer_ext.errors import ConfigError, suggest
 from composer_ext.models import hub
@@ -27,7 +31,8 @@ _UNSUPPORTED_FSDP = {
 }
 
 
-def check(config: Config, recipe: Recipe, world_size: int) -> Job:
+def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, str]) -> Job:
+    """`pinned` has the hub commits that a resumed run started with."""
     check_components(config)
     fsdp = resolve_fsdp_config(config.fsdp_config, world_size)
     _check_fsdp(config, fsdp)
@@ -39,7 +44,13 @@ def check(config: Config, recipe: Recipe, world_size: int) -> Job:
     _check_memory(config)
     _check_foundry_model(config, recipe)
 
-    model_config = config.model.foundry_arguments if config.model.is_mpt else hub.read_config(config.source)
+    _check_paths(config)
+    commits = _hub_commits(config, pinned)
+
+    def read_config(name: str, key: str) -> dict[str, Any]:
+        return hub.read_config(name, key, commits.get(config.hub_request(name)))
+
+    model_config = config.model.foundry_arguments if config.model.is_mpt else read_config(config.source, hub.MODEL_KEY)
     model_config = {**model_config, **(config.model.config_overrides or {})}
     longest = (
         model_config.get("max_position_embeddings")
@@ -49,15 +60,17 @@ def check(config: Config, recipe: Recipe, world_size: int) -> Job:
     if longest and config.max_seq_len > longest:
         raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
     if config.teacher not in (None, config.source):
-        _check_teacher(config, model_config, hub.read_config(str(config.teacher), "distill.teacher"))
-    for name in config.mixture.reference_models or ():
-        hub.read_config(name, "mixture.reference_models")
+        _check_teacher(config, model_config, read_config(str(config.teacher), "distill.teacher"))
+    for name in _reference_models(config):
+        read_config(name, "mixture.reference_models")
 
     pruning = None
     if config.prune:
         source = Architecture.of(model_config)
         pruning = Pruning(config.prune, source, shapes_for(source, config.prune.target.model_dump()))
-    domains = [] if config.train_loader else sources.find_domains(config.data_local, recipe.reads_examples)
+    domains = []
+    if not config.train_loader:
+        domains = sources.find_domains(config.data_local, recipe.reads_examples, save_folder=config.folder)
     _check_mixture(config.mixture, [domain.name for domain in domains])
     family = FAMILIES.get(model_config.get("model_type", ""))
     needs_float32 = family is not None and family.needs_float32
@@ -70,7 +83,61 @@ def check(config: Config, recipe: Recipe, world_size: int) -> Job:
         pruning=pruning,
         domains=domains,
         vocabulary=None if config.model.is_mpt else model_config.get("vocab_size"),
+        commits=commits,
+        unused=unused_keys(config, pruning),
     )
+
+
+def _reference_models(config: Config) -> list[str]:
+    return (config.mixture.reference_models or []) if config.mixture.dynamic else []
+
+
+def _hub_commits(config: Config, pinned: Mapping[str, str]) -> dict[str, str]:
+    """Return the commit of each hub repository that the run reads."""
+    if config.model.revision and (config.model.is_mpt or Path(config.source).exists()):
+        raise ConfigError("model.revision: only a model on the hub has revisions. Remove this key.")
+    commits: dict[str, str] = {}
+
+    def pin(name: str | None, key: str, file: str = "config.json") -> None:
+        if not name or config.hub_request(name) in commits:
+            return
+        request = config.hub_request(name)
+        revision = pinned.get(request) or (config.model.revision if name == config.source else None)
+        commit = hub.commit_of(name, key, revision, file)
+        if commit is not None:
+            commits[request] = commit
+
+    pin(config.source, hub.MODEL_KEY)
+    pin(config.teacher, "distill.teacher")
+    for name in _reference_models(config):
+        pin(name, "mixture.reference_models")
+    with suppress(ConfigError):  # Not every tokenizer has this file. One that does not load is refused later.
+        pin(config.tokenizer.name, "tokenizer.name", "tokenizer_config.json")
+    return commits
+
+
+def _check_paths(config: Config) -> None:
+    if "{" in config.folder:
+        raise ConfigError(f"save_folder: {config.save_folder} has a placeholder other than {{run_name}}.")
+    is_remote = "://" in config.folder
+    folder = Folder(config.folder)
+    if not is_remote and files.printable(folder.root) != str(folder.root):  # safetensors could not open its files.
+        raise ConfigError(
+            f"save_folder: {files.printable(folder.root)} has a name that is not UTF-8. Rename it, or link to it."
+        )
+    if config.data_local and _same_place(config.data_local, config.folder):
+        raise ConfigError("save_folder: this is data_local itself. Choose another folder, such as one inside it.")
+    path = config.load_path
+    if path and "://" not in path and "{" not in path:
+        exists = any(Path(path + suffix).expanduser().exists() for suffix in ("", ".symlink"))
+        if not exists and (is_remote or not folder.checkpoints()):  # A run that has begun no longer needs it.
+            raise ConfigError(f"load_path: there is no checkpoint {path}.")
+
+
+def _same_place(first: str, second: str) -> bool:
+    if "://" in first or "://" in second:
+        return first.rstrip("/") == second.rstrip("/")
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 
 def with_overrides(job: Job, overrides: Mapping[str, Any]) -> Job:
@@ -167,11 +234,6 @@ def _check_keys_together(config: Config) -> None:
             "mixture.dynamic: there is no source model to take reference losses from.\n"
             "Set mixture.reference_models, mixture.reference_losses or distill.teacher."
         )
-    if "{" in config.folder:
-        raise ConfigError(f"save_folder: {config.save_folder} has a placeholder other than {{run_name}}.")
-    path = config.load_path
-    if path and "://" not in path and "{" not in path and not Path(path).expanduser().exists():
-        raise ConfigError(f"load_path: there is no checkpoint {path}.")
 
 
 def _check_mixture(mixture: Mixture, domains: list[str]) -> None:

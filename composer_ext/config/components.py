@@ -4,6 +4,7 @@ A test holds these tables equal to llm-foundry's registries.
 """
 
 import importlib.metadata
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -56,6 +57,8 @@ def check_components(config: Config) -> None:
     _check_named("optimizer", config.optimizer, always_allowed=("param_groups", "disable_grad"))
     for name in ("lr", "eps", "weight_decay"):
         _check_number(f"optimizer.{name}", config.optimizer.get(name) or 0)
+    _check_finite("optimizer", config.optimizer)
+    _check_finite("scheduler", config.scheduler)
     if config.scheduler is not None:
         _check_named("scheduler", config.scheduler)
         _check_times(config.scheduler, config.max_duration)
@@ -65,7 +68,7 @@ def check_components(config: Config) -> None:
             _check_component(kind, name, arguments, name_key=key, section=key)
     refused = enabled(config.callbacks).keys() & _REFUSED_CALLBACKS.keys()
     if refused:
-        name = next(iter(refused))
+        name = min(refused)
         raise ConfigError(f"callbacks.{name}: remove this callback: {_REFUSED_CALLBACKS[name]}.")
 
     clipping = enabled(config.algorithms).get("gradient_clipping")
@@ -107,6 +110,15 @@ def _check_component(kind: str, name: Any, arguments: Collection[str], name_key:
 def _check_number(key: str, value: Any) -> None:
     if type(value) not in (int, float) or not value >= 0:
         raise ConfigError(f"{key}: {value!r} is not a number of at least 0.")
+
+
+def _check_finite(key: str, value: Any) -> None:
+    """A threshold of infinity means none."""
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_finite(f"{key}.{name}", inner)
+    elif isinstance(value, float) and not math.isfinite(value) and not (key.endswith("threshold") and value > 0):
+        raise ConfigError(f"{key}: {value} is not a finite number.")
 
 
 def _check_times(scheduler: Mapping[str, Any], max_duration: str) -> None:

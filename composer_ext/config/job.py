@@ -33,6 +33,15 @@ class Job:
     pruning: Pruning | None
     domains: list[Domain]  # Empty with a `train_loader`.
     vocabulary: int | None
+    commits: dict[str, str]  # Of each hub repository, by `Config.hub_request`.
+    unused: dict[str, str]  # Keys and sections that have no effect, with the reason.
+
+    def commit_of(self, name: str) -> str | None:
+        """Return the commit at which to load a hub model or tokenizer, or None for a folder."""
+        return self.commits.get(self.config.hub_request(name))
+
+    def ignores(self, key: str) -> bool:
+        return any(key == unused or key.startswith(f"{unused}.") for unused in self.unused)
 
     @property
     def reads_examples(self) -> bool:

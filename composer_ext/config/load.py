@@ -11,9 +11,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
+from composer_ext.config import interpolation, names
 from composer_ext.config.schema import Config, Model
 from composer_ext.errors import ConfigError, first_line, suggest
-from composer_ext.files import encoding_of
+from composer_ext.files import encoding_of, printable
 
 # llm-foundry's keys that have no effect to honour here, and what to do instead.
 _REFUSED = {
@@ -40,7 +41,7 @@ def bundled_recipes() -> dict[str, Path]:
 
 def load(recipe: str, overrides: Sequence[str] = ()) -> Config:
     """Return the config of `recipe`, a path or a bundled name. Nothing but the recipe is read."""
-    return _validated(_read(recipe), overrides)
+    return _validated(*_read(recipe), overrides)
 
 
 def load_for_eval(model: str, overrides: Sequence[str]) -> Config:
@@ -49,9 +50,11 @@ def load_for_eval(model: str, overrides: Sequence[str]) -> Config:
         key, _, _ = override.partition("=")
         if key.split(".")[0] not in _EVAL_KEYS:
             raise ConfigError(f"{key}: eval does not take this key. {suggest(key, _EVAL_KEYS)}")
-    recipe = _read("continue_pretrain")
-    recipe.model.pretrained_model_name_or_path = model.replace("${", "\\${")
-    return _validated(recipe, overrides)
+    _require_utf8(model)
+    both = _read("continue_pretrain")
+    for recipe in both:
+        recipe.model.pretrained_model_name_or_path = interpolation.escaped(model)
+    return _validated(*both, overrides)
 
 
 def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -66,14 +69,17 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
     return Config.model_validate(values)
 
 
-def _validated(merged: DictConfig, overrides: Sequence[str]) -> Config:
+def _validated(merged: DictConfig, as_text: DictConfig, overrides: Sequence[str]) -> Config:
     for override in overrides:
-        _override(merged, override)
+        _override(merged, as_text, override)
     try:
-        values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+        with interpolation.bounded():
+            names.restore(merged, as_text)
+            values = interpolation.resolved(merged)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {first_line(error)}") from None
-    assert isinstance(values, dict)
+    except RecursionError:
+        raise ConfigError("A section of the recipe holds itself, through a ${...}.") from None
     try:
         config = Config.model_validate(_normalized(values, Config))
     except ValidationError as error:
@@ -87,7 +93,8 @@ def _validated(merged: DictConfig, overrides: Sequence[str]) -> Config:
     return config
 
 
-def _read(recipe: str) -> DictConfig:
+def _read(recipe: str) -> tuple[DictConfig, DictConfig]:
+    """Return the recipe as YAML reads it, and with every value as text."""
     path = Path(recipe) if Path(recipe).is_file() else bundled_recipes().get(recipe)
     if path is None:
         raise ConfigError(f"{recipe}: there is no such file or bundled recipe. {suggest(recipe, bundled_recipes())}")
@@ -99,6 +106,7 @@ def _read(recipe: str) -> DictConfig:
         text = _without_paste_artifacts(data.decode(encoding_of(data)))
         _check_size(text, path)
         contents = OmegaConf.create(text)
+        as_text = OmegaConf.create(names.read_as_text(text) if isinstance(contents, DictConfig) and contents else {})
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -110,7 +118,7 @@ def _read(recipe: str) -> DictConfig:
         raise ConfigError(f"{path}: this is not a recipe: {first_line(error)}") from None
     if not isinstance(contents, DictConfig) or not contents:
         raise ConfigError(f"{path}, line 1: expected keys and values, as in yamls/prune.yaml.")
-    return contents
+    return contents, as_text
 
 
 def _without_paste_artifacts(text: str) -> str:
@@ -138,12 +146,19 @@ def _check_size(text: str, path: Path) -> None:
             )
 
 
-def _override(config: DictConfig, override: str) -> None:
-    key, equals, _ = override.partition("=")
+def _require_utf8(argument: str) -> None:
+    if printable(argument) != argument:
+        raise ConfigError(f"{printable(argument)}: this is not UTF-8. Rename the file or folder, or link to it.")
+
+
+def _override(config: DictConfig, as_text: DictConfig, override: str) -> None:
+    _require_utf8(override)
+    key, equals, value = override.partition("=")
     if not equals or not key.strip("."):
         raise ConfigError(f"{override}: an override is written key=value, with no spaces around the =.")
     try:
         config.merge_with_dotlist([override])
+        OmegaConf.update(as_text, key, names.read_as_text(value))
     except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
         raise ConfigError(f"{key}: this override cannot be applied: {first_line(error)}") from None
 

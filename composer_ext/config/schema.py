@@ -1,9 +1,10 @@
 """Every key of a recipe, with its type and default. docs/config.md describes them."""
 
+import os
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from composer_ext.machine import parse_size
 from composer_ext.pruning.methods import METHODS
@@ -67,6 +68,8 @@ def _budget(size: Any) -> int | str:
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+# A folder, or a name on the hub.
+ModelName = Annotated[Text, AfterValidator(os.path.expanduser)]
 Duration = Annotated[str, _time("ba", "ep", "sp", "tok")]
 Interval = Annotated[str, _time("ba", "ep", "sp", "tok", "dur", "sec", bare="ep")]
 Components = Annotated[dict[str, dict[str, Any] | None], BeforeValidator(_switched)]
@@ -94,7 +97,8 @@ class Adapters(Section):
 class Model(Section):
     model_config = ConfigDict(extra="allow")  # MPT's sizes. `checks` refuses them for any other model.
 
-    pretrained_model_name_or_path: Text | None = None
+    pretrained_model_name_or_path: ModelName | None = None
+    revision: Text | None = None
     name: Literal["hf_causal_lm", "mpt_causal_lm"] = "hf_causal_lm"
     pretrained: bool = True
     config_overrides: dict[str, Any] | None = None
@@ -135,7 +139,7 @@ class Model(Section):
 
 
 class Tokenizer(Section):
-    name: Text | None = None
+    name: ModelName | None = None
     kwargs: dict[str, Any] = {}
 
 
@@ -163,7 +167,7 @@ class Prune(Section):
 
 
 class Distill(Section):
-    teacher: Text | None = None
+    teacher: ModelName | None = None
     weight: Share = 1.0
     hidden_weight: NonNegativeFloat = 0.0
 
@@ -172,7 +176,7 @@ class Mixture(Section):
     proportions: Literal["size", "equal"] | dict[Text, NonNegativeFloat] = "size"
     dynamic: bool = False
     reference_losses: dict[Text, PositiveFloat] | None = None
-    reference_models: list[Text] | None = None
+    reference_models: list[ModelName] | None = None
     eta: NonNegativeFloat = 1.0
     floor: Share = 0.2
     cap: Annotated[float, Field(ge=1)] = 3.0
@@ -295,6 +299,10 @@ class Config(Section):
     def folder(self) -> str:
         return self.save_folder.replace("{run_name}", self.run_name)
 
+    def hub_request(self, name: str) -> str:
+        """Return how a model or tokenizer is asked for: by its name, with `model.revision` if that applies to it."""
+        return f"{name}@{self.model.revision}" if self.model.revision and name == self.source else name
+
     def lookup(self, key: str) -> Any:
         """Return the value of a dotted key, or None if its section is absent."""
         value: Any = self
@@ -309,3 +317,9 @@ class Config(Section):
         if section is None:
             return False
         return getattr(section, name) not in (type(section).model_fields[name].default, [], {})
+
+    def is_given(self, key: str) -> bool:
+        """Whether the recipe or an override has a dotted key, even with its default value."""
+        path, _, name = key.rpartition(".")
+        section = self.lookup(path) if path else self
+        return section is not None and name in section.model_fields_set

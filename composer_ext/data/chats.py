@@ -14,6 +14,16 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}  # ShareGPT
 # The fields that can hold an answer, in order of preference, and for some the field of a worse answer beside it.
 _ANSWER_FIELDS = ("real", "chosen", "response", "completion", "output", "answer")
 _REJECTED_FIELDS = {"real": "generated", "chosen": "rejected"}
+_PROMPT_FIELDS = ("instruction", "prompt", "question", "input")
+FIELDS = (
+    "messages",
+    "conversations",
+    "system",
+    "context",
+    *_PROMPT_FIELDS,
+    *_ANSWER_FIELDS,
+    *_REJECTED_FIELDS.values(),
+)
 
 
 class Chat(NamedTuple):
@@ -58,7 +68,7 @@ def _chat(fields: dict[str, Any]) -> Chat:
 
 
 def _prompt(fields: dict[str, Any]) -> Messages:
-    name = next((name for name in ("instruction", "prompt", "question", "input") if name in fields), None)
+    name = next((name for name in _PROMPT_FIELDS if name in fields), None)
     if name is None:
         raise ValueError(f"this answer has no prompt or instruction. Found: {', '.join(fields)}.")
     prompt = _decoded(fields[name])

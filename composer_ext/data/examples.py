@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from composer_ext.data import tokens
+from composer_ext.data import long_text, tokens
 from composer_ext.data.chats import Messages, chat_of
 from composer_ext.data.sources import Domain, Source
 from composer_ext.errors import DataError, first_line
@@ -32,6 +32,8 @@ PLAIN_TEMPLATE = (
 # A stored token is its id, plus one of these flags if it is part of an answer or of a rejected answer.
 _ANSWER = 1 << 31
 _REJECTED = 1 << 30
+_CHARACTERS_PER_TOKEN = 32  # Far more than any text averages.
+_MOST_MESSAGES = 10_000  # The template is applied anew for each answer, to all that comes before it.
 
 
 class Example(NamedTuple):
@@ -133,7 +135,9 @@ def _documents(
         if not messages or not messages[-1]["content"].strip():
             counts["dropped"] += 1
             continue
-        whole = _flagged(messages, tokenizer, closers, record.where)
+        if len(messages) > _MOST_MESSAGES:
+            raise DataError(f"{record.where}: this conversation has over {_MOST_MESSAGES:,} messages. Split it.")
+        whole = _flagged(_shortened(messages, length), tokenizer, closers, record.where)
         ids = whole[:length]
         while ids and not _is_answer(ids[-1]):
             ids.pop()
@@ -144,7 +148,7 @@ def _documents(
         start = _start_of_last_answer(ids)
         if rejected is not None and start == _start_of_last_answer(whole):
             other = [*messages[:-1], {"role": "assistant", "content": rejected}]
-            worse = _flagged(other, tokenizer, closers, record.where)
+            worse = _flagged(_shortened(other, length), tokenizer, closers, record.where)
             ids += [id_ - _ANSWER + _REJECTED for id_ in worse[start:length]]
             truncated = truncated or len(worse) > length
         counts["truncated"] += 1 if truncated else 0  # Adding 0 still puts the key in the stored counts.
@@ -155,6 +159,17 @@ def _documents(
             f"{source.name}, line 1: none of its {in_source['read']} examples has an answer within {length} tokens.\n"
             "Fill it or remove it, or raise max_seq_len."
         )
+
+
+def _shortened(messages: Messages, length: int) -> Messages:
+    """Cut away text that lies far beyond the first `length` tokens. Tokenizing takes 200 bytes a character."""
+    left = max(long_text.WINDOW, _CHARACTERS_PER_TOKEN * length)
+    shortened = []
+    for message in messages:
+        content = message["content"][: max(left, _CHARACTERS_PER_TOKEN)]
+        shortened.append({**message, "content": content})
+        left -= len(content)
+    return shortened
 
 
 def _is_answer(flagged_id: int) -> bool:

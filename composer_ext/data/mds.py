@@ -35,6 +35,13 @@ def names_its_domains(folder: Path) -> bool:
     return any("set" in shard.get("column_names", ()) for shard in _shards(folder))
 
 
+def files_of(folder: Path) -> list[Path]:
+    """Return the index and the shards' files, raw or compressed, that are there."""
+    parts = [shard.get(kind) for shard in _shards(folder) for kind in ("raw_data", "zip_data")]
+    paths = [folder / INDEX, *(folder / part["basename"] for part in parts if part)]
+    return [path for path in paths if path.is_file()]
+
+
 def read(folder: Path, domain: str | None = None) -> Iterator[Record]:
     """Yield the samples, or only those whose `set` is `domain`. Token ids come as arrays, under `tokens`."""
     for shard in _shards(folder):

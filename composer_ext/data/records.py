@@ -9,7 +9,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from composer_ext.errors import DataError, first_line
 from composer_ext.files import encoding_of
 
 FORMATS = "Use .txt, .jsonl, .json, .csv, .tsv (each also as .gz, .bz2, .xz or .zst) or .parquet."
+TEXT_FIELDS = ("text", "content")
 MAX_RECORD = 1 << 24  # Characters. Bounds the memory that one record can take.
 _TOO_LONG = f"this record is longer than {MAX_RECORD:,} characters. Split it."
 _PASSAGE = 4096  # Characters.
@@ -55,10 +56,11 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in _PARSERS else None
 
 
-def read(path: Path) -> Iterator[Record]:
+def read(path: Path, fields: Collection[str] = TEXT_FIELDS) -> Iterator[Record]:
+    """`fields` are those that the caller may use, in lower case. A format with columns reads no others."""
     suffix = format_of(path)
     assert suffix is not None
-    return _parquet(path) if suffix == ".parquet" else _PARSERS[suffix](path)
+    return _parquet(path, fields) if suffix == ".parquet" else _PARSERS[suffix](path)
 
 
 def passages(name: str, lines: Iterable[str]) -> Iterator[Record]:
@@ -80,7 +82,7 @@ def passages(name: str, lines: Iterable[str]) -> Iterator[Record]:
 def _open_zstd(path: Path, mode: str) -> Any:
     import pyarrow
 
-    return pyarrow.input_stream(str(path), compression="zstd")
+    return pyarrow.input_stream(path.open("rb"), compression="zstd")
 
 
 def _text(path: Path, take: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
@@ -231,16 +233,11 @@ def _csv(path: Path) -> Iterator[Record]:
         raise DataError(f"{where}: this row is not valid CSV: {error}.") from None
 
 
-def _parquet(path: Path) -> Iterator[Record]:
-    import pyarrow.parquet
+def _parquet(path: Path, fields: Collection[str]) -> Iterator[Record]:
+    from composer_ext.data import parquet  # Arrow takes a while to import.
 
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20) as file:
-            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Record(f"{path}, row {number}", row)
-    except (OSError, pyarrow.ArrowException) as error:
-        raise DataError(f"{path}: this is not a whole Parquet file: {first_line(error)}") from error
+    for number, row in parquet.rows(path, fields, MAX_RECORD):
+        yield Record(f"{path}, row {number}", row)
 
 
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {

@@ -1,14 +1,16 @@
 """Find the domains in `data_local`, and which of their files are held out."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from composer_ext.data import builtin, mds, records
+from composer_ext import files
+from composer_ext.data import builtin, chats, mds, records
 from composer_ext.data.mirror import mirror
+from composer_ext.data.run_folders import is_run_folder
 from composer_ext.errors import ConfigError, DataError, first_line
 
 _HELD_OUT = ("val", "test", "eval")
@@ -21,7 +23,7 @@ class Source:
     """One file, or one split of a data set."""
 
     name: str
-    version: Any  # Changes when the contents do; part of the token cache's key.
+    version: Callable[[], Any]  # What it returns changes when the contents do. It may read them all.
     read: Callable[[], Iterator[records.Record]]
 
 
@@ -38,12 +40,13 @@ def is_hub_name(data_local: str) -> bool:
     return bool(_HUB_NAME.fullmatch(data_local)) and not path.parent.exists() and not records.format_of(path)
 
 
-def find_domains(data_local: str | None, examples: bool = False) -> list[Domain]:
-    """List the domains, sorted by name, without reading any data."""
+def find_domains(data_local: str | None, examples: bool = False, save_folder: str | None = None) -> list[Domain]:
+    """List the domains, sorted by name, without reading any data. What runs have written among it is left out."""
+    fields = chats.FIELDS if examples else records.TEXT_FIELDS
     if data_local is None:
         readers = builtin.EXAMPLES if examples else builtin.DOMAINS
         return [
-            Domain(name, train=[Source(f"the built-in {name} corpus", builtin.VERSION, read)], held_out=[])
+            Domain(name, train=[Source(f"the built-in {name} corpus", lambda: builtin.VERSION, read)], held_out=[])
             for name, read in readers.items()
         ]
     if is_hub_name(data_local):
@@ -54,11 +57,14 @@ def find_domains(data_local: str | None, examples: bool = False) -> list[Domain]
     if root.is_file():
         if not records.format_of(root):
             raise DataError(f"{root}: unknown kind of file. {records.FORMATS}")
-        return [Domain(root.name.split(".")[0], train=[_file_source(root)], held_out=[])]
+        return [Domain(files.printable(root.name.split(".")[0]), train=[_file_source(root, fields)], held_out=[])]
 
     by_domain: dict[str, list[Path]] = {}
     merged: list[Path] = []  # LLM-Shearing keeps every domain's held-out samples in one folder, eval_merge.
-    for path in _data_files(root):
+    ours = {files.cache_root().resolve()}
+    if save_folder is not None:
+        ours.add(Path(save_folder).expanduser().resolve())
+    for path in _data_files(root, ours):
         top = path.relative_to(root).parts[0]
         # A file at the top, or in a folder such as train/ or val/, is of the one domain that the root itself names.
         in_root_domain = path.parent == root or top.lower() == "train" or _is_held_out_folder(top)
@@ -69,14 +75,14 @@ def find_domains(data_local: str | None, examples: bool = False) -> list[Domain]
             by_domain.setdefault(root.name if in_root_domain else top, []).append(path)
     if not by_domain:
         raise DataError(f"{root}: this folder holds no data files to train on. {records.FORMATS}")
-    domains = [_folder_domain(name, root, paths) for name, paths in sorted(by_domain.items())]
+    domains = [_folder_domain(files.printable(name), root, paths, fields) for name, paths in sorted(by_domain.items())]
     for domain in domains:
-        only_set = None if domain.name == root.name else domain.name
-        domain.held_out.extend(_file_source(path, only_set) for path in merged)
+        only_set = None if domain.name == files.printable(root.name) else domain.name
+        domain.held_out.extend(_file_source(path, fields, only_set) for path in merged)
     return domains
 
 
-def _data_files(folder: Path) -> Iterator[Path]:
+def _data_files(folder: Path, left_out: set[Path]) -> Iterator[Path]:
     """Yield the files to read. For an MDS folder, yield only its index."""
     if mds.is_mds(folder):
         yield folder / mds.INDEX
@@ -85,7 +91,8 @@ def _data_files(folder: Path) -> Iterator[Path]:
         if _NOT_DATA.fullmatch(path.name):
             continue
         if path.is_dir():
-            yield from _data_files(path)
+            if path.resolve() not in left_out and not is_run_folder([entry.name for entry in path.iterdir()]):
+                yield from _data_files(path, left_out)
         elif records.format_of(path):
             yield path
 
@@ -95,14 +102,14 @@ def _is_held_out_folder(name: str) -> bool:
     return bool(re.fullmatch(r"(val|valid|validation|test|eval|evaluation)([_.-].*)?", name.lower()))
 
 
-def _folder_domain(name: str, root: Path, paths: list[Path]) -> Domain:
+def _folder_domain(name: str, root: Path, paths: list[Path], fields: Collection[str]) -> Domain:
     domain = Domain(name, train=[], held_out=[])
     for path in paths:
         *folders, file = path.relative_to(root).parts
         if file.lower().startswith(_HELD_OUT) or any(map(_is_held_out_folder, folders)):
-            domain.held_out.append(_file_source(path))
+            domain.held_out.append(_file_source(path, fields))
         else:
-            domain.train.append(_file_source(path))
+            domain.train.append(_file_source(path, fields))
     if not domain.train:
         raise DataError(
             f"{domain.held_out[0].name}: domain {name} has only held-out files (val*, test*, eval*).\n"
@@ -111,15 +118,17 @@ def _folder_domain(name: str, root: Path, paths: list[Path]) -> Domain:
     return domain
 
 
-def _file_source(path: Path, domain: str | None = None) -> Source:
+def _file_source(path: Path, fields: Collection[str], domain: str | None = None) -> Source:
+    """Its version is a checksum, since an edit can keep a file's size and its time."""
     if not path.exists():
         raise DataError(f"{path}: this link leads nowhere.")
-    status = path.stat()
-    version = (status.st_size, status.st_mtime_ns)
     if path.name == mds.INDEX and mds.is_mds(path.parent):
-        name = f"{path.parent}, set {domain}" if domain else str(path.parent)
-        return Source(name, version, partial(mds.read, path.parent, domain))
-    return Source(str(path), version, partial(records.read, path))
+        folder = path.parent
+        name = f"{folder}, set {domain}" if domain else str(folder)
+        return Source(
+            name, lambda: [files.checksum(file) for file in mds.files_of(folder)], partial(mds.read, folder, domain)
+        )
+    return Source(str(path), partial(files.checksum, path), partial(records.read, path, fields))
 
 
 def _hub_domain(data_local: str) -> Domain:
@@ -140,7 +149,9 @@ def _hub_domain(data_local: str) -> Domain:
     _owner, repository = name.split("/")
     domain = Domain(subset or repository, train=[], held_out=[])
     for split in sorted(splits):
-        source = Source(f"{data_local}, split {split}", splits[split].cache_files, partial(rows, split))
+        source = Source(
+            f"{data_local}, split {split}", partial(getattr, splits[split], "cache_files"), partial(rows, split)
+        )
         if split.lower().startswith(_HELD_OUT):
             domain.held_out.append(source)
         else:

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 
 from composer_ext import files
+from composer_ext.data import long_text
 from composer_ext.data.records import Record
 from composer_ext.data.sources import Domain, Source
 from composer_ext.errors import DataError
+from composer_ext.storage import inventory, locks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 Ids = list[int] | np.ndarray
 
-_VERSION = 1
+_VERSION = 2
 _TOKEN = np.dtype("<u4")
 _OFFSET = np.dtype("<i8")
 HELD_OUT_SHARE = 0.05
@@ -161,24 +162,23 @@ def cached(
     settings: Sequence[Any] = (),
 ) -> TokenFile:
     """Return the file of the documents that `read` yields, with what it counts. `settings` join the cache's key."""
-    key = [_VERSION, _describe(tokenizer), [(source.name, source.version) for source in sources], *settings]
-    folder = files.cache_folder("tokens") / files.fingerprint(key)
-    with FileLock(f"{folder}.lock"):  # One rank of each machine does the work; the others find it done.
-        if not _is_whole(folder):
+    key = [_VERSION, _describe(tokenizer), [(source.name, source.version()) for source in sources], *settings]
+    folder = files.cache_root() / "tokens" / files.fingerprint(key)
+    if folder.exists() and inventory.problem(folder) is None:
+        return TokenFile(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with locks.waiting_for(folder):  # Of the machines that share a cache, one does the work.
+        problem = inventory.problem(folder)
+        if problem is not None:
+            if folder.exists():
+                log.warning("The cached tokens are damaged, and are made again. %s", problem)
             others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
             log.info("Tokenizing %s%s", sources[0].name, others)
             with files.atomic(folder) as scratch:
                 counts: Counter[str] = Counter()
                 _write(scratch, (ids for source in sources for ids in read(source, counts)), counts)
+                inventory.write(scratch)
     return TokenFile(folder)
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        file = TokenFile(folder)
-        return (folder / "tokens").stat().st_size == file.size * _TOKEN.itemsize and (folder / "offsets").exists()
-    except (OSError, ValueError):
-        return False
 
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -214,9 +214,20 @@ def _checked(records: Iterable[Record], tokenizer: PreTrainedTokenizerBase) -> I
 
 def _tokenized(records: Iterable[Record], tokenizer: PreTrainedTokenizerBase) -> Iterator[Ids]:
     texts = (record.text() for record in records)
-    for batch in _batches(text for text in texts if text.strip()):
-        for ids in tokenizer(batch, return_attention_mask=False, verbose=False)["input_ids"]:
-            yield ids if ids[-1:] == [tokenizer.eos_token_id] else [*ids, tokenizer.eos_token_id]
+    eos = tokenizer.eos_token_id
+
+    def is_long(text: str) -> bool:
+        return tokenizer.is_fast and len(text) > long_text.WINDOW
+
+    for are_long, run in itertools.groupby((text for text in texts if text.strip()), is_long):
+        if are_long:
+            for text in run:
+                array = long_text.tokenize(text, tokenizer)
+                yield array if array[-1:].tolist() == [eos] else np.append(array, np.uint32(eos))
+            continue
+        for batch in _batches(run):
+            for ids in tokenizer(batch, return_attention_mask=False, verbose=False)["input_ids"]:
+                yield ids if ids[-1:] == [eos] else [*ids, eos]
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:

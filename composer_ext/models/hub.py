@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from composer_ext.errors import ConfigError, first_line
+from composer_ext import files
+from composer_ext.errors import ConfigError, disk_problem, first_line
 
 if TYPE_CHECKING:
     import torch
@@ -19,50 +22,82 @@ if TYPE_CHECKING:
 MODEL_KEY = "model.pretrained_model_name_or_path"
 
 
-def config_file(name: str, key: str = MODEL_KEY) -> Path:
+def config_file(name: str, key: str = MODEL_KEY, revision: str | None = None) -> Path:
     """Return a model's config.json, downloading nothing else. Errors name `key`."""
-    if Path(name).exists():
-        if not (Path(name) / "config.json").is_file():
-            raise ConfigError(f"{key}: {name} holds no config.json, so it is not a Hugging Face model folder.")
-        return Path(name) / "config.json"
+    if not Path(name).exists():
+        return _download(name, "config.json", key, revision)
+    if not (Path(name) / "config.json").is_file():
+        raise ConfigError(f"{key}: {name} holds no config.json, so it is not a Hugging Face model folder.")
+    return Path(name) / "config.json"
 
+
+def commit_of(name: str, key: str = MODEL_KEY, revision: str | None = None, file: str = "config.json") -> str | None:
+    """Return the commit that a hub repository's `revision` stands for now, or None for a folder."""
+    if Path(name).exists():
+        return None
+    return _download(name, file, key, _completed(name, revision)).parent.name
+
+
+def _completed(name: str, revision: str | None) -> str | None:
+    """Complete the start of a commit from the cache, so that it needs no network."""
+    from huggingface_hub import constants
+
+    if revision is None or not re.fullmatch("[0-9a-f]{7,39}", revision):
+        return revision
+    snapshots = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
+    return next((snapshot.name for snapshot in snapshots.glob(f"{revision}*")), revision)
+
+
+def _download(name: str, file: str, key: str, revision: str | None) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        return Path(hf_hub_download(name, file, revision=revision))
     except errors.HFValidationError:
         problem = f"there is no folder {name}."
     except errors.GatedRepoError:
         problem = f"{name} is gated. Accept its licence on huggingface.co, then run `huggingface-cli login`."
+    except errors.RevisionNotFoundError:
+        key = "model.revision" if key == MODEL_KEY else key
+        problem = f"{name} has no commit, tag or branch {revision}."
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         answer = getattr(error, "response", None)
         if answer is None:
             answer = getattr(error.__cause__, "response", None)
+        asked = name if revision is None else f"{name} at {revision}"
         if answer is None:
-            problem = f"{name} is not a folder or in the cache, and huggingface.co cannot be reached."
+            problem = f"{asked} is not a folder or in the cache, and huggingface.co cannot be reached."
         else:
             problem = (
-                f"{name} is not a folder, and huggingface.co does not serve it (HTTP {answer.status_code}).\n"
+                f"{asked} is not a folder, and huggingface.co does not serve it (HTTP {answer.status_code}).\n"
                 "Check the spelling. For a private model, run `huggingface-cli login`."
             )
+    except OSError as error:  # The library falls back on its cache for all network errors but those of a proxy or TLS.
+        if disk_problem(error):
+            raise
+        with suppress(errors.LocalEntryNotFoundError):
+            return Path(hf_hub_download(name, file, revision=revision, local_files_only=True))
+        problem = (
+            f"{name} is not a folder or in the cache, and the connection to huggingface.co failed: "
+            f"{first_line(error):.300}\nCheck HTTPS_PROXY, and name your network's certificates in REQUESTS_CA_BUNDLE."
+        )
     raise ConfigError(f"{key}: {problem}")
 
 
-def read_config(name: str, key: str = MODEL_KEY) -> dict[str, Any]:
-    path = config_file(name, key)
+def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None) -> dict[str, Any]:
+    path = config_file(name, key, revision)
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{key}: {path} is not a JSON object: {error}") from None
 
 
-def identify(name: str) -> str:
-    """Return a string that changes with the model: its hub commit, or a digest of samples from its folder."""
-    folder = config_file(name).parent
-    if not Path(name).exists():
-        return f"{name}@{folder.name[:12]}"
-    digest = xxhash.xxh3_64((folder / "config.json").read_bytes())
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+def identify(name: str, commit: str | None) -> str:
+    """Name a model at once: by its hub commit, or by a digest of samples from its folder."""
+    if commit is not None:
+        return f"{name}@{commit[:12]}"
+    digest = xxhash.xxh3_64(config_file(name).read_bytes())
+    for path in _weight_files(Path(name)):
         size = path.stat().st_size
         with path.open("rb") as file:
             for part in range(64):
@@ -71,11 +106,26 @@ def identify(name: str) -> str:
     return f"a folder with digest {digest.hexdigest()}"
 
 
-def load_config(name: str | Path, trust_remote_code: bool = False, key: str = MODEL_KEY) -> Any:
+def checksum_of_folder(name: str) -> str | None:
+    """Return a digest of every byte of a folder's weights, or None for a hub model."""
+    if not Path(name).exists():
+        return None
+    return files.fingerprint([files.checksum(path) for path in _weight_files(Path(name))])
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
+
+
+def load_config(
+    name: str | Path, trust_remote_code: bool = False, key: str = MODEL_KEY, revision: str | None = None
+) -> Any:
     from transformers import AutoConfig
 
     try:
-        return with_default_attention(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))
+        return with_default_attention(
+            AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+        )
     except (OSError, ValueError, KeyError, ImportError) as error:
         raise ConfigError(f"{key}: {name} cannot be loaded: {first_line(error)}") from error
 
@@ -116,7 +166,7 @@ def load_model(name: str | Path, key: str = MODEL_KEY, **options: Any) -> PreTra
     from transformers import AutoModelForCausalLM
 
     options.setdefault("trust_remote_code", False)
-    config = load_config(name, options["trust_remote_code"], key)
+    config = load_config(name, options["trust_remote_code"], key, options.get("revision"))
     config.torch_dtype = None  # It can disagree with the files, and "auto" would believe it.
     try:
         model, found = AutoModelForCausalLM.from_pretrained(

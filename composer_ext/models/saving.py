@@ -1,11 +1,14 @@
-"""Write a model that is in memory as a Hugging Face folder."""
+"""Write a model that is in memory as a Hugging Face folder, and check the form of such a folder."""
 
+import json
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from composer_ext import files
+from composer_ext.errors import first_line
 from composer_ext.models import hub
 from composer_ext.tensors.streaming import LazyTensor, write_weights
 
@@ -27,3 +30,24 @@ def save_model(path: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenize
         config.save_pretrained(folder)
         model.generation_config.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)
+
+
+def problem_of_form(folder: Path) -> str | None:
+    """Describe the first file of a model or an adapter that is missing, cut short or unreadable.
+
+    This is for folders that have no checksums. It cannot see changed values.
+    """
+    file = folder / ("adapter_config.json" if any(folder.glob("adapter_*")) else "config.json")
+    try:
+        json.loads(file.read_bytes())
+        weights = list(folder.glob("*.safetensors")) or [folder / "model.safetensors"]
+        for file in sorted(folder.glob("*.json")):
+            contents = json.loads(file.read_bytes())
+            if file.name.endswith(".index.json"):
+                weights = [folder / name for name in set(contents["weight_map"].values())]
+        for file in weights:
+            with safe_open(file, "pt"):  # It holds the file's size against its header.
+                pass
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        return f"{file}: {first_line(error)}"
+    return None

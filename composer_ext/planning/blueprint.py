@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from composer_ext.config.schema import Config
+from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError, first_line, suggest
 from composer_ext.models import hub, lora
 from composer_ext.models.architecture import Shape
@@ -24,12 +24,14 @@ class Blueprint:
     mpt_class: Any = None  # transformers does not know llm-foundry's MPT.
 
     @classmethod
-    def of(cls, config: Config, name: str | None = None) -> "Blueprint":
+    def of(cls, job: Job, name: str | None = None) -> "Blueprint":
         """Describe the run's model, or the model `name` as the run would load it."""
+        config = job.config
         if config.model.is_mpt:
             return cls._of_mpt(config.model.foundry_arguments)
         options = config.model.loading_options
-        model_config = hub.load_config(name or config.source, options["trust_remote_code"])
+        name = name or config.source
+        model_config = hub.load_config(name, options["trust_remote_code"], revision=job.commit_of(name))
         overrides = config.model.config_overrides or {}
         model_config.update({key: value for key, value in overrides.items() if not isinstance(value, dict)})
         if options["attn_implementation"] == "flash_attention_2":

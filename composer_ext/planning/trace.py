@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,11 @@ from composer_ext.errors import first_line
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.models import hub
 from composer_ext.planning.blueprint import Blueprint
+from composer_ext.storage import checked
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 
 
 class Sizes(NamedTuple):
@@ -160,11 +161,12 @@ def _cached(blueprint: Blueprint, settings: list[Any], compute: Callable[[], tup
         [_VERSION, torch.__version__, config, blueprint.options, blueprint.adapters, blueprint.mpt_class, settings],
         default=str,
     )
-    path = files.cache_folder("traces") / files.fingerprint(key)
-    try:
-        return list(json.loads(path.read_text()))
-    except (OSError, ValueError):  # Not there, or still being written.
-        with torch.random.fork_rng(devices=[]):
-            result = list(compute())
-        path.write_text(json.dumps(result))
-        return result
+    path = files.cache_root() / "traces" / files.fingerprint(key)
+    stored = checked.read(path)
+    if stored is not None:
+        return list(stored["result"])
+    with torch.random.fork_rng(devices=[]):
+        result = list(compute())
+    with suppress(OSError):  # The cache is full or read-only, or another process is writing the same.
+        checked.write(path, {"result": result})
+    return result

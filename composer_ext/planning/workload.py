@@ -25,7 +25,7 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
     sequences = microbatch_size * job.recipe.sequences_per_sample
     tokens = sequences * config.max_seq_len
 
-    source = Blueprint.of(config)
+    source = Blueprint.of(job)
     in_training = source.with_adapters(config.model.adapters)
     cutting = None
     gate_bytes = 0
@@ -61,7 +61,7 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         shards=_shard_degree(job),
         fsdp_offload=bool(fsdp.get("cpu_offload")),
         offload=config.memory.offload,
-        teacher=trace.sizes(Blueprint.of(config, config.teacher)) if config.teacher else None,
+        teacher=trace.sizes(Blueprint.of(job, config.teacher)) if config.teacher else None,
         cutting=cutting,
         generation_tokens=job.generation_batch_size * config.max_seq_len,
         gathers_to_save=save_format(job.fsdp.config) == "full" and must_gather,

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -24,13 +25,24 @@ from composer_ext.pruning.selection import Selection, Units, with_group_scores
 from composer_ext.pruning.target import shapes_for
 
 _VERSION = 1
+# The gates are on the model only for a batch, an evaluation or a prediction, so a run that stops leaves none behind.
+_GATES_ON = (Event.BEFORE_TRAIN_BATCH, Event.EVAL_START, Event.PREDICT_START)
+_GATES_OFF = (Event.AFTER_TRAIN_BATCH, Event.EVAL_END, Event.PREDICT_END)
+# By model, so that the next `Shearing` can remove what an error in the middle of a batch left.
+_hooks: dict[PreTrainedModel, ExitStack] = {}
+
+
+def _remove_gates(model: PreTrainedModel) -> None:
+    if model in _hooks:
+        _hooks.pop(model).close()
 
 
 class Shearing(Algorithm):
     """Learns which layers, heads, KV groups, neurons and hidden channels to keep, while the weights train.
 
     The gates belong to the algorithm, not to the model, and have an optimizer of their own. So sharding, clipping
-    and the choice of optimizer do not touch them. Call `cut()` after training.
+    and the choice of optimizer do not touch them. Call `cut()` after training. Outside the Trainer's
+    batches and evaluations, the model has no gates.
 
     Args:
         target: The shape to reach, as for `composer_ext.prune`.
@@ -53,26 +65,35 @@ class Shearing(Algorithm):
         self._current: Units | None = None
 
     def match(self, event: Event, state: State) -> bool:
-        return event in (Event.INIT, Event.BEFORE_TRAIN_BATCH, Event.AFTER_TRAIN_BATCH)
+        return event in (Event.INIT, *_GATES_ON, *_GATES_OFF)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event == Event.INIT:
-            self._attach(state)
-        elif self._gates.keep and event == Event.BEFORE_TRAIN_BATCH:
-            # The same noise on every rank, and again after a resume.
-            self._drawn = self._gates.sample(state.rank_zero_seed * 1_000_003 + int(state.timestamp.batch))
-            # As leaves, the gates gather their gradient over microbatches and through recomputed activations.
-            self._current = Units(*(gate.detach() for gate in self._drawn.by_axis().values())).to(self._device)
-            for axis in self._gates.keep:
-                getattr(self._current, axis).requires_grad_()
-        elif self._gates.keep:
+            self._set_up(state)
+        elif event in _GATES_ON:
+            _remove_gates(self._parts.model)
+            _hooks[self._parts.model] = gating.gated(self._parts, self._values, self._gates.keep)
+        else:
+            _remove_gates(self._parts.model)
+        if self._gates.keep and event == Event.BEFORE_TRAIN_BATCH:
+            self._draw(state)
+        elif self._gates.keep and event == Event.AFTER_TRAIN_BATCH:
             self._learn(state, logger)
 
-    def _attach(self, state: State) -> None:
+    def _draw(self, state: State) -> None:
+        # The same noise on every rank, and again after a resume.
+        self._drawn = self._gates.sample(state.rank_zero_seed * 1_000_003 + int(state.timestamp.batch))
+        # As leaves, the gates gather their gradient over microbatches and through recomputed activations.
+        self._current = Units(*(gate.detach() for gate in self._drawn.by_axis().values())).to(self._device)
+        for axis in self._gates.keep:
+            getattr(self._current, axis).requires_grad_()
+
+    def _set_up(self, state: State) -> None:
         model = next((module for module in state.model.modules() if isinstance(module, PreTrainedModel)), None)
         if model is None:
             raise ConfigError("Shearing: the Trainer's model holds no Hugging Face model.")
         self._trained, self._device = state.model, compat.torch_device(state.device)
+        _remove_gates(model)
         self._parts = parts = Parts(model)
         shapes = shapes_for(parts.architecture, self._target)
         start = self._start
@@ -90,7 +111,6 @@ class Shearing(Algorithm):
         self._gates = Gates(parts.shape, shape, self._lr)
         if scores is not None:
             self._gates.start_from(with_group_scores(scores, parts.shape, shape))
-        gating.gated(parts, self._values, self._gates.keep)
 
     def _values(self) -> Units:
         if self._current is None:
@@ -122,6 +142,7 @@ class Shearing(Algorithm):
     def cut(self) -> PreTrainedModel:
         """Return the model in exactly the target shape, with the gates folded in. All ranks must call this."""
         model = self._parts.model
+        _remove_gates(model)
         with init_empty_weights():
             whole = type(model)(copy.deepcopy(model.config))
         whole.generation_config = model.generation_config

@@ -1,6 +1,7 @@
 """The table of recipes. It imports no torch, so that a config can be checked against it at once."""
 
 import importlib
+from collections.abc import Mapping
 
 from composer_ext.config import checks
 from composer_ext.config.job import Job
@@ -45,7 +46,6 @@ RECIPES = [
             "spin.temperature",
             "spin.top_p",
             "max_duration",  # A round that is done cannot be trained on.
-            "train_subset_num_batches",
         ),
         rounds_key="spin.rounds",
         sequences_per_sample=2,
@@ -66,8 +66,9 @@ def recipe_for(config: Config) -> Recipe:
     return named[0] if named else CONTINUE_PRETRAIN
 
 
-def check(config: Config, world_size: int) -> Job:
-    return checks.check(config, recipe_for(config), world_size)
+def check(config: Config, world_size: int, pinned: Mapping[str, str] | None = None) -> Job:
+    """`pinned` has the hub commits that a resumed run started with."""
+    return checks.check(config, recipe_for(config), world_size, pinned or {})
 
 
 def train(job: Job) -> RunRecord:

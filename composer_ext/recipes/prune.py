@@ -7,11 +7,13 @@ method trains and then cuts, and its rows are `source`, `gated` and `cut`.
 import functools
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 from composer_ext import files
+from composer_ext.checkpoint.export import export
 from composer_ext.config.job import Pruning
 from composer_ext.models.architecture import Shape
-from composer_ext.parallel import collectives
+from composer_ext.models.saving import save_model
 from composer_ext.pruning import activation, one_shot, search
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.cut import cut
@@ -42,27 +44,31 @@ def train(run: Run) -> None:
 
 
 def _cut_then_train(run: Run, pruning: Pruning) -> None:
-    if run.record.kept is None or not run.folder.has(CUT):
+    cut_model = run.folder.model(CUT) if run.record.kept is not None else None
+    if cut_model is None:
         _cut_source(run, pruning)
+        cut_model = run.folder.fetch_model(CUT)
     assert run.record.kept is not None
-    start = run.folder.fetch(CUT)
-    train_and_export(run, start, row_before="cut", row_after="recovered", teacher_channels=run.record.kept.hidden)
+    train_and_export(run, cut_model, row_before="cut", row_after="recovered", teacher_channels=run.record.kept.hidden)
 
 
 def _cut_source(run: Run, pruning: Pruning) -> None:
     config = run.config
     student, selection = one_shot.prune_source(
         running=Parts(run.frozen.load(config.source)),  # On the device, perhaps sharded and in 16 bits.
-        stored=Parts(load_model(config.source, config.model)),  # Mapped from its files, whole and exact.
-        shapes=pruning.targets,
+        stored=Parts(load_model(run.job, config.source)),  # Mapped from its files, whole and exact.
+        shapes=pruning.targets if run.record.shape is None else [run.record.shape],
         calibration=_calibration(run, pruning),
         method=pruning.method,
         refit=pruning.settings.refit,
     )
     # Stored in the dtype it trains in, so that each rank can map the file and copy only its shard.
     dtype = DTYPES[config.model.master_weights_dtype]
-    collectives.on_first_rank(lambda: run.folder.write_model(CUT, student, run.data.tokenizer, dtype))
-    _record_cut(run, selection, Parts(student).shape)
+    run.folder.write_model(CUT, lambda path: save_model(path, student, run.data.tokenizer, dtype))
+    # A cut that is made again, on other hardware, can differ. The record must describe the one that is being trained.
+    if run.record.kept is None or not run.folder.checkpoints():
+        run.record.models.pop("cut", None)
+        _record_cut(run, selection, Parts(student).shape)
 
 
 def _train_then_cut(run: Run, pruning: Pruning) -> None:
@@ -81,14 +87,14 @@ def _train_then_cut(run: Run, pruning: Pruning) -> None:
     options = pruning.settings.model_dump()[pruning.settings.method]
     gates_are_saved = bool(run.folder.checkpoints())
     algorithm = implementation.build_algorithm(shape, None if gates_are_saved else scores, options)
-    train_next_token(run, run.config.source, row_before=None, row_after="gated", algorithms=[algorithm])
+    checkpoint = train_next_token(run, run.config.source, row_before=None, row_after="gated", algorithms=[algorithm])
 
     selection, gate_values = implementation.learned_units(algorithm)
-    _cut_checkpoint(run, selection, gate_values)
+    _cut_checkpoint(run, checkpoint, selection, gate_values)
     run.record.gates = algorithm.convergence()
     _log_gates(run.record.gates)
     _record_cut(run, selection, shape)
-    run.record_model("cut", run.measure(run.folder.fetch(RESULT)))
+    run.record_model("cut", run.measure(run.folder.fetch_model(RESULT)))
 
 
 def _choose_shape(run: Run, pruning: Pruning, scores: Callable[[], Units]) -> Shape:
@@ -98,16 +104,17 @@ def _choose_shape(run: Run, pruning: Pruning, scores: Callable[[], Units]) -> Sh
     return search.best_shape(source, scores(), pruning.targets, _calibration(run, pruning))
 
 
-def _cut_checkpoint(run: Run, selection: Selection, gate_values: Units) -> None:
-    """Make the result from the newest checkpoint, whose weights still have the source's shape."""
-    uncut = run.folder.export(_UNCUT, publish=False)
+def _cut_checkpoint(run: Run, checkpoint: Path, selection: Selection, gate_values: Units) -> None:
+    """Make the result from a checkpoint whose weights still have the source's shape."""
 
-    def write() -> None:
-        model = load_model(uncut, run.config.model)
-        run.folder.write_model(RESULT, cut(model, selection, gate_values), run.data.tokenizer, model.dtype)
+    def write(path: Path) -> None:
+        uncut = run.folder.root / _UNCUT
+        export(checkpoint, uncut)
+        model = load_model(run.job, uncut)
+        save_model(path, cut(model, selection, gate_values), run.data.tokenizer, model.dtype)
         files.remove(uncut)
 
-    collectives.on_first_rank(write)
+    run.folder.write_model(RESULT, write)
 
 
 def _calibration(run: Run, pruning: Pruning) -> Calibration:

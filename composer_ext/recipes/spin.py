@@ -3,14 +3,14 @@
 import logging
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 
 import torch
 from composer import Trainer
 
-from composer_ext import files
 from composer_ext.config.schema import Spin
 from composer_ext.data import batching, loaders
 from composer_ext.data.order import SampleOrder
@@ -50,35 +50,50 @@ class SelfPlay:
     def play(self) -> None:
         self.run.save_record()  # From here on the folder holds answers, which other settings must not use.
         for number in range(self.settings.rounds + 1):
-            recorded = self.rounds.get(number, Round())
-            if recorded.is_evaluated:
+            if self.rounds.get(number, Round()).is_evaluated:
                 continue
-            # `trained` is recorded after the export, which an object store receives file by file.
-            if number == 0 or (recorded.trained and self.run.folder.of_round(number).has(RESULT)):
+            if number == 0 or self._stored_model(number) is not None:
                 self._evaluate(number)
             else:
-                self._train_and_evaluate(number)
+                with self._training(number) as trainer:
+                    measures = self._evaluate(number)
+                    trainer.logger.log_metrics({f"held_out/{name}": value for name, value in measures.items()})
         self._export_best()
 
-    def _train_and_evaluate(self, number: int) -> None:
+    @contextmanager
+    def _training(self, number: int) -> Iterator[Trainer]:
+        """Train a round and export its model. Then yield its Trainer, whose loggers are still open."""
         log.info("Round %d of %d.", number, self.settings.rounds)
         folder = self.run.folder.of_round(number)
         trainer = self._build_trainer(number, self._training_pairs(number))
         try:
-            fit(trainer, folder)
+            fit(self.run, trainer, folder)
             free_memory(trainer)
-            folder.export()
-            self.rounds[number].trained = True
-            self.run.save_record()
-            measures = self._evaluate(number)
-            trainer.logger.log_metrics({f"held_out/{name}": value for name, value in measures.items()})
+            folder.export(folder.checkpoint_of(int(trainer.state.timestamp.batch)))
+            self._model_paths[number] = folder.fetch_model(RESULT)
+            self._update_round(number, trained=True)
+            yield trainer
         finally:
             trainer.engine.close()
 
+    def _stored_model(self, number: int) -> str | Path | None:
+        """Return a round's model if it was trained and is whole."""
+        if number not in self._model_paths and self.rounds.get(number, Round()).trained:
+            path = self.run.folder.of_round(number).model(RESULT)
+            if path is not None:
+                self._model_paths[number] = path
+        return self._model_paths.get(number)
+
     def _model_path(self, number: int) -> str | Path:
-        if number not in self._model_paths:
-            self._model_paths[number] = self.run.folder.of_round(number).fetch(RESULT)
+        """Return a finished round's model. If that is damaged, make it again from its checkpoint or its pairs."""
+        if self._stored_model(number) is None:
+            with self._training(number):
+                pass
         return self._model_paths[number]
+
+    def _update_round(self, number: int, **fields: float) -> None:
+        self.rounds[number] = self.rounds.get(number, Round()).model_copy(update=fields)
+        self.run.save_record()
 
     def _journal(self, number: int, name: str) -> Journal:
         storage = self.run.folder.of_round(number).storage
@@ -93,17 +108,22 @@ class SelfPlay:
         drawn_so_far = [order.draw(quietly=True) for _ in range(number * per_round)]
         return [{"domain": domain, "index": index} for domain, index in drawn_so_far[-per_round:]]
 
-    def _training_pairs(self, number: int) -> Pairs:
+    def _answers(self, number: int) -> list[Row]:
+        journal, prompts = self._journal(number, "answers"), self._prompts(number)
+        if not journal.missing(len(prompts)):  # Then the model that gave them need not be there.
+            return [journal.rows[position] for position in range(len(prompts))]
         opponent = Opponent(self.run, self.settings, self._model_path(number - 1))
-        prompts = Pairs(self._prompts(number), self.training_examples)
-        rows = opponent.answer(self._journal(number, "answers"), prompts, round_number=number, use_rejected=number == 1)
+        asked = Pairs(prompts, self.training_examples)
+        return opponent.answer(journal, asked, round_number=number, use_rejected=number == 1)
+
+    def _training_pairs(self, number: int) -> Pairs:
+        rows = self._answers(number)
         cut_off = sum(row["cut_off"] for row in rows)
         log.info("Of %d answers, %d were cut off by spin.max_new_tokens or max_seq_len.", len(rows), cut_off)
-        self.rounds[number] = Round(answers=len(rows), cut_off=cut_off)  # It is neither trained nor evaluated yet.
-        self.run.save_record()
+        self._update_round(number, answers=len(rows), cut_off=cut_off)
         if self.settings.mix_previous and number > 1:
-            previous = self._journal(number - 1, "answers").rows
-            rows += [previous[position] for position in sorted(previous)]
+            rows += self._answers(number - 1)
+        opponent = Opponent(self.run, self.settings, self._model_path(number - 1))
         return opponent.score(self._journal(number, "pairs"), Pairs(rows, self.training_examples))
 
     def _build_trainer(self, number: int, pairs: Pairs) -> Trainer:
@@ -136,6 +156,8 @@ class SelfPlay:
         latest = Opponent(run, self.settings, self._model_path(number))
         pairs = latest.score(self._journal(number, "held-out-pairs"), at_start)
         measured = evaluation.measure(latest.model, run.data.held_out, run.runtime, run.config.eval_subset_num_batches)
+        row = f"round {number}" if number else "start"
+        evaluation.require_finite_losses(f"The model '{row}'", measured.loss)
 
         scores = pairs.scores()  # [pairs, 2]: real, then generated.
         per_token = scores / pairs.answer_lengths()
@@ -164,8 +186,8 @@ class SelfPlay:
                 self._loss(number - 1),
                 measures["loss"],
             )
-        self.rounds[number] = self.rounds.get(number, Round()).model_copy(update=measures)
-        run.record_model(f"round {number}" if number else "start", measured)
+        run.record.models[row] = measured
+        self._update_round(number, **measures)
         return measures
 
     def _loss(self, number: int) -> float:
@@ -178,12 +200,7 @@ class SelfPlay:
         best = min(range(1, self.settings.rounds + 1), key=self._loss)
         source = self._model_path(best)
 
-        def write() -> None:
-            with files.atomic(run.folder.root / RESULT) as folder:
-                shutil.copytree(source, folder, copy_function=_link_or_copy)
-            run.folder.storage.push(RESULT)
-
-        collectives.on_first_rank(write)
+        run.folder.write_model(RESULT, lambda path: _copy_model(Path(source), path))
         run.record.best_round = best
         run.save_record()
         log.info("Round %d has the lowest held-out loss of the rounds, and is the result.", best)
@@ -191,10 +208,13 @@ class SelfPlay:
             log.warning("Even that round has a higher held-out loss than the model that the run started from.")
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _copy_model(source: Path, target: Path) -> None:
     """Only weights are linked: people edit the other files, and a link would carry that into the round's folder."""
-    if source.endswith(".safetensors"):
-        with suppress(OSError):  # Not every file system has links.
-            os.link(source, target)
-            return
-    shutil.copy(source, target)
+    target.mkdir()
+    for file in source.iterdir():
+        if file.suffix == ".safetensors":
+            with suppress(OSError):  # Not every file system has links.
+                os.link(file, target / file.name)
+                continue
+        if file.is_file():
+            shutil.copyfile(file, target / file.name)

@@ -8,7 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from composer_ext import files
+
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+REPORT = "report.html"  # It is built from them.
 VERSION = 1
 
 
@@ -23,6 +26,17 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [row for row in rows if isinstance(row, dict)]
 
 
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Return the rows of metrics.jsonl that say which batch they are of, and hold only numbers."""
+    return [
+        row
+        for row in read_lines(path)
+        if isinstance(row.get("batch"), int)
+        and isinstance(row.get("round", 0), int)
+        and all(isinstance(value, int | float | None) for value in row.values())
+    ]
+
+
 class _EventFile(logging.Handler):
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -31,7 +45,12 @@ class _EventFile(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING or record.name.startswith("composer_ext.checkpoint"):
             when = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="seconds")
-            event = {"version": VERSION, "time": when, "level": record.levelname.lower(), "text": record.getMessage()}
+            event = {
+                "version": VERSION,
+                "time": when,
+                "level": record.levelname.lower(),
+                "text": files.printable(record.getMessage()),
+            }
             with suppress(OSError), self.path.open("a") as file:  # On a full disk, the save's own error says more.
                 file.write(json.dumps(event) + "\n")
 

@@ -10,11 +10,9 @@ from plotly.offline import get_plotlyjs
 from composer_ext import files, machine
 from composer_ext.report import charts, history, tables
 
-NAME = "report.html"
-
 
 def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> None:
-    rows = [row for row in history.read_lines(folder / history.METRICS) if "batch" in row]
+    rows = history.read_metrics(folder / history.METRICS)
     figures = {
         "Held-out loss by domain": charts.held_out_loss(rows),
         "Training loss": charts.training_loss(rows),
@@ -37,4 +35,4 @@ def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> Non
         config=config.read_text(errors="replace") if config.exists() else "",
         plotly=get_plotlyjs(),
     )
-    files.write_text(folder / NAME, page)
+    files.write_text(folder / history.REPORT, page)

@@ -20,6 +20,13 @@ def mean(losses: Mapping[str, float]) -> float:
     return sum(losses.values()) / len(losses)
 
 
+def perplexity(loss: float) -> float:
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        return math.inf
+
+
 def loss_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     """Lay out each model's `parameters` and its `loss` by domain."""
     domains = list(dict.fromkeys(domain for model in models.values() for domain in model["loss"]))
@@ -50,6 +57,6 @@ def comparison_table(results: Sequence[Mapping[str, Any]]) -> str:
         if len(losses) > 1:
             losses.append(("mean", mean(result["loss"])))
         for domain, loss in losses:
-            rows.append([*about, domain, f"{loss:.3f}", f"{math.exp(loss):.2f}"])
+            rows.append([*about, domain, f"{loss:.3f}", f"{perplexity(loss):{'.2f' if loss < 20 else '.2e'}}"])
             about = [""] * len(about)
     return table(rows)

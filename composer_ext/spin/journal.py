@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from composer_ext import files
-from composer_ext.errors import DataError, InputError
+from composer_ext.errors import InputError
 from composer_ext.parallel import collectives
+from composer_ext.storage import checked
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2  # Version 1 has no checksums.
 _SECONDS_BETWEEN_LINES = 15
 
 Row = dict[str, Any]
@@ -50,8 +51,9 @@ class Journal:
             rows.update(zip(numbers, rank_rows, strict=True))
 
         def write() -> None:
-            file = self.folder / f"{min(rows):08}.jsonl"
-            lines = (json.dumps({"version": VERSION, "number": number, **row}) + "\n" for number, row in rows.items())
+            file = self.folder / f"{min(rows):08}.jsonl"  # A file of that name is damaged, or it would have that row.
+            records = ({"version": VERSION, "number": number, **row} for number, row in rows.items())
+            lines = (json.dumps(checked.with_checksum(record)) + "\n" for record in records)
             files.write_text(file, "".join(lines))
             self.publish(file)
 
@@ -61,15 +63,27 @@ class Journal:
     def _read(self) -> dict[int, Row]:
         rows = {}
         for file in sorted(self.folder.glob("[0-9]*.jsonl")):
-            for line_number, line in enumerate(file.read_bytes().splitlines(), 1):
-                try:
-                    row = json.loads(line)
-                    version, number = row.pop("version"), row.pop("number")
-                except (ValueError, KeyError, TypeError, AttributeError):
-                    raise DataError(
-                        f"{file}, line {line_number}: this is damaged. Delete the file to have it made again."
-                    ) from None
-                if version > VERSION:
-                    raise InputError(f"{file}: it has format version {version}. Upgrade composer-ext to read it.")
-                rows[number] = row
+            found = _read_file(file)
+            if found is None:
+                log.warning("%s is damaged, so its work is done again.", file)
+            else:
+                rows.update(found)
         return rows
+
+
+def _read_file(file: Path) -> dict[int, Row] | None:
+    """Return a file's rows by their numbers, or None if any is damaged."""
+    rows = {}
+    for line in file.read_bytes().splitlines():
+        try:
+            row = json.loads(line)
+            if not checked.is_intact(row, required=row["version"] > 1):
+                return None
+            version, number = row.pop("version"), row.pop("number")
+        except (ValueError, KeyError, TypeError):
+            return None
+        if version > VERSION:
+            raise InputError(f"{file}: it has format version {version}. Upgrade composer-ext to read it.")
+        row.pop(checked.KEY, None)
+        rows[number] = row
+    return rows

@@ -49,7 +49,7 @@ def drop(tensor: Tensor) -> None:
 
 def drop_scratch() -> None:
     """Drop the pages of all scratch tensors. For code that reads tensors without knowing where they live."""
-    for mapping in _scratch_files:
+    for mapping in list(_scratch_files):  # Another thread may be adding one.
         mapping.madvise(mmap.MADV_DONTNEED)
 
 

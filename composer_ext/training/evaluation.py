@@ -1,6 +1,7 @@
 """Held-out loss of a model outside any Trainer."""
 
 import itertools
+import math
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from composer import Evaluator
 from transformers import PreTrainedModel
 
 from composer_ext.config.job import Job
+from composer_ext.errors import DivergedError
 from composer_ext.parallel import collectives
 from composer_ext.training.frozen import FrozenModels
 from composer_ext.training.model import summed_losses
@@ -30,6 +32,14 @@ def measure(
     return MeasuredModel(
         parameters=model.num_parameters(), loss=_evaluate(model, evaluators, runtime, most_batches).loss
     )
+
+
+def require_finite_losses(model: str, losses: Mapping[str, float]) -> None:
+    for domain, loss in losses.items():
+        if not math.isfinite(loss):
+            raise DivergedError(
+                f"{model} is broken, or overflows in this precision: its loss on {domain} is not finite."
+            )
 
 
 def measure_job(job: Job) -> dict[str, Any]:

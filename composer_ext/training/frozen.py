@@ -60,7 +60,7 @@ class FrozenModels:
 
     def _load(self, name: str | Path, key: str) -> PreTrainedModel:
         # Mapped in its stored dtype and converted block by block, so that no rank ever holds all of it.
-        model = load_model(name, self.options, key).eval().requires_grad_(False)
+        model = load_model(self.job, name, key).eval().requires_grad_(False)
         device = self.runtime.device
         sharded_blocks = hub.blocks_of(model) if self.job.sharded else []
         # The embedding and the head stay whole: the loss reads the head after the forward pass has ended.
@@ -75,7 +75,7 @@ class FrozenModels:
         return model.to(device)
 
     def _load_like_training(self, name: str | Path) -> PreTrainedModel:
-        model = load_model(name, self.options).eval().requires_grad_(False)
+        model = load_model(self.job, name).eval().requires_grad_(False)
         device = self.runtime.device
         # Autocast rounds the weights of linear layers. FSDP's mixed precision rounds all.
         linear = {weight for module in model.modules() if type(module) is nn.Linear for weight in module.parameters()}

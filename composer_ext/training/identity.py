@@ -1,4 +1,4 @@
-"""The settings that decide which model a run trains. Hardware, logging, saving and the duration may change."""
+"""What decides which model a run trains, by dotted key. Hardware, logging, saving and the duration may change."""
 
 from typing import Any
 
@@ -7,15 +7,20 @@ from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError
 from composer_ext.models import hub
 
-DATA = "data_local"  # Known only once the data is tokenized.
-_BUILT_MODEL = "model"  # A fingerprint of the arguments from which llm-foundry builds the model, if it does.
+# These three take long to find, so they are compared when they are known, and not with the settings.
+DATA = "data_local"
+MODEL_FILES = f"{hub.MODEL_KEY}.files"
+TEACHER_FILES = "distill.teacher.files"
+_SLOW = {DATA: "on other data", MODEL_FILES: "with other weights", TEACHER_FILES: "with other weights"}
 
+_BUILT_MODEL = "model"  # A fingerprint of the arguments from which llm-foundry builds the model, if it does.
 _KEYS = (
     "model.master_weights_dtype",
     "model.peft_config",
     "mixture",
     "max_seq_len",
     "global_train_batch_size",
+    "train_subset_num_batches",
     "seed",
     "optimizer",
     "scheduler",
@@ -30,24 +35,34 @@ _OPTIONAL_SECTIONS = ("eval_loader", "model.peft_config")
 _FREE_FORM = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")
 
 
-def of(job: Job) -> dict[str, Any]:
-    """Return the job's settings by their dotted keys, all but `DATA`."""
+def of_settings(job: Job) -> dict[str, Any]:
     config = job.config
     built = config.model.foundry_arguments
     identity = {
-        hub.MODEL_KEY: hub.identify(config.source) if config.source else "",
+        hub.MODEL_KEY: hub.identify(config.source, job.commit_of(config.source)) if config.source else "",
         _BUILT_MODEL: files.fingerprint(built) if built else None,
-        "distill.teacher": hub.identify(config.teacher) if config.teacher else None,
+        "distill.teacher": hub.identify(config.teacher, job.commit_of(config.teacher)) if config.teacher else None,
         "recipe": job.recipe.name,
     }
+    keys = [*job.recipe.fixed_keys, *_KEYS]
+    if config.distill is not None:
+        keys += ["distill.weight", "distill.hidden_weight"]
+    if config.mixture.dynamic:  # Each evaluation changes the mixture.
+        keys.append("eval_interval")
     values = config.model_dump(mode="json")
-    distill_keys = ("distill.weight", "distill.hidden_weight") if config.distill else ()
-    for key in (*job.recipe.fixed_keys, *distill_keys, *_KEYS):
+    for key in keys:
         value: Any = values
         for name in key.split("."):
             value = None if value is None else value[name]
         identity.update(_flattened(key, value))
     return identity
+
+
+def of_model_files(job: Job) -> dict[str, Any]:
+    """Read all of the model and of the teacher, where they are folders. A hub model has its commit."""
+    names = {MODEL_FILES: job.config.source, TEACHER_FILES: job.config.teacher}
+    checksums = {name: hub.checksum_of_folder(name) for name in set(names.values()) if name}
+    return {key: checksums[name] for key, name in names.items() if name and checksums[name]}
 
 
 def _flattened(key: str, value: Any) -> dict[str, Any]:
@@ -59,21 +74,24 @@ def _flattened(key: str, value: Any) -> dict[str, Any]:
     return found
 
 
-def refuse_changed_settings(started_with: dict[str, Any], now: dict[str, Any], folder: str) -> None:
-    free_form_keys = [key for key in now if key.startswith(_FREE_FORM)]
+def refuse_changes(started_with: dict[str, Any], settings: dict[str, Any], job: Job, folder: str) -> None:
+    free_form_keys = [key for key in settings if key.startswith(_FREE_FORM)]
     for key in (*started_with, *free_form_keys):
-        before, after = started_with.get(key), now.get(key)
-        if key == DATA:
+        # Version 1 also recorded the keys that had no effect. `distill.teacher` says whether there is a teacher.
+        if key in _SLOW or (key != "distill.teacher" and job.ignores(key)):
             continue
+        before, after = started_with.get(key), settings.get(key)
         if before != after:
             raise _refusal(key, "with another model" if key == _BUILT_MODEL else f"with {before}, not {after}", folder)
-        if before is None and key in _OPTIONAL_SECTIONS and any(inner.startswith(f"{key}.") for inner in now):
+        if before is None and key in _OPTIONAL_SECTIONS and any(inner.startswith(f"{key}.") for inner in settings):
             raise _refusal(key, "without this section", folder)
 
 
-def refuse_changed_data(started_with: dict[str, Any], data: Any, folder: str) -> None:
-    if started_with[DATA] != data:
-        raise _refusal(DATA, "on other data", folder)
+def require_same(identity: dict[str, Any], found: dict[str, Any], folder: str) -> None:
+    """Compare some of the slow keys with those that `identity` has, and add those that it lacks."""
+    for key, value in found.items():
+        if identity.setdefault(key, value) != value:
+            raise _refusal(key.removesuffix(".files"), _SLOW[key], folder)
 
 
 def _refusal(key: str, how: str, folder: str) -> ConfigError:

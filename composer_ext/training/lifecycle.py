@@ -4,23 +4,26 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
 from composer_ext import machine
+from composer_ext.checkpoint.folder import Folder
 from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
+from composer_ext.config.unused import warnings_for
 from composer_ext.errors import ComposerExtError, first_line
 from composer_ext.parallel import collectives
 from composer_ext.planning.budget import choose_plan
 from composer_ext.planning.plan import WEIGHTS_DTYPE
 from composer_ext.planning.search import next_step
 from composer_ext.report import history, page
-from composer_ext.training import builders, identity
+from composer_ext.training import builders, config_file, identity, inputs, names, resuming
+from composer_ext.training.earlier import Earlier
 from composer_ext.training.frozen import FrozenModels
-from composer_ext.training.names import RESULT
-from composer_ext.training.record import VERSION, FsdpRecord, MemoryRecord, PlanRecord, RunRecord
+from composer_ext.training.record import FsdpRecord, MemoryRecord, PlanRecord, RunRecord
 from composer_ext.training.run import Run
 from composer_ext.training.run_data import Data
 from composer_ext.training.run_folder import RunFolder
@@ -33,29 +36,30 @@ def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
     """Have `train` do whatever an earlier start left undone, and return the finished run's record."""
     _configure_cuda(job.config)
     runtime = Runtime.start(job.precision, job.config.dist_timeout)
+    job = replace(job, commits=collectives.on_first_rank(lambda: job.commits))  # A branch can move between ranks.
     builders.try_components(job.config)
-    with _claimed(job.config.folder) as folder:
-        earlier = folder.record_to_resume(job.config.autoresume)
-        settings = collectives.on_first_rank(lambda: identity.of(job))
-        if earlier is not None:
-            identity.refuse_changed_settings(earlier.identity, settings, folder.location)
-            if earlier.finished == job.goal and folder.has(RESULT):
-                identity.refuse_changed_data(earlier.identity, Data(job).identity(), folder.location)
-                log.info("This run is already finished. To train on, raise %s.", job.recipe.goal_key)
-                return earlier
+    with _claimed(job.config.folder) as storage:
+        earlier = collectives.on_first_rank(lambda: Earlier.read(storage))
+        collectives.on_first_rank(lambda: earlier.refuse_conflicts(job, storage))
+        record = resuming.record_for(job, earlier)
+        folder = RunFolder(storage, record.has_unchecked_models)
+        # The record is written first. It is how the next start knows that the other files are this run's.
+        folder.write_record(record)
+        with _keeping_history(folder, record):
+            for warning in warnings_for(job.config, job.unused):
+                log.warning("%s", warning)
+            resuming.settle_load_keys(job, earlier, record)
+            if resuming.is_finished(job, earlier, folder):
+                _confirm_finished(job, folder, record)
+                return record
+            resuming.refuse_to_start_over(job, earlier, folder)
 
-        log.info("Running on %d %s rank(s) in %s.", job.world_size, runtime.device.type, runtime.precision)
-        with _recording_events(folder):
-            record = earlier or RunRecord(version=VERSION, identity=settings, models={})
-            run = _prepare(job, runtime, folder, record, resumed=earlier is not None)
+            log.info("Running on %d %s rank(s) in %s.", job.world_size, runtime.device.type, runtime.precision)
+            run = _prepare(job, runtime, folder, record, resumed=earlier.to_resume is not None)
             _record_start(run)
-            folder.write_config(job.config, added=run.plan.arguments())
-            try:
-                with _explaining_out_of_memory(run), runtime.fast_matmuls():
-                    train(run)
-                _record_end(run)
-            finally:
-                _write_report(run)
+            with _explaining_out_of_memory(run), runtime.fast_matmuls():
+                train(run)
+            _record_end(run)
         return record
 
 
@@ -66,15 +70,22 @@ def _configure_cuda(config: Config) -> None:
 
 
 @contextmanager
-def _claimed(location: str) -> Iterator[RunFolder]:
-    storage = open_folder(location)
+def _claimed(location: str) -> Iterator[Folder]:
+    storage = open_folder(location, as_owner=True)
     collectives.on_first_rank(storage.lock)
     try:
         storage.require_shared()
-        yield RunFolder(storage)
+        yield storage
     finally:
         if collectives.rank() == 0:
             storage.unlock()
+
+
+def _confirm_finished(job: Job, folder: RunFolder, record: RunRecord) -> None:
+    identity.require_same(record.identity, {identity.DATA: Data(job).identity()}, folder.location)
+    if not folder.has(names.CONFIG):
+        folder.write_config(config_file.text(job, record.applied, added_by_plan=[]))
+    log.info("This run is already finished. To train on, raise %s.", job.recipe.goal_key)
 
 
 def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord, resumed: bool) -> Run:
@@ -82,12 +93,9 @@ def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord,
     weights_dtype = record.memory.plan.overrides.get(WEIGHTS_DTYPE) if record.memory else None
     plan = choose_plan(given, runtime.precision, folder.scratch(given.config), resumed, weights_dtype)
     data = Data(plan.job)
-    if resumed:
-        identity.refuse_changed_data(record.identity, data.identity(), folder.location)
-        collectives.on_first_rank(lambda: folder.storage.pull(history.METRICS))
-    else:
-        record.identity[identity.DATA] = data.identity()
-    return Run(plan, runtime, data, FrozenModels(plan.job, runtime), folder, record)
+    identity.require_same(record.identity, {identity.DATA: data.identity()}, folder.location)
+    inputs.fetch_models(plan.job, with_references=record.reference_losses is None, check_weights=not resumed)
+    return Run(given, plan, runtime, data, FrozenModels(plan.job, runtime), folder, record)
 
 
 def _record_start(run: Run) -> None:
@@ -111,6 +119,7 @@ def _record_start(run: Run) -> None:
     record.fsdp = FsdpRecord(config=job.fsdp.config, changes=[str(change) for change in job.fsdp.changes])
     record.memory = MemoryRecord(plan=PlanRecord.model_validate(run.plan.describe()))
     run.save_record()
+    run.save_config()
 
 
 def _record_end(run: Run) -> None:
@@ -151,20 +160,21 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def _recording_events(folder: RunFolder) -> Iterator[None]:
-    if collectives.rank() == 0:
-        with history.recording_events(folder.storage.pull(history.EVENTS)):
-            yield
-    else:
-        yield
-
-
-def _write_report(run: Run) -> None:
+def _keeping_history(folder: RunFolder, record: RunRecord) -> Iterator[None]:
+    """Keep the run's events, and leave its report however it ends."""
+    storage = folder.storage
+    collectives.on_first_rank(lambda: [storage.pull(name) for name in (history.METRICS, history.EVENTS, names.CONFIG)])
     if collectives.rank() != 0:
+        yield
         return
     try:
-        page.write_report(run.folder.root, run.folder.location, run.record.as_json())
-        for name in (history.EVENTS, page.NAME):
-            run.folder.storage.push(name)
-    except Exception as error:  # It must not hide why the run stopped, nor fail one that has its model.
-        log.warning("The report could not be written: %s", first_line(error))
+        with history.recording_events(storage.root / history.EVENTS):
+            yield
+    finally:
+        try:
+            storage.require_locked()
+            page.write_report(storage.root, storage.location, record.as_json())
+            for name in (history.METRICS, history.EVENTS, history.REPORT):
+                storage.push(name)
+        except Exception as error:  # It must not hide why the run stopped, nor fail one that has its model.
+            log.warning("The report could not be written: %s", first_line(error))

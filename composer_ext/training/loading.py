@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from composer_ext.config.schema import Model
+from composer_ext.config.job import Job
 from composer_ext.models import hub
 from composer_ext.tensors import pages
 
 
-def load_model(name: str | Path, options: Model, key: str = hub.MODEL_KEY) -> PreTrainedModel:
+def load_model(job: Job, name: str | Path, key: str = hub.MODEL_KEY) -> PreTrainedModel:
     """Return the model on the host, mapped from its files and in their dtype."""
-    return hub.load_model(name, key, **options.loading_options)
+    return hub.load_model(name, key, revision=job.commit_of(str(name)), **job.config.model.loading_options)
 
 
 def convert(weights: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype) -> None:

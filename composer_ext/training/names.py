@@ -1,6 +1,33 @@
 """What a run keeps in its `save_folder`, by name."""
 
+from composer_ext.checkpoint.folder import LATEST, LATEST_POINTER
+from composer_ext.config.job import Job
+from composer_ext.report.history import EVENTS, METRICS, REPORT
+
+RECORD = "summary.json"
+RECORD_COPY = ".summary.json.copy"
 CONFIG = "config.yaml"
 RESULT = "huggingface"
 ADAPTER = "adapter"
 CUT = "cut"
+OF_EVERY_RUN = (CONFIG, REPORT, METRICS, EVENTS, LATEST, LATEST_POINTER)
+
+
+def of_round(number: int) -> str:
+    return f"round-{number}"
+
+
+def results(job: Job) -> list[str]:
+    """Return the models that a finished run leaves. In a run of rounds, each round merges its adapter."""
+    keeps_adapter = job.config.model.peft_config is not None and job.recipe.rounds_key is None
+    return [RESULT, ADAPTER] if keeps_adapter else [RESULT]
+
+
+def written_by(job: Job) -> list[str]:
+    """Return all that the job may write, apart from its record, its checkpoints and hidden scratch files."""
+    names = [*OF_EVERY_RUN, *results(job)]
+    if job.pruning is not None and not job.pruning.method.learned:
+        names.append(CUT)
+    if job.recipe.rounds_key is not None:
+        names += [of_round(number) for number in range(job.rounds + 1)]
+    return names

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from composer import Algorithm, Callback
 
+from composer_ext.training import names
 from composer_ext.training.callbacks.dynamic_loading import DynamicLoading
+from composer_ext.training.callbacks.finite_guard import require_finite
 from composer_ext.training.callbacks.held_out_loss import HeldOutLoss
 from composer_ext.training.model import CausalLM, Teacher
-from composer_ext.training.names import ADAPTER
 from composer_ext.training.packing import require_packable
 from composer_ext.training.record import MeasuredModel
 from composer_ext.training.reference_losses import reference_losses
@@ -27,10 +28,9 @@ def train_and_export(
     run: Run, model_path: str | Path, row_before: str, row_after: str, teacher_channels: Sequence[int] | None = None
 ) -> None:
     """Train as `train_next_token` does, and make the outcome the run's result."""
-    train_next_token(run, model_path, row_before, row_after, teacher_channels=teacher_channels)
-    if run.config.model.peft_config:
-        run.folder.export(ADAPTER, adapter=True)
-    run.folder.export()
+    checkpoint = train_next_token(run, model_path, row_before, row_after, teacher_channels=teacher_channels)
+    for name in names.results(run.job):
+        run.folder.export(checkpoint, name)
     models = run.record.models
     if row_before in models and sum(models[row_after].loss.values()) > sum(models[row_before].loss.values()):
         log.warning("Training raised the held-out loss. Try a lower optimizer.lr, in a new save_folder.")
@@ -43,8 +43,8 @@ def train_next_token(
     row_after: str,
     algorithms: Sequence[Algorithm] = (),
     teacher_channels: Sequence[int] | None = None,
-) -> None:
-    """Train the model at `model_path`, or go on from the newest checkpoint. The outcome is left in a checkpoint.
+) -> Path:
+    """Train the model at `model_path`, or go on from the newest checkpoint. Return the last checkpoint.
 
     Args:
         row_before: The row of the closing table for the held-out loss before training, if that is wanted.
@@ -68,16 +68,20 @@ def train_next_token(
         just_evaluated = held_out.batch == int(trainer.state.timestamp.batch)
         if evaluators and not just_evaluated:
             trainer.eval()
+        for loss in held_out.losses.values():
+            require_finite("The held-out loss", loss, int(trainer.state.timestamp.batch))
         run.record_model(name, MeasuredModel(parameters=parameters, loss=held_out.losses))
 
     try:
-        if row_before is not None and config.eval_first and row_before not in run.record.models:
+        is_resumed = bool(run.folder.checkpoints())  # Then it is too late to measure the model before training.
+        if row_before is not None and config.eval_first and row_before not in run.record.models and not is_resumed:
             record_losses(row_before)
-        fit(trainer, run.folder)
+        fit(run, trainer, run.folder)
         record_losses(row_after)
     finally:
         trainer.engine.close()  # Trainer.close() adds a barrier, at which a rank that failed alone would hang.
     free_memory(trainer)
+    return run.folder.checkpoint_of(int(trainer.state.timestamp.batch))
 
 
 @contextmanager

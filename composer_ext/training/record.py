@@ -1,21 +1,21 @@
 """summary.json: what a run is, how far it has come, and what it has measured. It imports no torch."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer, field_validator
 
 from composer_ext.errors import InputError
 from composer_ext.models.architecture import Shape
+from composer_ext.storage import checked
 
-NAME = "summary.json"
-VERSION = 1
+VERSION = 2  # `earlier.py` migrates version 1.
+LOAD_KEYS = ("load_path", "load_weights_only", "load_strict_model_weights", "load_ignore_keys")
 
 
 class _Entry(BaseModel):
     # Keys that only an earlier release wrote are kept as they are.
-    model_config = ConfigDict(extra="allow", ser_json_inf_nan="constants")
+    model_config = ConfigDict(extra="allow")
 
 
 class MeasuredModel(_Entry):
@@ -82,11 +82,16 @@ class Round(_Entry):
 
 
 class RunRecord(_Entry):
-    """A field that was never set is left out of the file."""
+    """A field that was never set is left out of the file. So assign to a field, and do not alter its default."""
 
     version: int
     identity: dict[str, Any]  # The settings that must not change within the run, by dotted key.
     models: dict[str, MeasuredModel]  # By their names in the closing table, in its order.
+    commits: dict[str, str] = {}  # Of each hub model, by the name or `name@revision` that it was asked for by.
+    # The `LOAD_KEYS` and the `max_duration` that took effect. A later start's may not.
+    applied: dict[str, Any] = {}
+    files: list[str] = []  # The names in the folder that are this run's to write.
+    has_unchecked_models: bool = False  # It began under version 1, whose models have no inventory.
 
     # Of the latest start.
     running: bool = False
@@ -120,16 +125,19 @@ class RunRecord(_Entry):
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True)
 
+    def text(self) -> str:
+        return json.dumps(checked.with_checksum(self.as_json()), indent=2, allow_nan=False) + "\n"
+
     @classmethod
-    def read(cls, path: Path) -> "RunRecord | None":
-        if not path.exists():
-            return None
+    def parse(cls, text: bytes, path: str) -> "RunRecord | None":
+        """Return the record, or None if it is damaged."""
         try:
-            contents = json.loads(path.read_bytes())
+            contents = json.loads(text)
+            if not checked.is_intact(contents, required=contents["version"] == VERSION):
+                return None
+            contents.pop(checked.KEY, None)
             if contents["version"] <= VERSION:
                 return cls.model_validate(contents)
         except (ValidationError, ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{path}: this is not a run's summary. Restore it, or choose another save_folder."
-            ) from None
+            return None
         raise InputError(f"{path}: it has format version {contents['version']}. Upgrade composer-ext to read it.")

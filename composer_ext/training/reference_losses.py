@@ -39,4 +39,4 @@ def _find(run: Run) -> dict[str, float]:
 def _result_size(run: Run) -> int:
     if run.job.pruning is not None and run.record.shape is not None:
         return run.job.pruning.source.resized(run.record.shape).parameters
-    return int(load_model(run.config.source, run.config.model).num_parameters())
+    return int(load_model(run.job, run.config.source).num_parameters())

@@ -7,7 +7,7 @@ from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.models import hub
 from composer_ext.planning.plan import Plan
-from composer_ext.training import evaluation
+from composer_ext.training import config_file, evaluation
 from composer_ext.training.frozen import FrozenModels
 from composer_ext.training.record import MeasuredModel, RunRecord
 from composer_ext.training.run_data import Data
@@ -17,8 +17,9 @@ from composer_ext.training.runtime import Runtime
 
 @dataclass(frozen=True)
 class Run:
-    """All of these were built from the one job, whose config is final: the plan's overrides are in it."""
+    """All of these were built from the plan's job, whose config is final: the plan's overrides are in it."""
 
+    given: Job  # Before the plan, for config.yaml alone.
     plan: Plan
     runtime: Runtime
     data: Data
@@ -38,6 +39,9 @@ class Run:
         """All ranks must call this."""
         self.folder.write_record(self.record)
 
+    def save_config(self) -> None:
+        self.folder.write_config(config_file.text(self.given, self.record.applied, self.plan.arguments()))
+
     def record_model(self, name: str, measured: MeasuredModel) -> None:
         """Add a row to the closing table."""
         self.record.models[name] = measured
@@ -46,4 +50,6 @@ class Run:
     def measure(self, name: str | Path, key: str = hub.MODEL_KEY) -> MeasuredModel:
         """Load a model and take its held-out loss. If it does not load, the error names `key`."""
         model = self.frozen.load(name, key)
-        return evaluation.measure(model, self.data.held_out, self.runtime, self.config.eval_subset_num_batches)
+        measured = evaluation.measure(model, self.data.held_out, self.runtime, self.config.eval_subset_num_batches)
+        evaluation.require_finite_losses(str(name), measured.loss)
+        return measured

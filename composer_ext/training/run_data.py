@@ -13,7 +13,7 @@ import torch
 from composer import DataSpec, Evaluator
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from composer_ext import files
+from composer_ext import files, machine
 from composer_ext.config.job import Job
 from composer_ext.data import batching, examples, loaders, tokens
 from composer_ext.data.order import SampleOrder
@@ -29,7 +29,11 @@ log = logging.getLogger(__name__)
 def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
     config = job.config
     name = config.tokenizer.name or config.source
-    options = {"trust_remote_code": config.model.trust_remote_code, **config.tokenizer.kwargs}
+    options = {
+        "trust_remote_code": config.model.trust_remote_code,
+        "revision": job.commit_of(name),
+        **config.tokenizer.kwargs,
+    }
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     except Exception as error:  # Missing files surface as anything from OSError to TypeError.
@@ -54,9 +58,14 @@ class Data:
         self.reads_examples = job.reads_examples
         self.tokenizer = load_tokenizer(job)
         prepare = examples.prepare if job.reads_examples else tokens.prepare
-        self.domains = {
-            domain.name: prepare(domain, self.tokenizer, config.max_seq_len, config.seed) for domain in job.domains
-        }
+
+        def tokenize() -> dict[str, tokens.TokenizedDomain]:
+            return {
+                domain.name: prepare(domain, self.tokenizer, config.max_seq_len, config.seed) for domain in job.domains
+            }
+
+        sources = [source.name for domain in job.domains for source in (*domain.train, *domain.held_out)]
+        self.domains = collectives.once_per_machine(tokenize, inputs=(sources, files.cache_root()))
         self.order = self.new_order(config.seed) if self.domains else None
         if any(other != self.identity() for other in collectives.gather(self.identity())):
             raise ConfigError(
@@ -159,7 +168,9 @@ class Data:
                 self.tokenizer,
                 config.icl_seq_len or config.max_seq_len,
                 config.device_eval_batch_size,
-                destination_dir=str(files.cache_folder("tasks")),
+                destination_dir=str(
+                    files.cache_folder(f"tasks/{files.fingerprint(config.folder)}-{machine.first_rank_here()}")
+                ),
                 icl_subset_num_batches=config.icl_subset_num_batches,
             )
         return evaluators

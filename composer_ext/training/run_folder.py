@@ -1,35 +1,37 @@
-"""A run's `save_folder`, apart from its checkpoints: the record, the config, and Hugging Face folders."""
+"""A run's `save_folder`, apart from its checkpoints: the record, the config, and Hugging Face folders.
 
-import json
+Each model is written with an inventory, and checked against it before use. One that is not as the run wrote it may hold
+something of the user's, so it is renamed and never deleted.
+"""
+
+import logging
+from collections.abc import Callable
 from pathlib import Path
-
-import torch
-from omegaconf import OmegaConf
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from composer_ext import files
 from composer_ext.checkpoint import reader
 from composer_ext.checkpoint.export import export
-from composer_ext.checkpoint.folder import Folder
-from composer_ext.checkpoint.location import open_folder
+from composer_ext.checkpoint.folder import Folder, batch_of
 from composer_ext.config.schema import Config
-from composer_ext.errors import ConfigError
-from composer_ext.models.saving import save_model
+from composer_ext.errors import CheckpointError
+from composer_ext.models import saving
 from composer_ext.parallel import collectives
-from composer_ext.training import record
-from composer_ext.training.names import CONFIG, RESULT
+from composer_ext.storage import inventory
+from composer_ext.training import config_file, names
 from composer_ext.training.record import RunRecord
+
+log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """Unless a method says otherwise, all ranks must call it, and rank 0 does the writing."""
+    """All ranks must call each method, and rank 0 does the writing."""
 
-    def __init__(self, storage: Folder) -> None:
-        self.storage = storage
+    def __init__(self, storage: Folder, has_unchecked_models: bool) -> None:
+        self.storage, self.has_unchecked_models = storage, has_unchecked_models
         self.root, self.location = storage.root, storage.location
 
     def of_round(self, number: int) -> "RunFolder":
-        return RunFolder(open_folder(f"{self.location.rstrip('/')}/round-{number}"))
+        return RunFolder(self.storage.subfolder(names.of_round(number)), self.has_unchecked_models)
 
     def scratch(self, config: Config) -> Path:
         """Return where `memory.offload=disk` keeps its files."""
@@ -41,57 +43,85 @@ class RunFolder:
     def checkpoints(self) -> list[str]:
         return collectives.on_first_rank(self.storage.checkpoints)
 
-    def fetch(self, name: str) -> Path:
-        """Return the path of a file or folder on this machine, downloading it if the run is in an object store."""
-        return reader.pull(self.storage, name)
+    def write_record(self, record: RunRecord) -> None:
+        """A run cannot resume without it, so there is a second copy."""
 
-    def record_to_resume(self, autoresume: bool) -> RunRecord | None:
-        """Return the record of an earlier start, if that left any work to keep."""
-        earlier = collectives.on_first_rank(lambda: RunRecord.read(self.storage.pull(record.NAME)))
-        trained = self.checkpoints()
-        if earlier is not None and earlier.rounds is not None:
-            trained.append("rounds of self-play")
-        if trained and not autoresume:
-            raise ConfigError(
-                f"autoresume: it is false, but {self.location} holds {trained[0]}.\n"
-                "Set autoresume=true to go on from it, or choose another save_folder."
-            )
-        if earlier is None and (trained or self.has(RESULT)):
-            raise ConfigError(
-                f"save_folder: {self.location} holds a model but no {record.NAME}, so it is another run's.\n"
-                "Choose another folder. To start from one of its checkpoints, name that in load_path."
-            )
-        return earlier if earlier is not None and (trained or earlier.holds_work) else None
-
-    def write_record(self, run_record: RunRecord) -> None:
-        self._write_text(record.NAME, json.dumps(run_record.as_json(), indent=2) + "\n")
-
-    def write_config(self, given: Config, added: list[str]) -> None:
-        """What the memory plan `added` is only a comment, so that the file resumes the run on another machine too."""
-        text = OmegaConf.to_yaml(given.model_dump(mode="json", exclude={"variables"}))
-        if added:
-            text = f"# The memory plan added: {' '.join(added)}\n{text}"
-        self._write_text(CONFIG, text)
-
-    def _write_text(self, name: str, text: str) -> None:
         def write() -> None:
-            files.write_text(self.root / name, text)
-            self.storage.push(name)
+            for name in (names.RECORD_COPY, names.RECORD):
+                self._write_text(name, record.text())
 
         collectives.on_first_rank(write)
 
-    def write_model(
-        self, name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype
-    ) -> None:
-        """Call this on rank 0 only."""
-        save_model(self.root / name, model, tokenizer, dtype)
+    def write_config(self, text: str) -> None:
+        def write() -> None:
+            path = self.storage.pull(names.CONFIG)
+            if path.exists() and not config_file.is_unedited(path.read_bytes()):
+                self.storage.push(self._set_aside(path))
+            self._write_text(names.CONFIG, text)
+
+        collectives.on_first_rank(write)
+
+    def _write_text(self, name: str, text: str) -> None:
+        self.storage.require_locked()
+        files.write_text(self.root / name, text)
         self.storage.push(name)
 
-    def export(self, name: str = RESULT, adapter: bool = False, publish: bool = True) -> Path:
-        """Write the newest checkpoint as a Hugging Face folder. Unless told to `publish`, keep it on this machine."""
+    def _set_aside(self, path: Path) -> str:
+        aside = files.set_aside(path).name
+        log.warning("%s/%s may hold changes of yours, so it is kept as %s.", self.location, path.name, aside)
+        return aside
+
+    def model(self, name: str) -> Path | None:
+        """Return the path of a model on this machine, or None if it is missing or damaged."""
+        path = reader.pull(self.storage, name)
+
+        def problem() -> str | None:
+            if not path.exists():
+                return ""
+            if self.has_unchecked_models and not (path / inventory.NAME).exists():
+                return saving.problem_of_form(path)
+            return inventory.problem(path)
+
+        # A file system is shared, but each machine has its own copy from an object store.
+        by_rank = collectives.gather(collectives.once_per_machine(problem, inputs=path))
+        problems = [found for found in by_rank if found is not None]
+        if any(problems):
+            log.warning("%s/%s is damaged. %s", self.location, name, max(problems))
+        return None if problems else path
+
+    def fetch_model(self, name: str) -> Path:
+        """Return the path on this machine of a model that this start has just written."""
+        path = self.model(name)
+        if path is None:
+            raise CheckpointError(
+                f"{self.location}/{name}: it does not read back as it was written. Check the storage."
+            )
+        return path
+
+    def write_model(self, name: str, write: Callable[[Path], object]) -> None:
+        """Have rank 0 make a model at the path that `write` is given, and put that in the place of `name`."""
+
+        def replace() -> None:
+            path = self.root / name
+            with files.atomic(path) as scratch:
+                write(scratch)
+                inventory.write(scratch)
+                self.storage.require_locked()
+                if not self.storage.is_remote and self.storage.has(name) and not inventory.is_untouched(path):
+                    self._set_aside(path)
+            self.storage.push(name)
+
+        collectives.on_first_rank(replace)
+
+    def checkpoint_of(self, batch: int) -> Path:
+        """Return the verified checkpoint of the batch that training reached. An older one would be another model."""
         checkpoint, _ = reader.newest_good(self.storage)
-        assert checkpoint is not None
-        collectives.on_first_rank(lambda: export(checkpoint, self.root / name, adapter))
-        if publish:
-            collectives.on_first_rank(lambda: self.storage.push(name))
-        return self.root / name
+        if checkpoint is None or batch_of(checkpoint.name) != batch:
+            raise CheckpointError(
+                f"save_folder: the checkpoint of batch {batch} in {self.location} is missing or damaged.\n"
+                "Run the same command again, to train on from an earlier one."
+            )
+        return checkpoint
+
+    def export(self, checkpoint: Path, name: str = names.RESULT) -> None:
+        self.write_model(name, lambda path: export(checkpoint, path, adapter=name == names.ADAPTER))

@@ -27,6 +27,7 @@ class Runtime:
         if on_cpu and precision == "amp_fp16":
             raise ConfigError("precision: amp_fp16 needs a GPU. Use auto, amp_bf16 or fp32.")
         dist.initialize_dist(device, dist_timeout)
+        collectives.set_timeout(dist_timeout)
         if on_cpu and dist.get_local_world_size() > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, (os.cpu_count() or 1) // dist.get_local_world_size()))
         if precision == "auto":

@@ -13,7 +13,7 @@ from llmfoundry.utils.config_utils import process_init_device
 from transformers import PreTrainedModel
 
 from composer_ext import files
-from composer_ext.models import lora
+from composer_ext.models import hub, lora
 from composer_ext.models.saving import save_model
 from composer_ext.parallel import collectives
 from composer_ext.tensors.dtypes import DTYPES
@@ -34,7 +34,7 @@ def pretrained_model(run: Run, name: str | Path) -> Iterator[PreTrainedModel]:
     """
     options = run.config.model
     dtype = DTYPES[options.master_weights_dtype]
-    stored = load_model(name, options)
+    stored = load_model(run.job, name)
     if not run.job.sharded or options.trust_remote_code or stored.dtype == dtype:
         yield _ready_to_train(run, stored, dtype)
         return
@@ -44,7 +44,7 @@ def pretrained_model(run: Run, name: str | Path) -> Iterator[PreTrainedModel]:
     is_writer = (dist.get_local_rank() if run.folder.storage.is_remote else collectives.rank()) == 0
     collectives.together(lambda: save_model(converted, stored, run.data.tokenizer, dtype) if is_writer else None)
     stored.to("meta")  # Unmaps the files.
-    model = load_model(converted, options)
+    model = load_model(run.job, converted)
     model.name_or_path = stored.name_or_path  # An adapter names its base.
     yield _ready_to_train(run, model, dtype)
     collectives.gather(None)  # Waits until every rank has its shard.
@@ -61,7 +61,7 @@ def _ready_to_train(run: Run, model: PreTrainedModel, dtype: torch.dtype) -> Pre
     if run.config.model.adapters:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(run.config.seed)  # The same on every rank.
-            lora.inject(model, run.config.model.adapters)
+            lora.inject(model, {**run.config.model.adapters, "revision": run.job.commit_of(str(model.name_or_path))})
     return model.train()
 
 
@@ -72,6 +72,9 @@ def foundry_model(run: Run) -> Any:
     """
     options, runtime, tokenizer = run.config.model, run.runtime, run.data.tokenizer
     arguments = copy.deepcopy(options.foundry_arguments)
+    commit = run.job.commit_of(run.config.source)
+    if commit is not None and (options.pretrained or not options.trust_remote_code):  # It takes no revision.
+        arguments["pretrained_model_name_or_path"] = str(hub.config_file(run.config.source, revision=commit).parent)
     # Weights made on the meta device are drawn shard by shard, which only FSDP on GPUs does.
     deferred = options.init_device == "meta" and run.job.sharded and runtime.device.type == "cuda"
     arguments["init_device"] = "meta" if deferred else "cpu"

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+import torch
 from composer import Algorithm, Callback, DataSpec, Evaluator, Event, State, Trainer
 from composer.models import HuggingFaceModel
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_ext.checkpoint.saver import SafeCheckpointSaver
+from composer_ext.checkpoint.saver import SafeCheckpointSaver, check_before_saving
 from composer_ext.config.components import enabled
+from composer_ext.config.schema import Config
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.models import hub
 from composer_ext.parallel import compat, shim
@@ -57,11 +60,13 @@ def build_trainer(
         num_checkpoints_to_keep=config.save_num_checkpoints_to_keep,
         asynchronous=config.memory.saves_in_background,
     )
+    guard = FiniteGuard(config.max_seq_len)
+    check_before_saving(saver, guard.before_save)
     progress = Progress(config.progress_bar, config.log_to_console, config.console_log_interval)
-    metrics_file = MetricsFile(run.folder.root, run.folder.storage.push, round_number)
+    metrics_file = MetricsFile(run.folder.root, run.folder.storage.push_soon, round_number)
     # In this order: a diverged run stops before anything else acts, and a save sees what all the others did.
     all_callbacks = [
-        FiniteGuard(),
+        guard,
         progress,
         *callbacks,
         *builders.callbacks(config),
@@ -98,21 +103,47 @@ def build_trainer(
             load_strict_model_weights=config.load_strict_model_weights,
             load_ignore_keys=config.load_ignore_keys,
         )
+    if config.load_path and not config.load_weights_only:
+        _warn_of_loaded_settings(config, trainer.state.optimizers[0])
     if config.log_config:
         trainer.logger.log_hyperparameters(config.model_dump(mode="json", exclude={"variables"}, exclude_none=True))
     return trainer
 
 
-def fit(trainer: Trainer, folder: RunFolder) -> None:
+def fit(run: Run, trainer: Trainer, folder: RunFolder) -> None:
     """Train for what is left of the duration. Afterwards `folder` has a checkpoint."""
-    state = trainer.state
+    state, record = trainer.state, run.record
+    duration, batch = run.config.max_duration, int(state.timestamp.batch)
     assert state.max_duration is not None
     if state.timestamp < state.max_duration:
+        if record.applied.get("max_duration") != duration:
+            record.applied = {**record.applied, "max_duration": duration}
+            run.save_record()
+            run.save_config()
         trainer.fit()
         return
-    log.info("Batch %d is at or past max_duration, so there is nothing to train.", int(state.timestamp.batch))
+    if record.applied.get("max_duration", duration) == duration:
+        log.info("Batch %d is at or past max_duration, so there is nothing to train.", batch)
+    else:
+        log.warning(
+            "max_duration: the run is past %s already, so its result is the model of batch %d.", duration, batch
+        )
     if not folder.checkpoints():  # It came from `load_path`.
         trainer.save_checkpoint_to_save_folder()
+
+
+def _warn_of_loaded_settings(config: Config, optimizer: torch.optim.Optimizer) -> None:
+    """A checkpoint from `load_path` brings its own optimizer settings, which replace the config's."""
+    group = {**optimizer.param_groups[0], "lr": optimizer.param_groups[0].get("initial_lr")}
+    for key in ("lr", "betas", "eps", "weight_decay"):
+        given, loaded = config.optimizer.get(key), group.get(key)
+        if given is not None and loaded is not None and not np.array_equal(given, loaded):
+            log.warning(
+                "optimizer.%s: ignored, since load_path brings its own, %s. Set load_weights_only=true to use %s.",
+                key,
+                loaded,
+                given,
+            )
 
 
 def free_memory(trainer: Trainer) -> None:

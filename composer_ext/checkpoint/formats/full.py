@@ -1,5 +1,6 @@
 """One `torch.save` file, as Composer writes it."""
 
+import functools
 import io
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from composer_ext import machine
 from composer_ext.checkpoint import tree
-from composer_ext.checkpoint.snapshot import CHANNEL, Snapshot
+from composer_ext.checkpoint.snapshot import CHANNEL, TRANSFER_CHANNEL, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
 from composer_ext.parallel import collectives
 from composer_ext.tensors import pages
@@ -58,15 +59,19 @@ def _gather(snapshot: Snapshot) -> dict[Slot, Tensor]:
 
     # All ranks learn that there is room before any starts to send.
     collectives.on_first_rank(allocate, CHANNEL)
-    group = collectives.host_group(CHANNEL)
-    if collectives.rank() == 0:
-        for sender in senders:
+    group = collectives.host_group(TRANSFER_CHANNEL)
+
+    def transfer(sender: int) -> None:
+        if collectives.rank() == 0:
             for slot, start, count in ranges_by_rank[sender]:
                 dist.recv(tensors[slot][start : start + count].view(torch.uint8), sender, group)
-    else:
-        for piece in snapshot.pieces:
-            dist.send(piece.data.cpu().view(torch.uint8), 0, group)
-            pages.drop_scratch()
+        elif collectives.rank() == sender:
+            for piece in snapshot.pieces:
+                dist.send(piece.data.cpu().view(torch.uint8), 0, group)
+                pages.drop_scratch()
+
+    for sender in senders:  # In turn, or the last would time out while it waits for all the others.
+        collectives.together(functools.partial(transfer, sender), CHANNEL)
     return tensors
 
 

@@ -1,32 +1,45 @@
-"""Stop a run that has diverged."""
+"""Stop a run that has diverged, before its weights can replace a good checkpoint."""
 
 import math
 
 import torch
 from composer import Callback, State
 from composer.loggers import Logger
+from torch import Tensor
 
-from composer_ext.errors import ComposerExtError
-from composer_ext.parallel import collectives, layout
+from composer_ext.errors import DivergedError
+from composer_ext.parallel import collectives, compat, layout
+
+_PROBE_TOKENS = 16
 
 
 class FiniteGuard(Callback):
-    """Stops a diverged run before its weights can replace a good checkpoint."""
+    def __init__(self, max_seq_len: int) -> None:
+        self.probe_length = min(_PROBE_TOKENS, max_seq_len)
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         if state.precision == "amp_fp16":  # There, overflow is routine, and the step is skipped.
             return
         gradients = [layout.local(weight.grad) for weight in state.model.parameters() if weight.grad is not None]
         total = torch.nn.utils.get_total_norm(gradients).float().cpu()
-        require_finite("gradient", float(collectives.sum_over_ranks(total)), int(state.timestamp.batch) + 1)
+        require_finite("The gradient", float(collectives.sum_over_ranks(total)), int(state.timestamp.batch))
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        require_finite("loss", state.total_loss_dict["loss/train/total"], int(state.timestamp.batch))
+        # The loss is of the weights before this batch's update.
+        require_finite("The loss", state.total_loss_dict["loss/train/total"], int(state.timestamp.batch) - 1)
+
+    @torch.no_grad()
+    def before_save(self, state: State) -> None:
+        """Run a few tokens through the new weights. They can be finite, and yet so large that the model overflows."""
+        ids = torch.arange(2 * self.probe_length, device=compat.torch_device(state.device)).view(2, -1)
+        was_training = state.model.training
+        outputs = state.model.eval()({"input_ids": ids, "labels": ids})
+        state.model.train(was_training)
+        values = outputs if isinstance(outputs, Tensor) else outputs["logits"]  # llm-foundry's models give logits.
+        largest = collectives.sum_over_ranks(values.abs().max().double().cpu())
+        require_finite("The model's output", float(largest), int(state.timestamp.batch))
 
 
-def require_finite(what: str, value: float, batch: int) -> None:
+def require_finite(what: str, value: float, updates: int) -> None:
     if not math.isfinite(value):
-        raise ComposerExtError(
-            f"The {what} is not finite at batch {batch}, so the run stops. Its checkpoints are kept.\n"
-            "Try a lower optimizer.lr in a new save_folder, with load_path and load_weights_only=true."
-        )
+        raise DivergedError.at(what, updates)

@@ -40,7 +40,7 @@ class Offloading(Callback):
             self.offload.step(clip=lambda parameters: None)
             return
         norm = self.offload.total_norm()
-        require_finite("gradient", float(norm), int(state.timestamp.batch) + 1)
+        require_finite("The gradient", float(norm), int(state.timestamp.batch))
         self.offload.step(clip=lambda parameters: self._clip(parameters, norm))
 
     def free_memory(self) -> None:

@@ -1,0 +1,40 @@
+"""Keys that have no effect under a config's other settings. Released recipes hold some, so they are not refused."""
+
+from composer_ext.config.job import Pruning
+from composer_ext.config.schema import Config
+from composer_ext.pruning.methods import METHODS
+
+
+def unused_keys(config: Config, pruning: Pruning | None) -> dict[str, str]:
+    """Return each dotted key or section that does not apply, set or not, with the reason."""
+    unused: dict[str, str] = {}
+
+    def add(reason: str, *keys: str) -> None:
+        unused.update(dict.fromkeys(keys, reason))
+
+    if pruning is not None:
+        method, reason = pruning.method, f"prune.method is {pruning.settings.method}"
+        add(reason, *(f"prune.{name}" for name, other in METHODS.items() if other.learned and other is not method))
+        if not method.refits:
+            add(reason, "prune.refit")
+        if not (method.needs_calibration or method.learned or len(pruning.targets) > 1):
+            add(reason, "prune.calibration_sequences")
+    if not config.mixture.dynamic:
+        keys = ("reference_losses", "reference_models", "eta", "floor", "cap")
+        add("mixture.dynamic is false", *(f"mixture.{key}" for key in keys))
+    if config.distill is not None and config.distill.weight == 0:
+        add("distill.weight is 0", "distill.teacher", "distill.hidden_weight")
+    if config.memory.offload != "disk" and config.memory.budget is None:
+        add("memory.offload is not disk", "memory.offload_folder")
+    if not config.icl_tasks:
+        add("there are no icl_tasks", "icl_seq_len", "icl_subset_num_batches")
+    return unused
+
+
+def warnings_for(config: Config, unused: dict[str, str]) -> list[str]:
+    """Return one line for each reason that makes a key of the user's idle."""
+    by_reason: dict[str, list[str]] = {}
+    for key, reason in unused.items():
+        if config.is_given(key):
+            by_reason.setdefault(reason, []).append(key)
+    return [f"{', '.join(keys)}: ignored, since {reason}." for reason, keys in by_reason.items()]

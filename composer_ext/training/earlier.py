@@ -1,0 +1,105 @@
+"""What earlier starts left in a `save_folder`, and whether a job may go on there. It imports no torch."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+import yaml
+
+from composer_ext.checkpoint.folder import Folder
+from composer_ext.config.job import Job
+from composer_ext.errors import ConfigError, InputError
+from composer_ext.models import hub
+from composer_ext.training import identity, names
+from composer_ext.training.record import LOAD_KEYS, VERSION, RunRecord
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Earlier:
+    location: str
+    record: RunRecord | None
+    checkpoints: list[str]
+    record_was_restored: bool = False
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Earlier":
+        """Look at the folder without writing to it."""
+        checkpoints = folder.checkpoints()
+        path = f"{folder.location.rstrip('/')}/{names.RECORD}"
+        contents = folder.read(names.RECORD)
+        record = None if contents is None else RunRecord.parse(contents, path)
+        restored = False
+        # With nothing else left, the user has cleared the folder, and missed the hidden copy.
+        if record is None and (contents is not None or checkpoints or folder.has(names.CONFIG)):
+            record = RunRecord.parse(folder.read(names.RECORD_COPY) or b"", path)
+            restored = record is not None
+        if record is None and contents is not None:
+            raise InputError(
+                f"{path}: this is damaged, or no run's summary. Restore it, or choose another save_folder."
+            )
+        if record is not None and record.version < VERSION:
+            _migrate(record, folder)
+        return cls(folder.location, record, checkpoints, restored)
+
+    @property
+    def to_resume(self) -> RunRecord | None:
+        """The record, if the run has left any work to keep. If not, it starts anew, under any settings."""
+        if self.record is not None and (self.checkpoints or self.record.holds_work):
+            return self.record
+        return None
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """The hub commits that a resumed run keeps to."""
+        return {} if self.to_resume is None else self.to_resume.commits
+
+    def refuse_conflicts(self, job: Job, folder: Folder) -> None:
+        """Refuse a job that would overwrite what is not its own, or go on with a run under other settings."""
+        if self.record is None and (self.checkpoints or folder.has(names.RESULT)):
+            raise ConfigError(
+                f"save_folder: {self.location} holds a model but no {names.RECORD}, so it is another run's.\n"
+                "Choose another folder. To start from one of its checkpoints, name that in load_path."
+            )
+        has_rounds = self.record is not None and self.record.rounds is not None
+        if (self.checkpoints or has_rounds) and not job.config.autoresume:
+            work = self.checkpoints[0] if self.checkpoints else "rounds of self-play"
+            raise ConfigError(
+                f"autoresume: it is false, but {self.location} holds {work}.\n"
+                "Set autoresume=true to go on from it, or choose another save_folder."
+            )
+        if self.to_resume is not None:
+            identity.refuse_changes(self.to_resume.identity, identity.of_settings(job), job, self.location)
+        own = [] if self.record is None else self.record.files
+        foreign = [name for name in names.written_by(job) if name not in own and folder.has(name)]
+        if foreign:
+            raise ConfigError(
+                f"save_folder: {self.location} holds {', '.join(foreign)}, which this run did not make and would "
+                "replace.\nChoose another save_folder, such as a new folder inside that one."
+            )
+
+
+def _migrate(record: RunRecord, folder: Folder) -> None:
+    """Fill in, from what version 1 stored elsewhere, what it did not record."""
+    record.version = VERSION
+    record.has_unchecked_models = True
+    record.files = [*names.OF_EVERY_RUN, names.RESULT]
+    started_with = record.identity
+    if started_with.get("prune.method") in ("activation", "magnitude"):
+        record.files.append(names.CUT)
+    if started_with.get("model.peft_config.r"):
+        record.files.append(names.ADAPTER)
+    if record.rounds is not None:  # A round has a folder before it has an entry.
+        record.files += [names.of_round(number) for number in range(len(record.rounds) + 1)]
+
+    record.commits = {}
+    for key in (hub.MODEL_KEY, "distill.teacher"):
+        name, is_from_hub, start_of_commit = (started_with.get(key) or "").rpartition("@")
+        if is_from_hub:
+            record.commits[name] = start_of_commit
+
+    with suppress(yaml.YAMLError, TypeError, KeyError):
+        config = yaml.safe_load(folder.read(names.CONFIG) or b"")
+        started_with.setdefault("train_subset_num_batches", config["train_subset_num_batches"])
+        record.applied = {key: config[key] for key in LOAD_KEYS}

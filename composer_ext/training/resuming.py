@@ -1,0 +1,81 @@
+"""Where a start takes up the run, given what earlier starts left. All ranks must call each function."""
+
+import logging
+import math
+
+from composer_ext.config.job import Job
+from composer_ext.errors import ConfigError, DivergedError
+from composer_ext.models import hub
+from composer_ext.parallel import collectives
+from composer_ext.training import identity, names
+from composer_ext.training.earlier import Earlier
+from composer_ext.training.record import LOAD_KEYS, VERSION, RunRecord
+from composer_ext.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def record_for(job: Job, earlier: Earlier) -> RunRecord:
+    """Return the record to go on with, or a new one. Refuse a model whose files have changed."""
+    if earlier.record_was_restored:
+        log.warning("%s/%s was missing or damaged, and is restored from its copy.", earlier.location, names.RECORD)
+    record = earlier.to_resume
+    if record is None:
+        settings = collectives.on_first_rank(lambda: identity.of_settings(job))
+        record = RunRecord(version=VERSION, identity=settings, models={})
+    _refuse_broken_result(record, earlier.location)
+
+    model_files = collectives.once_per_machine(lambda: identity.of_model_files(job))
+    if any(other != model_files for other in collectives.gather(model_files)):
+        raise ConfigError(f"{hub.MODEL_KEY}: the machines have different weights under this name or the teacher's.")
+    identity.require_same(record.identity, model_files, earlier.location)
+    record.commits = {**record.commits, **job.commits}
+    own_files = [] if earlier.record is None else earlier.record.files
+    record.files = list(dict.fromkeys([*own_files, *names.written_by(job)]))
+    return record
+
+
+def _refuse_broken_result(record: RunRecord, location: str) -> None:
+    """Version 1 could finish with a loss of NaN."""
+    for name, model in record.models.items():
+        if not all(math.isfinite(loss) for loss in model.loss.values()):
+            raise DivergedError(
+                f"The run in {location} diverged: the held-out loss of its model '{name}' is not finite.\n"
+                "Try a lower optimizer.lr in a new save_folder."
+            )
+
+
+def settle_load_keys(job: Job, earlier: Earlier, record: RunRecord) -> None:
+    """`load_path` applies only until the run has a checkpoint of its own."""
+    given = {key: job.config.lookup(key) for key in LOAD_KEYS}
+    is_too_late = bool(earlier.checkpoints) or record.finished is not None
+    if not is_too_late or "load_path" not in record.applied:
+        record.applied = {**record.applied, **given}
+    elif given["load_path"] not in (None, record.applied["load_path"]):
+        log.warning("load_path: ignored, since the run in %s has begun. Choose another save_folder.", earlier.location)
+
+
+def is_finished(job: Job, earlier: Earlier, folder: RunFolder) -> bool:
+    """Whether the run has reached this job's goal, and its results are whole."""
+    record = earlier.to_resume
+    if record is None or record.running or record.finished != job.goal:
+        return False
+    return all(folder.model(name) is not None for name in names.results(job))
+
+
+def refuse_to_start_over(job: Job, earlier: Earlier, folder: RunFolder) -> None:
+    """With no checkpoint, training begins at batch 0. That must not replace a result, nor go unsaid."""
+    record = earlier.record
+    if record is None or earlier.checkpoints or job.recipe.rounds_key is not None:  # Rounds go on from their models.
+        return
+    if record.finished is not None and folder.has(names.RESULT):
+        result = f"{folder.location.rstrip('/')}/{names.RESULT}"
+        wanted = "its result is damaged" if record.finished == job.goal else f"max_duration is now {job.goal}"
+        raise ConfigError(
+            f"save_folder: the run in {folder.location} finished at {record.finished} and {wanted}, but its "
+            "checkpoints are gone. Training would begin again at batch 0 and replace the result.\n"
+            f"To train on from the result, use a new save_folder with {hub.MODEL_KEY}={result}, and a recipe that does "
+            f"not prune. To begin again here, move {result} away."
+        )
+    if "max_duration" in record.applied:
+        log.warning("The earlier start left no checkpoint in %s, so training begins at batch 0.", folder.location)
