@@ -36,7 +36,7 @@ def bounded() -> Iterator[None]:
 
 
 def resolved(value: Any) -> Any:
-    """Return plain dicts and lists. `OmegaConf.to_container` would copy a section again without `bounded` counting it."""
+    """Return plain dicts and lists. `OmegaConf.to_container` copies sections without `bounded` counting them."""
     if isinstance(value, DictConfig):
         return {key: resolved(value[key]) for key in value}
     if isinstance(value, ListConfig):
