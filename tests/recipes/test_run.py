@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from composer_ext.cli import main
 from composer_ext.data import mixture, sources, tokens
+from composer_ext.recipes import prune
 from composer_ext.report.history import read_lines
 from composer_ext.report.progress import Progress
 from composer_ext.training import run_folder
@@ -118,7 +119,10 @@ def stopped_at(batch, command):
 
 
 def killed_before_export(command):
-    with patch.object(run_folder, "export", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+    def die(*_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with patch.object(run_folder, "export", die), patch.object(prune, "export", die):
         run_all(command)
 
 
