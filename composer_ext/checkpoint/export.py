@@ -68,7 +68,7 @@ def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, L
     skeleton.config.architectures = [type(skeleton).__name__]
     write_weights(folder, weights)
     hub.with_default_attention(skeleton.config).save_pretrained(folder)
-    if type(skeleton).__module__.startswith("llmfoundry."):
+    if type(skeleton).__module__.startswith(("llmfoundry.", "transformers_modules.")):
         _copy_code(skeleton, folder)
 
 
@@ -83,8 +83,7 @@ def _refusing_non_finite(checkpoint: Path, name: str, weight: LazyTensor) -> Laz
 
 
 def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
-    """transformers does not have llm-foundry's MPT, so the folder carries its code, for `trust_remote_code`."""
-    from llmfoundry.utils.huggingface_hub_utils import edit_files_for_hf_compatibility
+    """transformers does not have this model, so the folder carries its code, for `trust_remote_code`."""
     from transformers.dynamic_module_utils import custom_object_save
 
     classes = {"AutoConfig": type(skeleton.config), "AutoModelForCausalLM": type(skeleton)}
@@ -93,11 +92,14 @@ def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
         module_name = our_class.__module__.split(".")[-1]
         auto_map[auto_class] = f"{module_name}.{our_class.__name__}"
     skeleton.config.auto_map = auto_map
-    skeleton.config.init_device = "cpu"
-    skeleton.config.save_pretrained(folder)
     for item in (skeleton.config, skeleton):
         custom_object_save(item, folder)
-    edit_files_for_hf_compatibility(str(folder))
+    if type(skeleton).__module__.startswith("llmfoundry."):
+        from llmfoundry.utils.huggingface_hub_utils import edit_files_for_hf_compatibility
+
+        edit_files_for_hf_compatibility(str(folder))
+        skeleton.config.init_device = "cpu"
+    skeleton.config.save_pretrained(folder)
 
 
 def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTrainedModel:
@@ -109,7 +111,7 @@ def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTr
         with init_empty_weights():
             return MPTForCausalLM(MPTConfig(**{**content, "init_device": "meta"}))
     try:
-        config = transformers.AutoConfig.for_model(content.pop("model_type"), **content)
+        config = _config_class(content.pop("model_type"))(**content)
         # Composer records the class that it sees, which under FSDP is the wrapper.
         recorded_class = described["class"].split(".")[-1].removeprefix("FSDP")
         names = [recorded_class, *(config.architectures or ())]
@@ -121,6 +123,15 @@ def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTr
         skeleton = model_class(config)
     skeleton.tie_weights()
     return skeleton
+
+
+def _config_class(model_type: str) -> type[transformers.PretrainedConfig]:
+    """A model's own code is never loaded here. It is used if this process has already trusted it, as a run has."""
+    if model_type not in transformers.CONFIG_MAPPING:
+        for config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            if config_class.model_type == model_type:
+                return config_class
+    return transformers.CONFIG_MAPPING[model_type]
 
 
 def _tokenizer_and_generation_files(described: dict[str, Any]) -> dict[str, bytes]:

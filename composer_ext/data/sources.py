@@ -41,7 +41,7 @@ def is_hub_name(data_local: str) -> bool:
 
 
 def find_domains(data_local: str | None, examples: bool = False, save_folder: str | None = None) -> list[Domain]:
-    """List the domains, sorted by name, without reading any data. What runs have written among it is left out."""
+    """List the domains, sorted by name. Remote data is downloaded. What runs have written among it is left out."""
     fields = chats.FIELDS if examples else records.TEXT_FIELDS
     if data_local is None:
         readers = builtin.EXAMPLES if examples else builtin.DOMAINS

@@ -316,3 +316,28 @@ def test_llm_foundrys_loaders_tasks_callbacks_and_groups(source, tmp_path):
     logged = {key for row in read_lines(tmp_path / "run" / "metrics.jsonl") for key in row}
     assert {"metrics/quiz/0-shot/InContextLearningMultipleChoiceAccuracy", "lr-AdamMini/group1"} <= logged
     assert summary(tmp_path / "run")["models"]["recovered"]["loss"].keys() == {"eval"}
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_model_with_its_own_code_is_exported_with_it(corpus, tmp_path):
+    source = save_model(tmp_path / "source")
+    (source / "own.py").write_text(OWN_CODE)
+    config = json.loads((source / "config.json").read_text())
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    config.update(model_type="own", architectures=["OwnForCausalLM"], auto_map=auto_map)
+    (source / "config.json").write_text(json.dumps(config))
+    trusted = ["model.trust_remote_code=true", "max_duration=1ba"]
+    on_ranks(1, run_all, tiny("continue_pretrain", source, corpus, tmp_path / "a", *trusted))
+    shutil.rmtree(source)
+    on_ranks(1, run_all, tiny("continue_pretrain", tmp_path / "a" / "huggingface", corpus, tmp_path / "b", *trusted))
+    assert summary(tmp_path / "b")["models"]["start"] == summary(tmp_path / "a")["models"]["trained"]
