@@ -4,6 +4,7 @@ import argparse
 import io
 import logging
 import os
+import signal
 import sys
 import time
 import warnings
@@ -30,15 +31,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     _quieten()
     try:
         arguments.run(arguments)
+    except SystemExit:  # The run has saved and stopped. The launcher's own signal must not change its exit code.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _let_rank_0_finish()
+        raise
     except Exception as error:
         problem = None if isinstance(error, ComposerExtError) else disk_problem(error)
         if problem is None and not isinstance(error, ComposerExtError):
             raise
         print(printable(_with_cache_hint(problem) if problem else str(error)), file=sys.stderr)
-        if os.environ.get("RANK", "0") != "0":
-            time.sleep(3)  # The launcher kills all ranks when one exits, and reports rank 0's code.
+        _let_rank_0_finish()
         return getattr(error, "exit_code", ComposerExtError.exit_code)
     return 0
+
+
+def _let_rank_0_finish() -> None:
+    """The launcher kills all ranks when one exits, and reports rank 0's code."""
+    if os.environ.get("RANK", "0") != "0":
+        time.sleep(3)
 
 
 def _with_cache_hint(problem: str) -> str:

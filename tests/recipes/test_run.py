@@ -119,7 +119,7 @@ def stopped_at(batch, command):
 
 
 def killed_before_export(command):
-    def die(*_):
+    def die(*_, **__):
         os.kill(os.getpid(), signal.SIGKILL)
 
     with patch.object(run_folder, "export", die), patch.object(prune, "export", die):
