@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -72,10 +72,10 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(scratch)
 
 
-def set_aside(path: Path) -> Path:
-    """Rename a file or folder that is in the way, and return its new path."""
+def set_aside(path: Path, is_taken: Callable[[str], bool] = lambda name: False) -> Path:
+    """Rename a file or folder that is in the way, and return its new path. `is_taken` rules out more names."""
     candidates = (path.with_name(f"{path.name}.replaced-{number}") for number in itertools.count(1))
-    return path.rename(next(candidate for candidate in candidates if not os.path.lexists(candidate)))
+    return path.rename(next(free for free in candidates if not os.path.lexists(free) and not is_taken(free.name)))
 
 
 def write_text(path: Path, text: str) -> None:

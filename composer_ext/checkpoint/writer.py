@@ -95,10 +95,8 @@ class Writer:
                 failures.append(f"{format_}: {disk_problem(error) or _explain(error)}")
             finally:
                 collectives.together(self._remove_staging, CHANNEL)
-            if (
-                not self.needs_snapshot
-            ):  # The format was not the cause, and training may have changed the tensors since.
-                break
+            if not self.needs_snapshot:
+                break  # The format was not the cause, and training may have changed the tensors since.
         reasons = "".join(f"\n  {failure}" for failure in failures)
         raise SaveError(f"No checkpoint could be saved in {self.folder.location}. Earlier ones are whole.{reasons}")
 

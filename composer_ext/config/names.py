@@ -40,13 +40,27 @@ def restore(config: DictConfig, as_text: DictConfig) -> None:
     """Replace the names in `config` by those in `as_text`. Other keys that refer to them then get those too."""
     for key in (*_ALWAYS_NAMES, *_OPTIONAL_NAMES):
         value = _select(config, key)
-        if value is not None and (value is not False or key in _ALWAYS_NAMES):
+        is_unset = value is None or (value is False and key not in _ALWAYS_NAMES)
+        if not is_unset and not _is_text(value) and not _is_another_setting(config, key):
             OmegaConf.update(config, key, escaped(_select(as_text, key)), merge=False)
     for key in _BY_DOMAIN:
         numbers = _select(as_text, key)  # The schema reads them from their text.
         if isinstance(numbers, dict) and isinstance(_select(config, key), dict):
             OmegaConf.update(config, key, None, merge=False)
             OmegaConf.update(config, key, numbers, merge=False)
+
+
+def _is_text(value: Any) -> bool:
+    """Such a name stays as it is, so `lr${optimizer.lr}` names one folder however the rate is spelt."""
+    return all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
+
+
+def _is_another_setting(config: DictConfig, key: str) -> bool:
+    """Whether the name is a reference such as `${optimizer.lr}`, whose number is meant as a number."""
+    written: Any = OmegaConf.to_container(config)
+    for part in key.split("."):
+        written = written.get(part) if isinstance(written, dict) else None
+    return isinstance(written, str) and not written.startswith("${variables.")
 
 
 def _select(config: DictConfig, key: str) -> Any:

@@ -5,4 +5,5 @@ from collections.abc import Collection
 
 def is_run_folder(names: Collection[str]) -> bool:
     """`names` are those of the files in it. A run writes its lease first and its summary second."""
-    return "summary.json" in names and any(name in names for name in (".lease", ".lock", "metrics.jsonl"))
+    has_summary = "summary.json" in names or ".summary.json.copy" in names
+    return has_summary and any(name in names for name in (".lease", ".lock", "metrics.jsonl"))

@@ -1,5 +1,6 @@
 """Find the domains in `data_local`, and which of their files are held out."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -61,10 +62,9 @@ def find_domains(data_local: str | None, examples: bool = False, save_folder: st
 
     by_domain: dict[str, list[Path]] = {}
     merged: list[Path] = []  # LLM-Shearing keeps every domain's held-out samples in one folder, eval_merge.
-    ours = {files.cache_root().resolve()}
     if save_folder is not None:
-        ours.add(Path(save_folder).expanduser().resolve())
-    for path in _data_files(root, ours):
+        _refuse_to_save_among_data(save_folder, data_local, root)
+    for path in _data_files(root):
         top = path.relative_to(root).parts[0]
         # A file at the top, or in a folder such as train/ or val/, is of the one domain that the root itself names.
         in_root_domain = path.parent == root or top.lower() == "train" or _is_held_out_folder(top)
@@ -82,7 +82,25 @@ def find_domains(data_local: str | None, examples: bool = False, save_folder: st
     return domains
 
 
-def _data_files(folder: Path, left_out: set[Path]) -> Iterator[Path]:
+def _refuse_to_save_among_data(save_folder: str, data_local: str, root: Path) -> None:
+    """Once a run has written there, that folder is never read as data again."""
+    folder = Path(save_folder).expanduser().resolve()
+    if "://" in data_local:
+        folder = root / os.path.relpath(save_folder, data_local)
+    if not folder.is_relative_to(root) or ".." in folder.parts or not folder.is_dir() or _is_ours(folder):
+        return
+    if found := next(_data_files(folder), None):
+        raise ConfigError(
+            f"save_folder: {save_folder} holds data of data_local, such as {found.name}.\n"
+            "Choose another folder, such as a new one inside it."
+        )
+
+
+def _is_ours(folder: Path) -> bool:
+    return folder.resolve() == files.cache_root().resolve() or is_run_folder([path.name for path in folder.iterdir()])
+
+
+def _data_files(folder: Path) -> Iterator[Path]:
     """Yield the files to read. For an MDS folder, yield only its index."""
     if mds.is_mds(folder):
         yield folder / mds.INDEX
@@ -91,8 +109,8 @@ def _data_files(folder: Path, left_out: set[Path]) -> Iterator[Path]:
         if _NOT_DATA.fullmatch(path.name):
             continue
         if path.is_dir():
-            if path.resolve() not in left_out and not is_run_folder([entry.name for entry in path.iterdir()]):
-                yield from _data_files(path, left_out)
+            if not _is_ours(path):
+                yield from _data_files(path)
         elif records.format_of(path):
             yield path
 

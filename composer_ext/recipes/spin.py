@@ -87,6 +87,7 @@ class SelfPlay:
     def _model_path(self, number: int) -> str | Path:
         """Return a finished round's model. If that is damaged, make it again from its checkpoint or its pairs."""
         if self._stored_model(number) is None:
+            log.warning("The model of round %d is missing or damaged, so it is made again.", number)
             with self._training(number):
                 pass
         return self._model_paths[number]

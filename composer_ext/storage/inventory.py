@@ -14,12 +14,14 @@ def write(folder: Path) -> None:
     checked.write(folder / NAME, {"version": VERSION, "files": checksums})
 
 
-def problem(folder: Path) -> str | None:
-    """Describe the first listed file that is not as it was written. Files that were added since do not count."""
+def problem(folder: Path, suffix: str = "") -> str | None:
+    """Describe the first listed file that is not as it was written. With `suffix`, check only such files."""
     listed = checked.read(folder / NAME)
     if listed is None:
         return f"{folder / NAME}: this list of checksums is missing or damaged."
     for name, checksum in listed["files"].items():
+        if not name.endswith(suffix):
+            continue
         if not (folder / name).is_file():
             return f"{folder / name}: this file is missing."
         if files.checksum(folder / name) != checksum:

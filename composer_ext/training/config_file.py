@@ -10,10 +10,10 @@ from composer_ext.config.interpolation import escaped
 from composer_ext.config.job import Job
 
 
-def text(given: Job, applied: Mapping[str, Any], added_by_plan: list[str]) -> str:
+def text(given: Job, applied: Mapping[str, Any], comments: list[str]) -> str:
     """`applied` has the values of keys that a later start cannot apply anew.
 
-    What the memory plan added is only a comment, so that the file resumes the run on another machine too.
+    What the memory plan or a loaded optimizer changed goes in `comments`, so that the file resumes the run anywhere.
     """
     values = {**given.config.model_dump(exclude={"variables"}), **applied}
     for key in given.unused:
@@ -22,9 +22,7 @@ def text(given: Job, applied: Mapping[str, Any], added_by_plan: list[str]) -> st
         for part in sections:
             section = section[part]
         del section[name]
-    body = OmegaConf.to_yaml(escaped(values))
-    if added_by_plan:
-        body = f"# The memory plan added: {' '.join(added_by_plan)}\n{body}"
+    body = "".join(f"# {comment}\n" for comment in comments) + OmegaConf.to_yaml(escaped(values))
     return _first_line(body) + body
 
 

@@ -48,11 +48,12 @@ def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
         with _keeping_history(folder, record):
             for warning in warnings_for(job.config, job.unused):
                 log.warning("%s", warning)
-            resuming.settle_load_keys(job, earlier, record)
             if resuming.is_finished(job, earlier, folder):
+                resuming.settle_load_keys(job, earlier, record, finished=True)
                 _confirm_finished(job, folder, record)
                 return record
             resuming.refuse_to_start_over(job, earlier, folder)
+            resuming.settle_load_keys(job, earlier, record, finished=False)
 
             log.info("Running on %d %s rank(s) in %s.", job.world_size, runtime.device.type, runtime.precision)
             run = _prepare(job, runtime, folder, record, resumed=earlier.to_resume is not None)
@@ -83,8 +84,10 @@ def _claimed(location: str) -> Iterator[Folder]:
 
 def _confirm_finished(job: Job, folder: RunFolder, record: RunRecord) -> None:
     identity.require_same(record.identity, {identity.DATA: Data(job).identity()}, folder.location)
-    if not folder.has(names.CONFIG):
-        folder.write_config(config_file.text(job, record.applied, added_by_plan=[]))
+    stored = collectives.on_first_rank(lambda: folder.storage.read(names.CONFIG))
+    # A run of version 1 wrote no checksum in it.
+    if stored is None or not (record.has_unchecked_models or config_file.is_unedited(stored)):
+        folder.write_config(config_file.text(job, record.applied, comments=[]))
     log.info("This run is already finished. To train on, raise %s.", job.recipe.goal_key)
 
 

@@ -1,6 +1,7 @@
 """Train on next-token loss, with a teacher and dynamic batch loading if the config asks for them."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -80,6 +81,9 @@ def train_next_token(
         record_losses(row_after)
     finally:
         trainer.engine.close()  # Trainer.close() adds a barrier, at which a rank that failed alone would hang.
+    # A dead model gives every token the same probability, and so a finite loss.
+    if held_out.losses and min(held_out.losses.values()) >= 0.99 * math.log(len(data.tokenizer)):
+        log.warning("The trained model is no better than guessing. Try a lower optimizer.lr, in a new save_folder.")
     free_memory(trainer)
     return run.folder.checkpoint_of(int(trainer.state.timestamp.batch))
 

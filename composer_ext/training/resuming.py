@@ -45,10 +45,10 @@ def _refuse_broken_result(record: RunRecord, location: str) -> None:
             )
 
 
-def settle_load_keys(job: Job, earlier: Earlier, record: RunRecord) -> None:
-    """`load_path` applies only until the run has a checkpoint of its own."""
+def settle_load_keys(job: Job, earlier: Earlier, record: RunRecord, finished: bool) -> None:
+    """`load_path` applies only while the run has training to do, and no checkpoint of its own."""
     given = {key: job.config.lookup(key) for key in LOAD_KEYS}
-    is_too_late = bool(earlier.checkpoints) or record.finished is not None
+    is_too_late = finished or bool(earlier.checkpoints)
     if not is_too_late or "load_path" not in record.applied:
         record.applied = {**record.applied, **given}
     elif given["load_path"] not in (None, record.applied["load_path"]):
@@ -56,26 +56,42 @@ def settle_load_keys(job: Job, earlier: Earlier, record: RunRecord) -> None:
 
 
 def is_finished(job: Job, earlier: Earlier, folder: RunFolder) -> bool:
-    """Whether the run has reached this job's goal, and its results are whole."""
+    """Whether the run has reached this job's goal, and its results need not be made again."""
     record = earlier.to_resume
     if record is None or record.running or record.finished != job.goal:
         return False
-    return all(folder.model(name) is not None for name in names.results(job))
+    damaged = [name for name in names.results(job) if folder.model(name) is None]
+    can_be_made_again = bool(earlier.checkpoints) or record.rounds is not None
+    if damaged and not can_be_made_again and all(folder.has_its_weights(name) for name in damaged):
+        log.warning("Its weights are whole, so that is taken for an edit of yours, and kept.")
+        return True
+    return not damaged
 
 
 def refuse_to_start_over(job: Job, earlier: Earlier, folder: RunFolder) -> None:
     """With no checkpoint, training begins at batch 0. That must not replace a result, nor go unsaid."""
     record = earlier.record
-    if record is None or earlier.checkpoints or job.recipe.rounds_key is not None:  # Rounds go on from their models.
+    if record is None or _can_go_on(job, earlier, record, folder):
         return
-    if record.finished is not None and folder.has(names.RESULT):
-        result = f"{folder.location.rstrip('/')}/{names.RESULT}"
-        wanted = "its result is damaged" if record.finished == job.goal else f"max_duration is now {job.goal}"
+    kept = [name for name in names.results(job) if folder.has(name)]
+    if record.finished is not None and kept:
+        result = f"{folder.location.rstrip('/')}/{kept[0]}"
+        wanted = "its result is damaged" if record.finished == job.goal else f"{job.recipe.goal_key} is now {job.goal}"
         raise ConfigError(
             f"save_folder: the run in {folder.location} finished at {record.finished} and {wanted}, but its "
             "checkpoints are gone. Training would begin again at batch 0 and replace the result.\n"
             f"To train on from the result, use a new save_folder with {hub.MODEL_KEY}={result}, and a recipe that does "
             f"not prune. To begin again here, move {result} away."
         )
-    if "max_duration" in record.applied:
+    if record.finished is not None or "max_duration" in record.applied:
         log.warning("The earlier start left no checkpoint in %s, so training begins at batch 0.", folder.location)
+
+
+def _can_go_on(job: Job, earlier: Earlier, record: RunRecord, folder: RunFolder) -> bool:
+    if record.rounds is not None:  # The next round starts from the last, and the result is a copy of the best.
+        last = max((number for number, played in record.rounds.items() if played.trained), default=0)
+        needed = [folder.of_round(number) for number in sorted({last, record.best_round or 0}) if number > 0]
+        return all(played.has(names.RESULT) or played.checkpoints() for played in needed)
+    config = job.config
+    brings_a_checkpoint = config.load_path not in (None, record.applied.get("load_path"))
+    return bool(earlier.checkpoints) or (brings_a_checkpoint and not config.load_weights_only)

@@ -1,6 +1,6 @@
 """What a recipe works with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from composer_ext.config.job import Job
@@ -26,6 +26,9 @@ class Run:
     frozen: FrozenModels
     folder: RunFolder
     record: RunRecord
+    loaded_settings: list[str] = field(
+        default_factory=list
+    )  # As key=value: what `load_path` put in the config's place.
 
     @property
     def job(self) -> Job:
@@ -40,7 +43,9 @@ class Run:
         self.folder.write_record(self.record)
 
     def save_config(self) -> None:
-        self.folder.write_config(config_file.text(self.given, self.record.applied, self.plan.arguments()))
+        changes = {"The memory plan added": self.plan.arguments(), "load_path brought its own": self.loaded_settings}
+        comments = [f"{cause}: {' '.join(settings)}" for cause, settings in changes.items() if settings]
+        self.folder.write_config(config_file.text(self.given, self.record.applied, comments))
 
     def record_model(self, name: str, measured: MeasuredModel) -> None:
         """Add a row to the closing table."""

@@ -56,7 +56,7 @@ class RunFolder:
         def write() -> None:
             path = self.storage.pull(names.CONFIG)
             if path.exists() and not config_file.is_unedited(path.read_bytes()):
-                self.storage.push(self._set_aside(path))
+                self._set_aside(path)
             self._write_text(names.CONFIG, text)
 
         collectives.on_first_rank(write)
@@ -66,10 +66,10 @@ class RunFolder:
         files.write_text(self.root / name, text)
         self.storage.push(name)
 
-    def _set_aside(self, path: Path) -> str:
-        aside = files.set_aside(path).name
+    def _set_aside(self, path: Path) -> None:
+        aside = files.set_aside(path, is_taken=self.storage.has).name
+        self.storage.push(aside)
         log.warning("%s/%s may hold changes of yours, so it is kept as %s.", self.location, path.name, aside)
-        return aside
 
     def model(self, name: str) -> Path | None:
         """Return the path of a model on this machine, or None if it is missing or damaged."""
@@ -89,6 +89,13 @@ class RunFolder:
             log.warning("%s/%s is damaged. %s", self.location, name, max(problems))
         return None if problems else path
 
+    def has_its_weights(self, name: str) -> bool:
+        """Whether a model that `model` has just found changed is still complete, with the weights that were written."""
+        path = self.root / name
+        return collectives.on_first_rank(
+            lambda: inventory.problem(path, ".safetensors") is None and saving.problem_of_form(path) is None
+        )
+
     def fetch_model(self, name: str) -> Path:
         """Return the path on this machine of a model that this start has just written."""
         path = self.model(name)
@@ -107,7 +114,7 @@ class RunFolder:
                 write(scratch)
                 inventory.write(scratch)
                 self.storage.require_locked()
-                if not self.storage.is_remote and self.storage.has(name) and not inventory.is_untouched(path):
+                if self.storage.has(name) and not inventory.is_untouched(self.storage.pull(name)):
                     self._set_aside(path)
             self.storage.push(name)
 

@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from composer_ext.checkpoint.saver import SafeCheckpointSaver, check_before_saving
 from composer_ext.config.components import enabled
-from composer_ext.config.schema import Config
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.models import hub
 from composer_ext.parallel import compat, shim
@@ -104,7 +103,7 @@ def build_trainer(
             load_ignore_keys=config.load_ignore_keys,
         )
     if config.load_path and not config.load_weights_only:
-        _warn_of_loaded_settings(config, trainer.state.optimizers[0])
+        _note_loaded_settings(run, trainer.state.optimizers[0])
     if config.log_config:
         trainer.logger.log_hyperparameters(config.model_dump(mode="json", exclude={"variables"}, exclude_none=True))
     return trainer
@@ -132,11 +131,11 @@ def fit(run: Run, trainer: Trainer, folder: RunFolder) -> None:
         trainer.save_checkpoint_to_save_folder()
 
 
-def _warn_of_loaded_settings(config: Config, optimizer: torch.optim.Optimizer) -> None:
+def _note_loaded_settings(run: Run, optimizer: torch.optim.Optimizer) -> None:
     """A checkpoint from `load_path` brings its own optimizer settings, which replace the config's."""
     group = {**optimizer.param_groups[0], "lr": optimizer.param_groups[0].get("initial_lr")}
     for key in ("lr", "betas", "eps", "weight_decay"):
-        given, loaded = config.optimizer.get(key), group.get(key)
+        given, loaded = run.config.optimizer.get(key), group.get(key)
         if given is not None and loaded is not None and not np.array_equal(given, loaded):
             log.warning(
                 "optimizer.%s: ignored, since load_path brings its own, %s. Set load_weights_only=true to use %s.",
@@ -144,6 +143,8 @@ def _warn_of_loaded_settings(config: Config, optimizer: torch.optim.Optimizer) -
                 loaded,
                 given,
             )
+            run.loaded_settings.append(f"optimizer.{key}={loaded}")
+    run.save_config()
 
 
 def free_memory(trainer: Trainer) -> None:

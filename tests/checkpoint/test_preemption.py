@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import pytest
 
-from composer_ext import Shearing, machine
+from composer_ext import SafeCheckpointSaver, Shearing, machine
 from composer_ext.checkpoint import deadline, snapshot
 from composer_ext.checkpoint.folder import Folder
 from composer_ext.checkpoint.formats import sharded
@@ -74,14 +74,15 @@ def one_rank_short_of_memory(folder):
         time.sleep(0.3)
         return write(*arguments)
 
-    class Look(At):
-        def batch_start(self, state, logger):
+    class Saver(SafeCheckpointSaver):
+        def batch_checkpoint(self, state, logger):
+            super().batch_checkpoint(state, logger)
             if state.timestamp.batch == 2:
                 seen.append(Folder(str(folder)).checkpoints())
 
     free = 0 if collectives.rank() == 1 else 1 << 40
     with patch.object(machine, "available_memory", return_value=free), patch.object(sharded, "write", slow_write):
-        train(folder, FULL_SHARD, saver={"format": "sharded"}, callbacks=[Look(-1, None)], max_duration="3ba")
+        train(None, FULL_SHARD, callbacks=[Saver(folder, "2ba", format="sharded")], patched=False, max_duration="3ba")
     return seen
 
 

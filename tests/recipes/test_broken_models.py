@@ -38,6 +38,12 @@ def test_one_step_at_a_huge_rate_is_a_failure(recipe, source, corpus, examples, 
     assert "NaN" not in (tmp_path / "summary.json").read_text() and "finished" not in summary(tmp_path)
 
 
+def test_a_dead_model_with_a_finite_loss_draws_a_warning(source, corpus, tmp_path):
+    settings = ["optimizer.lr=1e8", "scheduler=null", "max_duration=1ba", "eval_first=false"]
+    [(_, output)] = on_ranks(1, said_by, tiny("continue_pretrain", source, corpus, tmp_path, *settings))
+    assert "no better than guessing" in output
+
+
 def spoil(state):
     for weight in state.model.parameters():
         weight.data.view(-1)[:1] = math.nan

@@ -10,10 +10,12 @@ from safetensors.torch import load_file
 from composer_ext.cli import main
 from composer_ext.config.load import bundled_recipes
 from composer_ext.data import sources
+from composer_ext.storage import checked
+from composer_ext.training import config_file
 from tests.support.faults import Trials, damage
 from tests.support.models import largest_difference
 from tests.support.ranks import on_ranks
-from tests.support.recipes import run_all, said_by, summary, tiny, weights
+from tests.support.recipes import loaded_batches, run_all, said_by, summary, tiny, weights
 
 
 def contents(folder):
@@ -84,6 +86,37 @@ def test_a_result_is_not_replaced_from_batch_0(change, start, run):
     assert contents(run / "huggingface") == before
 
 
+def test_an_adapter_is_not_replaced_from_batch_0(source, examples, tmp_path):
+    command = tiny("finetune", source, examples, tmp_path, "model.peft_config.r=2")
+    on_ranks(1, run_all, [*command, "max_duration=1ba"])
+    remove_checkpoints(tmp_path)
+    shutil.rmtree(tmp_path / "huggingface")
+    [(code, output)] = on_ranks(1, said_by, command)
+    assert code == 2 and f"move {tmp_path}/adapter away" in output
+
+
+def test_self_play_does_not_start_over_when_its_rounds_are_gone(source, examples, tmp_path):
+    command = tiny("spin", source, examples, tmp_path, "max_duration=1ba")
+    on_ranks(1, run_all, [*command, "spin.rounds=1"])
+    shutil.rmtree(tmp_path / "round-1")
+    [(code, output)] = on_ranks(1, said_by, [*command, "spin.rounds=2"])
+    assert code == 2 and "spin.rounds is now 2" in output
+
+
+def test_a_run_trains_on_from_a_backup_of_its_checkpoint(start, run, pruned):
+    remove_checkpoints(run)
+    code, output = start("max_duration=7ba", f"load_path={pruned}")
+    assert code == 0 and "ignored" not in output and "batch 0" not in output and loaded_batches(run) == [6]
+    assert f"load_path: {pruned}" in (run / "config.yaml").read_text()
+
+
+def test_an_edited_result_with_no_checkpoints_is_still_finished(start, run):
+    remove_checkpoints(run)
+    (run / "huggingface" / "generation_config.json").write_text('{"max_length": 5}')
+    code, output = start()
+    assert code == 0 and "generation_config.json" in output and "already finished" in output
+
+
 def test_a_damaged_cut_is_made_again_and_starting_over_is_announced(start, run, pruned):
     remove_checkpoints(run)
     shutil.rmtree(run / "huggingface")
@@ -99,6 +132,7 @@ def test_a_damaged_cut_is_made_again_and_starting_over_is_announced(start, run, 
         ("huggingface/model.safetensors", "truncate"),
         ("huggingface/tokenizer.json", "delete"),
         ("report.html", "delete"),
+        ("config.yaml", "truncate"),
         ("summary.json", "change a digit"),
         ("summary.json", "delete"),
     ],
@@ -111,6 +145,7 @@ def test_a_finished_run_mends_itself(name, how, start, run, pruned):
         assert (run / "huggingface" / path.name).read_bytes() == path.read_bytes()
     assert "Finished" in (run / "report.html").read_text() and summary(run)["models"] == summary(pruned)["models"]
     assert summary(run)["identity"] == summary(pruned)["identity"]
+    assert checked.read(run / "summary.json") and config_file.is_unedited((run / "config.yaml").read_bytes())
 
 
 def test_a_damaged_cache_is_made_again(source, corpus, pruned, tmp_path, monkeypatch):
@@ -155,6 +190,7 @@ def test_runs_inside_the_data_are_not_data(source, corpus, pruned, tmp_path, cap
     on_ranks(1, run_all, [*command, "max_duration=1ba"], [*command, "max_duration=2ba"])
     assert summary(data / "pets" / "run")["identity"]["data_local"] == summary(pruned)["identity"]["data_local"]
     assert main(tiny("prune", source, data, data)) == 2 and "this is data_local itself" in capsys.readouterr().err
+    assert main(tiny("prune", source, data, data / "sums")) == 2 and "holds data" in capsys.readouterr().err
 
 
 @pytest.mark.slow

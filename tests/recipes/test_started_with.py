@@ -140,6 +140,7 @@ def test_a_loaded_optimizer_is_said_to_outrank_the_config(source, corpus, pruned
     [(code, output)] = on_ranks(1, said_by, command)
     assert code == 0 and "optimizer.lr: ignored, since load_path brings its own, 0.001" in output
     assert "optimizer.betas" not in output
+    assert "# load_path brought its own: optimizer.lr=0.001\n" in (tmp_path / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(
@@ -165,6 +166,12 @@ def test_names_stay_as_they_were_typed(name, tmp_path):
         f"{yaml.safe_dump(load('prune').model_dump(exclude={'save_folder'}))}save_folder: {name}"
     )
     assert load(str(tmp_path / "a.yaml")).folder == name
+
+
+@pytest.mark.parametrize("rate", ["1e-4", "1.0e-4", "0.0001"])
+def test_a_name_made_of_a_setting_does_not_depend_on_its_spelling(rate):
+    assert load("prune", [f"optimizer.lr={rate}", "save_folder=lr${optimizer.lr}"]).folder == "lr0.0001"
+    assert load("prune", [f"optimizer.lr={rate}", "run_name=${optimizer.lr}"]).folder == "runs/0.0001"
 
 
 def test_a_revision_that_looks_like_a_number_stays_text():

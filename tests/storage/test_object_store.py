@@ -83,6 +83,24 @@ def test_a_report_on_a_running_job_leaves_its_metrics(bucket, source, corpus, tm
     assert [row["batch"] for row in read_lines(tmp_path / "metrics") if "loss/train/total" in row] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
+def test_edits_to_a_result_in_a_bucket_are_kept(bucket, source, corpus):
+    command = tiny("continue_pretrain", source, corpus, f"s3://{bucket.name}/run", "max_duration=1ba")
+    on_ranks(1, run_all, command)
+    for number in (1, 2):
+        bucket.put_object(Key="run/huggingface/generation_config.json", Body=f'{{"top_k": {number}}}')
+        on_ranks(1, run_all, command)
+    for number in (1, 2):
+        kept = bucket.Object(f"run/huggingface.replaced-{number}/generation_config.json")
+        assert kept.get()["Body"].read().decode() == f'{{"top_k": {number}}}'
+
+
+def test_a_run_is_not_saved_among_remote_data(bucket, source, capsys):
+    bucket.put_object(Key="data/pets/train.jsonl", Body='{"text": "A cat."}')
+    _, *arguments = tiny("continue_pretrain", source, f"s3://{bucket.name}/data", f"s3://{bucket.name}/data/pets")
+    assert main(["check", *arguments]) == 2 and "holds data of data_local" in capsys.readouterr().err
+
+
 def as_nodes(*commands):
     os.environ.update(NODE_RANK=os.environ["RANK"], LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     download = S3ObjectStore.download_object
