@@ -127,7 +127,7 @@ def offline(function, *arguments):
     return function(*arguments)
 
 
-@pytest.mark.parametrize("text", [PRETRAIN, FINETUNE], ids=["mpt", "finetune"])
+@pytest.mark.parametrize("text", [PRETRAIN, pytest.param(FINETUNE, marks=pytest.mark.slow)], ids=["mpt", "finetune"])
 def test_an_ordinary_yaml_gives_llm_foundrys_loss(text, write, tmp_path):
     recipe = write(COMMON + text)
     [(expected, trained, _)] = on_ranks(1, offline, stock, recipe)

@@ -55,6 +55,7 @@ def apart(root, command):
     return said_by(command)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["save_folder", "data_local"])
 def test_what_the_machines_do_not_share_is_named(key, source, corpus, tmp_path):
     for rank in "01":

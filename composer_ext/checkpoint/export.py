@@ -92,14 +92,16 @@ def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
         module_name = our_class.__module__.split(".")[-1]
         auto_map[auto_class] = f"{module_name}.{our_class.__name__}"
     skeleton.config.auto_map = auto_map
+    is_mpt = type(skeleton).__module__.startswith("llmfoundry.")
+    if is_mpt:
+        skeleton.config.init_device = "cpu"
+    skeleton.config.save_pretrained(folder)
     for item in (skeleton.config, skeleton):
         custom_object_save(item, folder)
-    if type(skeleton).__module__.startswith("llmfoundry."):
+    if is_mpt:
         from llmfoundry.utils.huggingface_hub_utils import edit_files_for_hf_compatibility
 
         edit_files_for_hf_compatibility(str(folder))
-        skeleton.config.init_device = "cpu"
-    skeleton.config.save_pretrained(folder)
 
 
 def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTrainedModel:

@@ -48,8 +48,8 @@ def saved(tmp_path_factory):
     ("ranks", "fsdp"),
     [
         (1, None),
-        (2, FULL_SHARD),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, FULL_SHARD), (2, None), (3, FULL_SHARD)]),
+        *(pytest.param(ranks, FULL_SHARD, marks=pytest.mark.slow) for ranks in (1, 2, 3)),
+        pytest.param(2, None, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -99,7 +99,8 @@ def stock(cases):
         return train_each(*cases)
 
 
-@pytest.mark.parametrize("optimizer", ["adam_mini", pytest.param("adamw", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adam_mini", "adamw"])
 def test_stock_composer_loads_ours(saved, optimizer, tmp_path):
     folders, unbroken = saved
     cases = [

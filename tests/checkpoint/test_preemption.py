@@ -100,6 +100,7 @@ def slow_work_then_a_hung_rank():
     collectives.on_first_rank(lambda: None)
 
 
+@pytest.mark.slow
 def test_dist_timeout_ends_the_wait_for_a_hung_rank_and_not_for_a_busy_one():
     ranks = Ranks(2, slow_work_then_a_hung_rank, initialize=False)
     ranks.processes[0].join(60)

@@ -11,9 +11,8 @@ def keys(bucket):
     return {item.key for item in bucket.objects.all()}
 
 
-@pytest.mark.parametrize(
-    "format_", [pytest.param("full", marks=pytest.mark.slow), "sharded", pytest.param("local", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("format_", ["full", "sharded", "local"])
 def test_a_run_saves_rotates_and_resumes_in_a_bucket(bucket, format_, tmp_path):
     folder, saver = (
         f"s3://{bucket.name}/runs/a",

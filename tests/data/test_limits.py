@@ -30,6 +30,7 @@ def count_texts(path):
     return sum(bool(record.text()) for record in records.read(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("large", ["image", "text"])
 def test_a_parquet_value_that_repeats_takes_flat_memory(large, tmp_path):
     repeated = pyarrow.DictionaryArray.from_arrays([0] * 256, ["x" * (2 << 20)])
@@ -83,6 +84,7 @@ def documents_in(prepare, path):
     return prepare(sources.find_domains(str(path))[0], tiny_tokenizer(), 64, 0).train.file.documents
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "chat"])
 def test_a_long_record_takes_flat_memory(kind, tmp_path):
     long = " ".join(documents("sums", 100)) * 400  # 3M characters, which take 600 MiB if tokenized whole.

@@ -69,11 +69,12 @@ def test_a_model_that_cannot_be_packed_is_refused(family, changes, examples, tmp
     assert code == 2 and "finetune.packing: this model cannot be packed" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("llama", "{r: 4}"),
-        pytest.param("gpt2", "{r: 4, use_rslora: true, target_modules: [c_attn]}", marks=pytest.mark.slow),
+        ("gpt2", "{r: 4, use_rslora: true, target_modules: [c_attn]}"),
     ],
 )
 def test_lora_exports_an_adapter_and_a_merged_model_that_agree(family, settings, examples, tmp_path):

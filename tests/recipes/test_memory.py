@@ -48,9 +48,10 @@ def plain(source, examples, tmp_path_factory):
     return weights(made_once(tmp_path_factory, "plain_finetune", run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "gpu"),
-    [(1, False), pytest.param(2, False, marks=pytest.mark.slow), pytest.param(1, True, marks=pytest.mark.gpu)],
+    [(1, False), (2, False), pytest.param(1, True, marks=pytest.mark.gpu)],
 )
 def test_every_option_gives_the_plain_weights_through_a_resume(
     ranks, gpu, plain, source, examples, tmp_path, record_property
@@ -170,6 +171,7 @@ def in_a_container(command):
         return said_by(command)
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_before_its_weights_load(large, source, examples, tmp_path):
     [(code, output)] = on_ranks(1, in_a_container, tiny("finetune", source, examples, tmp_path, large))
     assert code == 2 and "memory.budget: this run needs" in output and "optimizer " in output
@@ -193,6 +195,7 @@ def greedy(command):
         return said_by(command)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_gives_the_table_and_a_next_step(source, examples, tmp_path):
     [(code, output)] = on_ranks(1, greedy, tiny("finetune", source, examples, tmp_path))
     assert code == 1 and "Out of memory" in output and "while training" in output

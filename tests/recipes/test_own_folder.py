@@ -165,6 +165,7 @@ def test_a_damaged_cache_is_made_again(source, corpus, pruned, tmp_path, monkeyp
     )
 
 
+@pytest.mark.slow
 def test_self_play_makes_damaged_answers_and_models_again(source, examples, tmp_path):
     settings = ["spin.mix_previous=true", "spin.generation_batch_size=1"]
     unbroken, broken = (tiny("spin", source, examples, tmp_path / name, *settings) for name in ("unbroken", "broken"))

@@ -126,7 +126,8 @@ def killed_before_export(command):
         run_all(command)
 
 
-@pytest.mark.parametrize("recipe", [pytest.param("prune", marks=pytest.mark.slow), "shear"])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["prune", "shear"])
 def test_interruptions_change_nothing_even_with_dropout_and_dynamic_loading(recipe, tmp_path):
     source = save_model(tmp_path / "source", attention_dropout=0.1)
     for domain in ("pets", "sums"):  # So little that an epoch ends within the run.
@@ -183,7 +184,8 @@ def test_divergence_stops_the_run_and_keeps_a_finite_checkpoint(source, corpus, 
     assert all(weight.isfinite().all() for weight in weights(tmp_path).values())
 
 
-@pytest.mark.parametrize("recipe", ["prune", pytest.param("shear", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["prune", "shear"])
 def test_continued_pretraining_and_eval_start_where_pruning_ended(recipe, source, corpus, tmp_path):
     train(recipe, source, corpus, tmp_path / "a", "prune.target.parameters=25k")
     pruned, last = tmp_path / "a" / "huggingface", list(summary(tmp_path / "a")["models"].values())[-1]
@@ -329,6 +331,7 @@ class OwnForCausalLM(LlamaForCausalLM):
 """
 
 
+@pytest.mark.slow
 def test_a_model_with_its_own_code_is_exported_with_it(corpus, tmp_path):
     source = save_model(tmp_path / "source")
     (source / "own.py").write_text(OWN_CODE)

@@ -36,9 +36,7 @@ def assert_same(folder, reference, label):
         assert summary(folder)["models"][name]["loss"] == pytest.approx(model["loss"], abs=1e-4), label
 
 
-@pytest.mark.parametrize(
-    "ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("ranks", [1, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (2, 3, 4))])
 def test_pruning_gives_the_same_weights(ranks, pruned, source, corpus, tmp_path):
     variants = {tmp_path / str(number): variant for number, variant in enumerate(VARIANTS[ranks])}
     on_ranks(ranks, run_all, *(tiny("prune", source, corpus, folder, *variant) for folder, variant in variants.items()))
@@ -49,12 +47,18 @@ def test_pruning_gives_the_same_weights(ranks, pruned, source, corpus, tmp_path)
 @pytest.mark.parametrize(
     ("recipe", "settings"),
     [
-        ("prune", ["optimizer.name=decoupled_adamw", "optimizer.eps=1e-6", "prune.target.hidden_size=24"]),
+        pytest.param(
+            "prune",
+            ["optimizer.name=decoupled_adamw", "optimizer.eps=1e-6", "prune.target.hidden_size=24"],
+            marks=pytest.mark.slow,
+        ),
         (
             "prune",
             ["prune.method=magnitude", "algorithms.gradient_clipping={clipping_type: value, clipping_threshold: 0.01}"],
         ),
-        ("shear", ["prune.target.hidden_size=24", "eval_interval=2ba", "prune.shear.lr=0.3"]),
+        pytest.param(
+            "shear", ["prune.target.hidden_size=24", "eval_interval=2ba", "prune.shear.lr=0.3"], marks=pytest.mark.slow
+        ),
         (
             "continue_pretrain",
             ["eval_interval=2ba", "mixture.dynamic=true", "mixture.reference_losses={pets: 5, sums: 9}"],
@@ -68,7 +72,8 @@ def test_other_recipes_give_the_same_weights(recipe, settings, source, corpus, t
     assert_same(tmp_path / "two", tmp_path / "one", recipe)
 
 
-@pytest.mark.parametrize("reentrant", ["null", pytest.param("true", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", ["null", "true"])
 def test_a_source_in_half_precision_with_a_frozen_embedding(reentrant, corpus, tmp_path):
     source = save_model(tmp_path / "source")
     tiny_model().half().save_pretrained(source)

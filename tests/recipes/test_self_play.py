@@ -63,7 +63,12 @@ def test_each_round_starts_at_ln_2_and_is_logged(reference):
     ("ranks", "gpu", "settings"),
     [
         (1, False, ["device_train_microbatch_size=1", "spin.generation_batch_size=9", "memory.offload=disk"]),
-        (2, False, ["device_train_microbatch_size=1", "memory={offload: cpu, activation_checkpointing: true}"]),
+        pytest.param(
+            2,
+            False,
+            ["device_train_microbatch_size=1", "memory={offload: cpu, activation_checkpointing: true}"],
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             3,
             False,
@@ -99,6 +104,7 @@ def killed_at(command, journal, what, call):
         run_all(command)
 
 
+@pytest.mark.slow
 def test_kills_repeat_no_finished_work(reference, source, examples, tmp_path):
     command = tiny("spin", source, examples, tmp_path / "run", *SETTINGS, "memory.background_save=false")
     command.append("spin.generation_batch_size=1")

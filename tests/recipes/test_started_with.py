@@ -42,7 +42,7 @@ def offline(repository, *commands):
         return [said_by(command) for command in commands]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_run_keeps_to_its_commit(version, repository, corpus, tmp_path):
     def command(name, *overrides):
         return tiny("prune", "owner/model", corpus, tmp_path / name, "scheduler=null", *overrides)

@@ -76,6 +76,7 @@ def reported_on_at_batch_3(command, folder):
         run_all(command)
 
 
+@pytest.mark.slow
 def test_a_report_on_a_running_job_leaves_its_metrics(bucket, source, corpus, tmp_path):
     folder = f"s3://{bucket.name}/run"
     on_ranks(1, reported_on_at_batch_3, tiny("continue_pretrain", source, corpus, folder), folder)
