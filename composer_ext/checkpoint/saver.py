@@ -26,6 +26,7 @@ from composer_ext.checkpoint.writer import Writer
 from composer_ext.errors import CheckpointError, ConfigError, suggest
 from composer_ext.parallel import collectives, compat, layout, shim
 from composer_ext.parallel.fsdp_keys import FORMATS
+from composer_ext.tensors import pages
 
 log = logging.getLogger(__name__)
 
@@ -191,7 +192,10 @@ class SafeCheckpointSaver(CheckpointSaver):
     def _try_copy_to_host(self, taken: snapshot.Snapshot) -> bool:
         """If one rank has no room, none keeps a copy: the others would go on to a collective that it is not at."""
         copied = False
-        if self._copy.growth(taken) <= machine.available_memory() // 2:  # The other half is for training.
+        growth = self._copy.growth(taken)
+        if growth > 0:  # Or the copy would come on top of the memory that the step has freed.
+            pages.trim_heap()
+        if growth <= machine.available_memory() // 2:  # The other half is for training.
             with suppress(RuntimeError, MemoryError):
                 self._copy.detach(taken)
                 copied = True
