@@ -61,7 +61,7 @@ def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, 
         raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
     if config.teacher not in (None, config.source):
         _check_teacher(config, model_config, read_config(str(config.teacher), "distill.teacher"))
-    for name in _reference_models(config):
+    for name in config.reference_models:
         read_config(name, "mixture.reference_models")
 
     pruning = None
@@ -88,10 +88,6 @@ def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, 
     )
 
 
-def _reference_models(config: Config) -> list[str]:
-    return (config.mixture.reference_models or []) if config.mixture.dynamic else []
-
-
 def _hub_commits(config: Config, pinned: Mapping[str, str]) -> dict[str, str]:
     """Return the commit of each hub repository that the run reads."""
     if config.model.revision and (config.model.is_mpt or Path(config.source).exists()):
@@ -109,7 +105,7 @@ def _hub_commits(config: Config, pinned: Mapping[str, str]) -> dict[str, str]:
 
     pin(config.source, hub.MODEL_KEY)
     pin(config.teacher, "distill.teacher")
-    for name in _reference_models(config):
+    for name in config.reference_models:
         pin(name, "mixture.reference_models")
     with suppress(ConfigError):  # Not every tokenizer has this file. One that does not load is refused later.
         pin(config.tokenizer.name, "tokenizer.name", "tokenizer_config.json")

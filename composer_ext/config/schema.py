@@ -281,6 +281,11 @@ class Config(Section):
         return self.model.pretrained_model_name_or_path or ""
 
     @property
+    def reference_models(self) -> list[str]:
+        """Those of `mixture.reference_models` that the run uses."""
+        return (self.mixture.reference_models or []) if self.mixture.dynamic else []
+
+    @property
     def teacher(self) -> str | None:
         """The model to distil from. When pruning it is the source, unless another is named."""
         if self.distill is None or self.distill.weight == 0:

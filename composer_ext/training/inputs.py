@@ -15,8 +15,8 @@ def fetch_models(job: Job, with_references: bool, check_weights: bool) -> None:
     """Download them here, where ranks wait for each other for as long as it takes. Later, they would time out."""
     config = job.config
     keys: dict[str, str] = {}
-    if with_references and config.mixture.dynamic:
-        keys.update(dict.fromkeys(config.mixture.reference_models or (), "mixture.reference_models"))
+    if with_references:
+        keys.update(dict.fromkeys(config.reference_models, "mixture.reference_models"))
     if config.teacher:
         keys[config.teacher] = "distill.teacher"
     if config.source and config.model.pretrained:

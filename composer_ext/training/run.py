@@ -26,9 +26,8 @@ class Run:
     frozen: FrozenModels
     folder: RunFolder
     record: RunRecord
-    loaded_settings: list[str] = field(
-        default_factory=list
-    )  # As key=value: what `load_path` put in the config's place.
+    # As key=value: what `load_path` put in the config's place.
+    loaded_settings: list[str] = field(default_factory=list)
 
     @property
     def job(self) -> Job:
