@@ -1,10 +1,20 @@
 PYTHON ?= python3
+STACK ?= pinned
+ifeq ($(STACK),pinned)
 VENV := .venv
+LOCK := requirements.lock
+else ifeq ($(STACK),current)
+VENV := .venv-current
+LOCK := requirements-current.lock
+else
+$(error STACK is pinned or current, not $(STACK))
+endif
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 UV_VERSION := 0.13.15
+COMPILE := $(BIN)/uv pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: setup prune test test-slow lint lock
+.PHONY: setup prune test test-slow test-stacks gpu-check wheels lint lock
 
 setup: $(VENV)/.installed
 
@@ -13,9 +23,9 @@ $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
 
-# Compiled bytecode halves the start-up time of every rank.
-$(VENV)/.installed: requirements.lock pyproject.toml | $(VENV)/bin/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --requirement requirements.lock --editable .
+# Compiled bytecode halves the start-up time of every rank. A lock file is complete, and may overrule upper bounds.
+$(VENV)/.installed: $(LOCK) pyproject.toml | $(VENV)/bin/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps --requirement $(LOCK) --editable .
 	touch $@
 
 prune: setup
@@ -24,14 +34,33 @@ prune: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir .mypy_cache/$(STACK)
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not both_stacks"
 
 test-slow: setup
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not both_stacks"
+
+test-stacks:
+	$(MAKE) setup STACK=pinned
+	$(MAKE) setup STACK=current
+	$(PYTEST) -m both_stacks
+
+wheels: | $(VENV)/bin/uv
+	$(BIN)/python scripts/wheels.py wheels
+
+# A host with its own torch adds the wheels to that, in a folder here. Any other machine uses the stack's environment.
+ifneq ($(and $(wildcard wheels/*.whl),$(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("torch") or "")')),)
+gpu-check:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .wheels-site wheels/*.whl
+	PYTHONPATH=.:.wheels-site $(PYTHON) -m benchmarks.gpu_check
+else
+gpu-check: setup
+	$(BIN)/python -m benchmarks.gpu_check
+endif
 
 lock: | $(VENV)/bin/uv
-	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate --output-file requirements.lock
+	$(COMPILE) --output-file requirements.lock
+	$(COMPILE) --override stacks/current-overrides.txt --excludes stacks/current-excludes.txt --output-file requirements-current.lock

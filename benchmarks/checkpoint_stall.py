@@ -22,7 +22,6 @@ from composer_ext import SafeCheckpointSaver
 from composer_ext.models import hub
 from composer_ext.parallel.fsdp_keys import FORMATS
 
-ROUNDS = 4
 EXPORT = """
 import re, sys, transformers.models.llama.modeling_llama, composer_ext.checkpoint.export
 from composer_ext.cli import main
@@ -33,8 +32,8 @@ print(status("VmHWM") - imports)
 """
 
 
-def main(folder):
-    model = HuggingFaceModel(hub.load_model(SMOL).float())
+def compare(source, folder, formats, rounds, with_async_save):
+    model = HuggingFaceModel(source)
     optimizer = torch.optim.AdamW(model.parameters())
     ids = torch.arange(8)
     loader = DataLoader([{"input_ids": ids, "labels": ids}])
@@ -43,10 +42,9 @@ def main(folder):
     )
     trainer.fit()
     state, logger = trainer.state, trainer.logger
-    dist.initialize_dist("cpu")  # async_save needs a process group.
     moments = [entry[name] for entry in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
     tensors = [weight.detach() for weight in model.parameters()] + moments
-    copies = [torch.empty_like(tensor) for tensor in tensors]
+    copies = [torch.empty_like(tensor, device="cpu") for tensor in tensors]
 
     def ours(saver):
         saver.batch_checkpoint(state, logger)
@@ -59,18 +57,22 @@ def main(folder):
     # Each contender returns what to wait on, if it goes on in the background.
     stock = CheckpointSaver(f"{folder}/stock", save_interval=lambda *_: True, num_checkpoints_to_keep=1)
     contenders = {
-        "a plain copy in memory": lambda: torch._foreach_copy_(copies, tensors) and None,
+        "a plain copy in memory": lambda: (
+            [copy.copy_(tensor) for copy, tensor in zip(copies, tensors, strict=True)] and None
+        ),
         "Composer": lambda: stock.batch_checkpoint(state, logger),
-        "torch async_save": async_save,
     }
-    for format_ in FORMATS:
+    if with_async_save:
+        dist.initialize_dist("cpu")  # It needs a process group.
+        contenders["torch async_save"] = async_save
+    for format_ in formats:
         saver = SafeCheckpointSaver(f"{folder}/{format_}", lambda *_: True, format=format_, num_checkpoints_to_keep=1)
         saver.init(state, logger)
         saver.fit_start(state, logger)
         contenders[f"ours, {format_}"] = functools.partial(ours, saver)
 
     stalls = {name: [] for name in contenders}
-    for _ in range(1 + ROUNDS):
+    for _ in range(1 + rounds):
         state.timestamp = state.timestamp.to_next_batch()
         for name, save in contenders.items():
             started = time.perf_counter()
@@ -81,6 +83,10 @@ def main(folder):
     print(f"State: {sum(tensor.nbytes for tensor in tensors) / 2**30:.2f} GiB")
     show(["stall, s", "first", "later"], *([name, t[0], statistics.median(t[1:])] for name, t in stalls.items()))
 
+
+def main(folder):
+    model = hub.load_model(SMOL).float()
+    compare(model, folder, FORMATS, rounds=4, with_async_save=True)
     weights = sum(weight.nbytes for weight in model.parameters())
     commands = {name: [sys.executable, "-c", EXPORT, f"{folder}/{name}", f"{folder}/{name}-out"] for name in FORMATS}
     peaks = {name: int(subprocess.check_output(command).split()[-1]) for name, command in commands.items()}

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+
 from composer_ext.pruning import one_shot
 from composer_ext.report.tables import mean, table
 from tests.support.ranks import Ranks
@@ -20,6 +22,11 @@ def show(*rows):
     )
 
 
+def wait_for_gpu():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
 def median_seconds(contenders, rounds):
     """Time each function in turn, round after round, so that a slow spell of the machine hits all alike."""
     seconds = {name: [] for name in contenders}
@@ -27,6 +34,7 @@ def median_seconds(contenders, rounds):
         for name, function in contenders.items():
             started = time.perf_counter()
             function()
+            wait_for_gpu()
             seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 

@@ -12,6 +12,7 @@ import transformers
 
 from composer_ext.data import builtin
 from composer_ext.models import hub
+from composer_ext.stack import configs
 from composer_ext.tensors.streaming import LazyTensor, write_weights
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +25,18 @@ CONFIGS = {
         num_hidden_layers=32, hidden_size=2560, intermediate_size=10240, num_attention_heads=32, vocab_size=51200,
         partial_rotary_factor=0.4,
     ),
+    "llama-small": transformers.LlamaConfig(
+        num_hidden_layers=4, hidden_size=256, intermediate_size=1024, num_attention_heads=8,
+        num_key_value_heads=2, vocab_size=8192, tie_word_embeddings=True,
+    ),
+    "llama-1b": transformers.LlamaConfig(
+        num_hidden_layers=16, hidden_size=2048, intermediate_size=8192, num_attention_heads=32,
+        num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192, tie_word_embeddings=True,
+    ),
+    "llama-8b": transformers.LlamaConfig(
+        num_hidden_layers=32, hidden_size=4096, intermediate_size=14336, num_attention_heads=32,
+        num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192,
+    ),
     "llama-70b": transformers.LlamaConfig(
         num_hidden_layers=80, hidden_size=8192, intermediate_size=28672, num_attention_heads=64,
         num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192,
@@ -33,7 +46,7 @@ LEAN = ["memory.activation_checkpointing=true", "device_train_microbatch_size=1"
 BF16 = "model.master_weights_dtype=bf16"
 
 
-def random_model(name, work, weights=True):
+def random_model(name, work, weights=True, tokenizer=None):
     folder = Path(work) / name
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -51,8 +64,8 @@ def random_model(name, work, weights=True):
         }
         if weights:
             write_weights(folder, lazy)
-        transformers.AutoTokenizer.from_pretrained(INSTRUCT).save_pretrained(folder)
-        hub.with_default_attention(skeleton.config).save_pretrained(folder)
+        (tokenizer or transformers.AutoTokenizer.from_pretrained(INSTRUCT)).save_pretrained(folder)
+        configs.write(skeleton.config, folder)
     return f"model.pretrained_model_name_or_path={folder}"
 
 

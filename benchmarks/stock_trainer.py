@@ -5,25 +5,37 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-if __name__ == "__main__":
-    work, length, steps, ends = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), []
+
+def step_ends(model, work, length, steps, **settings):
+    """Train float32 weights on the examples of `shapes.long_examples`, and return when each step ended."""
+    ends = []
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_, **__):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
-    tokenizer, rows = AutoTokenizer.from_pretrained(MODEL), []
+    tokenizer, rows = AutoTokenizer.from_pretrained(model), []
     for record in map(json.loads, (work / "long.jsonl").read_text().splitlines()):
         turns = [{"role": "user", "content": record["prompt"]}, {"role": "assistant", "content": record["chosen"]}]
-        ids = tokenizer.apply_chat_template(turns)[:length]
-        prompt = len(tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True))
+        ids = tokenizer.apply_chat_template(turns, return_dict=False)[:length]
+        prompt = len(tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_dict=False))
         rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
-    settings = TrainingArguments(
-        work / "stock", max_steps=steps, per_device_train_batch_size=2, save_strategy="no", report_to="none"
+    arguments = TrainingArguments(
+        work / "stock", max_steps=steps, save_strategy="no", report_to="none", disable_tqdm=True, **settings
     )
-    Trainer(AutoModelForCausalLM.from_pretrained(MODEL), settings, train_dataset=rows, callbacks=[Clock()]).train()
+    weights = AutoModelForCausalLM.from_pretrained(model).float()
+    Trainer(weights, arguments, train_dataset=rows, callbacks=[Clock()]).train()
+    return ends
+
+
+if __name__ == "__main__":
+    work = Path(sys.argv[1])
+    ends = step_ends(MODEL, work, int(sys.argv[2]), int(sys.argv[3]), per_device_train_batch_size=2)
     (work / "steps.json").write_text(json.dumps(ends))

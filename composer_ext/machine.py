@@ -1,9 +1,11 @@
 """How much memory this process may still take, and how much it has taken."""
 
+import math
 import os
 import re
 import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +57,16 @@ def _own_groups(root: Path) -> set[Path]:
         path = Path(name.lstrip("/"))
         groups.update(root / group for group in (path, *path.parents))
     return groups
+
+
+def cores() -> int:
+    """Return how many this process may use, which under Slurm or in a container is fewer than the machine has."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _own_groups(_CGROUP):
+        with suppress(OSError, ValueError):  # No such group, or its quota is "max".
+            quota, period = map(int, (group / "cpu.max").read_text().split())
+            count = min(count, math.ceil(quota / period))
+    return count
 
 
 def resident_memory() -> int:

@@ -5,15 +5,22 @@ import threading
 import pytest
 import torch
 
+from composer_ext import stack
 from tests.support import models
 from tests.support.ranks import free_port, on_ranks, remember_composers_commit
 from tests.support.recipes import assert_trained, run_all, tiny
 from tests.support.shared import made_once, shared_root
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu-or-cpu", action="store_true", help="run the gpu tests on the CPU if there is no GPU")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or item.config.getoption("gpu_or_cpu")):
         pytest.skip("there is no CUDA device")
+    if item.get_closest_marker("foundry") and not stack.has("llmfoundry"):
+        pytest.skip("this stack has no llm-foundry")
 
 
 @pytest.fixture(scope="session", autouse=True)

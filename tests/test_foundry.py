@@ -17,6 +17,8 @@ from tests.support.ranks import in_folder, on_ranks
 from tests.support.recipes import run_all, said_by, weights
 from tests.support.trainers import whole_weights
 
+pytestmark = pytest.mark.foundry
+
 COMMON = """
 variables: {max_seq_len: 16, global_seed: 17, run_name: null, data_remote: null}
 max_seq_len: ${variables.max_seq_len}

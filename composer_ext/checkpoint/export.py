@@ -8,25 +8,32 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from composer_ext import files
-from composer_ext.checkpoint import reader
+from composer_ext import files, stack
+from composer_ext.checkpoint import other_stack, reader
 from composer_ext.errors import CheckpointError, first_line
-from composer_ext.models import hub, lora
+from composer_ext.models import lora
+from composer_ext.stack import configs, tokenizers
+from composer_ext.stack.weights import as_in_files
 from composer_ext.tensors.finite import is_finite
 from composer_ext.tensors.streaming import LazyTensor, write_safetensors, write_weights
 
 _PREFIX = "model."  # Composer's HuggingFaceModel keeps the real model under this name.
 
 
-def export(checkpoint: Path, out: Path, adapter: bool = False) -> None:
+def export(checkpoint: Path, out: Path, adapter: bool = False, dtype: torch.dtype | None = None) -> None:
     """Write `out` from a verified checkpoint, in one process, holding one weight at a time.
 
-    LoRA adapters are merged into the weights, or with `adapter`, written alone as `peft` loads them.
+    LoRA adapters are merged into the weights, or with `adapter`, written alone as `peft` loads them. The weights keep
+    their dtype unless one is given.
     """
     state = reader.read(checkpoint)["state"]
     described = state.get("integrations", {}).get("huggingface")
     if not described:
         raise CheckpointError(f"{checkpoint}: it holds no Hugging Face config, as its model was no HuggingFaceModel.")
+    skeleton = None if adapter else _skeleton(checkpoint, described["model"]["config"])
+    if skeleton is not None:
+        shapes = {_PREFIX + name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
+        state = other_stack.as_held(state, shapes)
     saved = {
         name.removeprefix(_PREFIX): LazyTensor(stored.shape, stored.dtype, stored.flat)
         for name, stored in state["model"].items()
@@ -36,20 +43,29 @@ def export(checkpoint: Path, out: Path, adapter: bool = False) -> None:
         raise CheckpointError(f"{checkpoint}: it holds no LoRA adapter. Leave out --adapter.")
     with files.atomic(out) as folder:
         folder.mkdir()
-        if adapter:
-            weights = lora.adapter_weights(saved)
+        if skeleton is None:
+            weights = _in_dtype(lora.adapter_weights(saved), dtype)
             weights = {name: _refusing_non_finite(checkpoint, name, weight) for name, weight in weights.items()}
             write_safetensors(folder / "adapter_model.safetensors", weights)
             files.write_json(folder / "adapter_config.json", settings)
         else:
             weights = lora.merged_weights(saved, settings) if settings else saved
-            _write_model(checkpoint, described, weights, folder)
+            _write_model(checkpoint, skeleton, _in_dtype(weights, dtype), folder)
         for name, contents in _tokenizer_and_generation_files(described).items():
             (folder / Path(name).name).write_bytes(contents)
+        tokenizers.respell(folder)
 
 
-def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, LazyTensor], folder: Path) -> None:
-    skeleton = _skeleton(checkpoint, described["model"]["config"])
+def _in_dtype(weights: dict[str, LazyTensor], dtype: torch.dtype | None) -> dict[str, LazyTensor]:
+    return {
+        name: weight._replace(dtype=dtype) if dtype and weight.dtype.is_floating_point else weight
+        for name, weight in weights.items()
+    }
+
+
+def _write_model(
+    checkpoint: Path, skeleton: transformers.PreTrainedModel, saved: dict[str, LazyTensor], folder: Path
+) -> None:
     weights = {}
     seen = set()
     for name, placeholder in skeleton.state_dict(keep_vars=True).items():
@@ -64,12 +80,13 @@ def _write_model(checkpoint: Path, described: dict[str, Any], saved: dict[str, L
     if extra := sorted(saved.keys() - skeleton.state_dict().keys()):
         raise CheckpointError(f"{checkpoint}: it has weights that its config has no place for, such as {extra[0]}.")
 
-    skeleton.config.torch_dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
+    setattr(skeleton.config, stack.DTYPE, max(weights.values(), key=lambda weight: weight.nbytes).dtype)
     skeleton.config.architectures = [type(skeleton).__name__]
-    write_weights(folder, weights)
-    hub.with_default_attention(skeleton.config).save_pretrained(folder)
+    write_weights(folder, as_in_files(skeleton, weights))
     if type(skeleton).__module__.startswith(("llmfoundry.", "transformers_modules.")):
         _copy_code(skeleton, folder)
+    else:
+        configs.write(skeleton.config, folder)
 
 
 def _refusing_non_finite(checkpoint: Path, name: str, weight: LazyTensor) -> LazyTensor:
@@ -95,7 +112,7 @@ def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
     is_mpt = type(skeleton).__module__.startswith("llmfoundry.")
     if is_mpt:
         skeleton.config.init_device = "cpu"
-    skeleton.config.save_pretrained(folder)
+    configs.write(skeleton.config, folder)
     for item in (skeleton.config, skeleton):
         custom_object_save(item, folder)
     if is_mpt:
@@ -106,14 +123,16 @@ def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
 
 def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTrainedModel:
     """Build the model without weights, to learn which it needs and which are tied."""
-    content = dict(described["content"])
+    content = configs.as_meant(described["content"], "its model", str(checkpoint))
     if content["model_type"] == "mpt" and "ffn_config" in content:  # transformers' own MPT has no such key.
+        stack.require("llmfoundry", str(checkpoint))
         from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM
 
         with init_empty_weights():
             return MPTForCausalLM(MPTConfig(**{**content, "init_device": "meta"}))
     try:
-        config = _config_class(content.pop("model_type"))(**content)
+        with configs.any_hidden_size():
+            config = _config_class(content.pop("model_type"))(**content)
         # Composer records the class that it sees, which under FSDP is the wrapper.
         recorded_class = described["class"].split(".")[-1].removeprefix("FSDP")
         names = [recorded_class, *(config.architectures or ())]
@@ -142,8 +161,13 @@ def _tokenizer_and_generation_files(described: dict[str, Any]) -> dict[str, byte
     for name, file in described.get("tokenizer", {}).items():
         suffix, content = file["file_extension"], file["content"]
         if suffix == ".json":
-            content = json.dumps(content)
+            content = json.dumps(json.loads(json.dumps(content), object_hook=_with_special_tokens))
         elif suffix == ".txt":
             content = "\n".join(content)
         found[name.removesuffix(suffix) + suffix] = content if isinstance(content, bytes) else content.encode()
     return found
+
+
+def _with_special_tokens(rule: dict[str, Any]) -> dict[str, Any]:
+    """The sharded format drops empty dicts, and this rule of a tokenizer does not load without its own."""
+    return {"special_tokens": {}, **rule} if rule.get("type") == "TemplateProcessing" else rule

@@ -8,7 +8,7 @@ from composer import State
 from composer.loggers import Logger
 from torch import Tensor, nn
 
-from composer_ext.checkpoint import snapshot
+from composer_ext.checkpoint import other_stack, snapshot
 from composer_ext.checkpoint.tree import Stored, materialize
 from composer_ext.errors import CheckpointError
 from composer_ext.parallel import compat, layout
@@ -17,8 +17,8 @@ from composer_ext.parallel import compat, layout
 @torch.no_grad()
 def restore(tree: dict[str, Any], state: State, logger: Logger, weights_only: bool, strict: bool) -> Any:
     """Load `tree` and return its random states, which the Trainer applies later."""
-    saved = tree.get("state", {})
     shards = layout.shards(state.model)
+    saved = other_stack.as_held(tree.get("state", {}), {shard.name: shard.shape for shard in shards})
     if "model" in saved:
         _load_model(saved["model"], state.model, shards, strict)
     if weights_only:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from composer_ext.errors import CheckpointError, ConfigError, suggest
 from composer_ext.parallel import collectives, compat, layout, shim
 from composer_ext.parallel.fsdp_keys import FORMATS
 from composer_ext.tensors import pages
+from composer_ext.tensors.threads import worker_thread
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class SafeCheckpointSaver(CheckpointSaver):
         if fsdp.get("offload_to_cpu") is False:
             self._asynchronous = False
         self._writer = Writer(self._store, formats, self.num_checkpoints_to_keep)
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._thread = worker_thread("checkpoint", compat.torch_device(state.device))
         for channel in ("main", snapshot.CHANNEL, snapshot.TRANSFER_CHANNEL):  # Before a second thread asks for one.
             collectives.host_group(channel)
         self._claim_folder()
@@ -118,7 +119,9 @@ class SafeCheckpointSaver(CheckpointSaver):
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         failed = self._pending is not None and self._pending.done() and self._pending.exception() is not None
         is_late = self._deadline.is_near(self._writer.longest_save)
-        signalled, late, failed = _on_any_rank(self._stop.made, is_late, failed)
+        # Once a step, so among GPUs and not over the hosts' slower network.
+        device = compat.torch_device(state.device) if collectives.world_size() > 1 else None
+        signalled, late, failed = _on_any_rank(self._stop.made, is_late, failed, device=device)
         with self._release_on_error():
             if failed:
                 self.wait()  # Raises the save's error.
@@ -284,8 +287,17 @@ def check_before_saving(saver: SafeCheckpointSaver, check: Callable[[State], Non
     saver._before_save = check  # noqa: SLF001  For the recipes only.
 
 
-def _on_any_rank(*flags: bool) -> list[bool]:
-    return [count > 0 for count in collectives.sum_over_ranks(torch.tensor(flags, dtype=torch.int)).tolist()]
+def save_now(saver: SafeCheckpointSaver, state: State, logger: Logger) -> None:
+    """Return once the present batch has a checkpoint. All ranks must call this."""
+    saver.wait()
+    if saver.last_checkpoint_batch != state.timestamp.batch:
+        saver._save_checkpoint(state, logger)  # noqa: SLF001  For the recipes only.
+        saver.wait()
+
+
+def _on_any_rank(*flags: bool, device: torch.device | None = None) -> list[bool]:
+    counts = collectives.sum_over_ranks(torch.tensor(flags, dtype=torch.int, device=device))
+    return [count > 0 for count in counts.tolist()]
 
 
 def _formats_to_try(preferred: str, fallback: str | None) -> list[str]:

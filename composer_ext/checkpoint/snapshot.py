@@ -78,7 +78,10 @@ class Snapshot:
 
 
 class HostCopy:
-    """Host memory for a snapshot's pieces. It is kept between saves: new pages cost more than the copy itself."""
+    """Host memory for a snapshot's pieces. It is kept between saves: new pages cost more than the copy itself.
+
+    It is not pinned. torch rounds each pinned allocation up to a power of two, and never gives one back.
+    """
 
     def __init__(self) -> None:
         self.buffers: dict[tuple[Slot, int], Tensor] = {}
@@ -93,10 +96,8 @@ class HostCopy:
         self.buffers = {key: self.buffers[key] for key in keys if key in self.buffers}
         for key, (_, _, data) in zip(keys, snapshot.pieces, strict=True):
             if key not in self.buffers:
-                self.buffers[key] = torch.empty(len(data), dtype=data.dtype, pin_memory=data.is_cuda)
-            self.buffers[key].copy_(data, non_blocking=True)
-        if any(piece.data.is_cuda for piece in snapshot.pieces):
-            torch.cuda.synchronize()
+                self.buffers[key] = torch.empty(len(data), dtype=data.dtype)
+            self.buffers[key].copy_(data)
         snapshot.pieces = [
             piece._replace(data=self.buffers[key]) for key, piece in zip(keys, snapshot.pieces, strict=True)
         ]

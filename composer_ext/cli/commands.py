@@ -35,7 +35,7 @@ def _checked(arguments: Namespace, world_size: int, with_remote_folder: bool = F
         return recipes.check(config, world_size)
     folder = open_folder(config.folder)
     earlier = Earlier.read(folder)
-    job = recipes.check(config, world_size, earlier.commits)
+    job = recipes.check(config, world_size, earlier.commits, earlier.is_legacy)
     earlier.refuse_conflicts(job, folder)
     return job
 
@@ -61,7 +61,7 @@ def train(arguments: Namespace) -> None:
 def check(arguments: Namespace) -> None:
     """Check a recipe and show what would run, without loading weights."""
     job = _checked(arguments, arguments.world_size)
-    for warning in warnings_for(job.config, job.unused):
+    for warning in warnings_for(job):
         log.warning("%s", warning)
     models = []
     if job.pruning is not None:

@@ -6,20 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from composer_ext import files
+from composer_ext import files, stack
 from composer_ext.checkpoint.folder import Folder
+from composer_ext.config import hf_checkpointer
 from composer_ext.config.components import check_components, enabled
 from composer_ext.config.job import Job, Pruning
 from composer_ext.config.load import overridden
 from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config, Mixture
+from composer_ext.config.teacher import check_teacher
 from composer_ext.config.unused import unused_keys
 from composer_ext.data import sources
 from composer_ext.errors import ConfigError, suggest
 from composer_ext.models import hub
 from composer_ext.models.architecture import Architecture
 from composer_ext.models.families import FAMILIES
-from composer_ext.parallel.shim import Resolution, resolve_fsdp_config
+from composer_ext.parallel.shim import Resolution, resolve
 from composer_ext.pruning.target import shapes_for
 
 _UNSUPPORTED_FSDP = {
@@ -31,10 +33,10 @@ _UNSUPPORTED_FSDP = {
 }
 
 
-def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, str]) -> Job:
+def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, str], legacy: bool) -> Job:
     """`pinned` has the hub commits that a resumed run started with."""
     check_components(config)
-    fsdp = resolve_fsdp_config(config.fsdp_config, world_size)
+    fsdp = resolve(config.fsdp_config, world_size)
     _check_fsdp(config, fsdp)
     _check_keys_together(config)
     for key, reason in recipe.refused.items():
@@ -45,10 +47,13 @@ def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, 
     _check_foundry_model(config, recipe)
 
     _check_paths(config)
+    _require_libraries(config)
+    if not config.model.use_auth_token:
+        hub.send_no_login()
     commits = _hub_commits(config, pinned)
 
     def read_config(name: str, key: str) -> dict[str, Any]:
-        return hub.read_config(name, key, commits.get(config.hub_request(name)))
+        return hub.read_config(name, key, commits.get(config.hub_request(name)), legacy)
 
     model_config = config.model.foundry_arguments if config.model.is_mpt else read_config(config.source, hub.MODEL_KEY)
     model_config = {**model_config, **(config.model.config_overrides or {})}
@@ -60,7 +65,8 @@ def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, 
     if longest and config.max_seq_len > longest:
         raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
     if config.teacher not in (None, config.source):
-        _check_teacher(config, model_config, read_config(str(config.teacher), "distill.teacher"))
+        teacher_config = read_config(str(config.teacher), "distill.teacher")
+        check_teacher(config, model_config, teacher_config, commits, compare_tokens=not legacy)
     for name in config.reference_models:
         read_config(name, "mixture.reference_models")
 
@@ -68,6 +74,11 @@ def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, 
     if config.prune:
         source = Architecture.of(model_config)
         pruning = Pruning(config.prune, source, shapes_for(source, config.prune.target.model_dump()))
+    if hf_checkpointer.settings_of(config) and (recipe.rounds_key or (pruning and pruning.method.learned)):
+        raise ConfigError(
+            f"callbacks.{hf_checkpointer.NAME}: remove this callback: this recipe makes its models after it trains."
+        )
+
     domains = []
     if not config.train_loader:
         domains = sources.find_domains(config.data_local, recipe.reads_examples, save_folder=config.folder)
@@ -85,6 +96,7 @@ def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, 
         vocabulary=None if config.model.is_mpt else model_config.get("vocab_size"),
         commits=commits,
         unused=unused_keys(config, pruning),
+        legacy=legacy,
     )
 
 
@@ -110,6 +122,21 @@ def _hub_commits(config: Config, pinned: Mapping[str, str]) -> dict[str, str]:
     with suppress(ConfigError):  # Not every tokenizer has this file. One that does not load is refused later.
         pin(config.tokenizer.name, "tokenizer.name", "tokenizer_config.json")
     return commits
+
+
+def _require_libraries(config: Config) -> None:
+    for key in ("train_loader", "eval_loader", "icl_tasks", "eval_gauntlet"):
+        if config.is_set(key):
+            stack.require("llmfoundry", key)
+    if config.model.is_mpt:
+        stack.require("llmfoundry", "model.name")
+    for key, location in (
+        ("save_folder", config.folder),
+        ("load_path", config.load_path),
+        ("data_local", config.data_local),
+    ):
+        if (location or "").startswith("s3://"):
+            stack.require("boto3", key)
 
 
 def _check_paths(config: Config) -> None:
@@ -187,19 +214,6 @@ def _check_packing(config: Config) -> None:
         raise ConfigError("finetune.packing: a train_loader packs by its own dataset.packing_ratio. Set this to false.")
 
 
-def _check_teacher(config: Config, model: dict[str, Any], teacher: dict[str, Any]) -> None:
-    if teacher.get("vocab_size") != model.get("vocab_size"):
-        raise ConfigError(
-            f"distill.teacher: its vocabulary has {teacher.get('vocab_size')} entries and the model's "
-            f"{model.get('vocab_size')}.\nChoose a teacher with the same tokenizer."
-        )
-    if config.hidden_weight and teacher.get("hidden_size") != model.get("hidden_size"):
-        raise ConfigError(
-            "distill.hidden_weight: this teacher has another hidden size, so its hidden states cannot be matched.\n"
-            "Set distill.hidden_weight=0."
-        )
-
-
 def _check_fsdp(config: Config, fsdp: Resolution) -> None:
     resolved = fsdp.config or {}
     for key, reason in _UNSUPPORTED_FSDP.items():
@@ -222,6 +236,8 @@ def _check_keys_together(config: Config) -> None:
             raise ConfigError("mixture: it mixes the domains of data_local. With a train_loader, use its streams.")
     if config.distill and config.distill.weight and not config.teacher:
         raise ConfigError("distill.teacher: name the model to distil from, or set distill=null.")
+    if config.eval_gauntlet and not config.icl_tasks:
+        raise ConfigError("eval_gauntlet: it averages the scores of icl_tasks, and there are none.")
     if config.mixture.dynamic and config.eval_loader:
         raise ConfigError("mixture.dynamic: it needs the held-out loss of each domain, so remove eval_loader.")
     named = config.mixture.reference_losses or config.mixture.reference_models

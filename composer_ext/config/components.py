@@ -9,6 +9,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from composer_ext import stack
+from composer_ext.config import hf_checkpointer
 from composer_ext.config.schema import Config
 from composer_ext.errors import ConfigError, suggest
 
@@ -44,8 +46,47 @@ NAMES = {
         run_timeout loss_perp_v_len env_logging nan_monitor kill_loss_spike load_checkpoint async_eval
         curriculum_learning dataset_swap""".split(),
 }
+# Those that need no llm-foundry, with the class of each. A test holds them to be the classes that it would build.
+WITHOUT_FOUNDRY = {
+    "optimizers": {
+        "adam_mini": "composer_ext.optim.adam_mini.AdamMini",
+        "rmsprop": "torch.optim.RMSprop",  # Not a plug-in: the name is too common to claim in other people's runs.
+        "decoupled_adamw": "composer.optim.DecoupledAdamW",
+    },
+    "schedulers": {
+        "constant_with_warmup": "composer.optim.ConstantWithWarmupScheduler",
+        "cosine_with_warmup": "composer.optim.CosineAnnealingWithWarmupScheduler",
+        "linear_decay_with_warmup": "composer.optim.LinearWithWarmupScheduler",
+    },
+    "algorithms": {
+        "gradient_clipping": "composer.algorithms.GradientClipping",
+        "alibi": "composer.algorithms.Alibi",
+        "gated_linear_units": "composer.algorithms.GatedLinearUnits",
+        "low_precision_layernorm": "composer.algorithms.LowPrecisionLayerNorm",
+    },
+    "loggers": {
+        "wandb": "composer.loggers.WandBLogger",
+        "tensorboard": "composer.loggers.TensorboardLogger",
+        "inmemory": "composer.loggers.InMemoryLogger",
+        "in_memory_logger": "composer.loggers.InMemoryLogger",
+        "mlflow": "composer.loggers.MLFlowLogger",
+        "mosaicml": "composer.loggers.MosaicMLLogger",
+    },
+    "callbacks": {
+        "system_metrics_monitor": "composer.callbacks.SystemMetricsMonitor",
+        "lr_monitor": "composer.callbacks.LRMonitor",
+        "memory_monitor": "composer.callbacks.MemoryMonitor",
+        "memory_snapshot": "composer.callbacks.MemorySnapshot",
+        "speed_monitor": "composer.callbacks.SpeedMonitor",
+        "runtime_estimator": "composer.callbacks.RuntimeEstimator",
+        "optimizer_monitor": "composer.callbacks.OptimizerMonitor",
+        "generate_callback": "composer.callbacks.Generate",
+        "early_stopper": "composer.callbacks.EarlyStopper",
+        "oom_observer": "composer.callbacks.OOMObserver",
+        "nan_monitor": "composer.callbacks.NaNMonitor",
+    },
+}
 _REFUSED_CALLBACKS = {
-    "hf_checkpointer": "the run exports to huggingface/ itself, and `composer-ext export` converts any checkpoint",
     "mono_checkpoint_saver": "set fsdp_config.state_dict_type=full; any format also loads without FSDP",
     "safe_checkpoint_saver": "every recipe has it, set up by save_folder and save_interval",
     "load_checkpoint": "set load_path",
@@ -62,14 +103,14 @@ def check_components(config: Config) -> None:
     if config.scheduler is not None:
         _check_named("scheduler", config.scheduler)
         _check_times(config.scheduler, config.max_duration)
-    for kind in ("algorithms", "callbacks", "loggers"):
-        for name, arguments in enabled(getattr(config, kind)).items():
-            key = f"{kind}.{name}"
-            _check_component(kind, name, arguments, name_key=key, section=key)
     refused = enabled(config.callbacks).keys() & _REFUSED_CALLBACKS.keys()
     if refused:
         name = min(refused)
         raise ConfigError(f"callbacks.{name}: remove this callback: {_REFUSED_CALLBACKS[name]}.")
+    for kind in ("algorithms", "callbacks", "loggers"):
+        for name, arguments in enabled(getattr(config, kind)).items():
+            key = f"{kind}.{name}"
+            _check_component(kind, name, arguments, name_key=key, section=key)
 
     clipping = enabled(config.algorithms).get("gradient_clipping")
     if clipping is not None:
@@ -101,6 +142,8 @@ def _check_component(kind: str, name: Any, arguments: Collection[str], name_key:
         plugins = [entry.name for group in groups for entry in importlib.metadata.entry_points(group=group)]
         if name not in plugins:
             raise ConfigError(f"{name_key}: {name!r} is not known. {suggest(name, NAMES[kind] + plugins)}")
+    if name not in WITHOUT_FOUNDRY[kind] and name != hf_checkpointer.NAME:
+        stack.require("llmfoundry", name_key)
     known = ARGUMENTS.get(kind, {}).get(name)
     for argument in arguments:
         if known is not None and argument not in known:

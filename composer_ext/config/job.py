@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from composer_ext import stack
 from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config, Prune
 from composer_ext.data.sources import Domain
@@ -35,6 +36,9 @@ class Job:
     vocabulary: int | None
     commits: dict[str, str]  # Of each hub repository, by `Config.hub_request`.
     unused: dict[str, str]  # Keys and sections that have no effect, with the reason.
+    # The run began under the first release, and keeps to what that did, so that it resumes to its own weights.
+    # docs/architecture.md lists the differences.
+    legacy: bool = False
 
     def commit_of(self, name: str) -> str | None:
         """Return the commit at which to load a hub model or tokenizer, or None for a folder."""
@@ -46,6 +50,13 @@ class Job:
     @property
     def reads_examples(self) -> bool:
         return self.recipe.reads_examples and not self.config.train_loader
+
+    @property
+    def built_by_foundry(self) -> bool:
+        """Whether llm-foundry builds the model: MPT, or an altered one in a recipe that is llm-foundry's anyway."""
+        model = self.config.model
+        is_its_recipe = bool(self.config.train_loader) or model.init_device == "meta" or self.legacy
+        return model.is_mpt or (bool(model.foundry_arguments) and is_its_recipe and stack.has("llmfoundry"))
 
     @property
     def goal(self) -> str | int:

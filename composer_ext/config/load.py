@@ -18,12 +18,10 @@ from composer_ext.files import encoding_of, printable
 
 # llm-foundry's keys that have no effect to honour here, and what to do instead.
 _REFUSED = {
-    "save_overwrite": "a run never overwrites checkpoints. Choose another save_folder, or delete this one.",
     "save_weights_only": "checkpoints always hold all that a resume needs; huggingface/ has the weights alone.",
     "save_filename": "checkpoints have Composer's default names.",
     "save_latest_filename": "the link to the newest checkpoint is always latest-rank0.pt.",
     "device_train_batch_size": "it follows from global_train_batch_size.",
-    "eval_gauntlet": "run llm-foundry's eval on the exported model.",
     "code_paths": "install your components as llm-foundry plug-ins.",
     "tp_config": "tensor parallelism is not supported.",
 }
@@ -70,6 +68,7 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
 
 
 def _validated(merged: DictConfig, as_text: DictConfig, overrides: Sequence[str]) -> Config:
+    _refuse_llm_shearing(merged)
     for override in overrides:
         _override(merged, as_text, override)
     try:
@@ -80,6 +79,9 @@ def _validated(merged: DictConfig, as_text: DictConfig, overrides: Sequence[str]
         raise ConfigError(f"{error.full_key}: {first_line(error)}") from None
     except RecursionError:
         raise ConfigError("A section of the recipe holds itself, through a ${...}.") from None
+    for key in ("icl_tasks", "eval_gauntlet"):
+        if isinstance(values.get(key), str) and values[key].lower() != "none":
+            values[key] = _section_from_file(values[key], key)
     try:
         config = Config.model_validate(_normalized(values, Config))
     except ValidationError as error:
@@ -91,6 +93,33 @@ def _validated(merged: DictConfig, as_text: DictConfig, overrides: Sequence[str]
         if not config.source:
             raise ConfigError("model.pretrained_model_name_or_path: this key is required.")
     return config
+
+
+def _section_from_file(name: str, key: str) -> Any:
+    """llm-foundry takes the path of a YAML file that has the section under the same key."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise ConfigError(f"{key}: there is no file {name}.")
+    contents, _ = _read(str(path))
+    try:
+        with interpolation.bounded():
+            section = interpolation.resolved(contents.get(key))
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{path}: {error.full_key}: {first_line(error)}") from None
+    if not isinstance(section, dict | list):
+        raise ConfigError(f"{key}: {name} has no section {key}.")
+    return section
+
+
+def _refuse_llm_shearing(recipe: DictConfig) -> None:
+    """Nearly all its keys are unknown here, and a list of them would not help."""
+    written: Any = OmegaConf.to_container(recipe)
+    model = written.get("model")
+    if isinstance(model, dict) and (str(model.get("name")).startswith("mosaic_") or "l0_module" in model):
+        raise ConfigError(
+            "model: this is a recipe for LLM-Shearing, whose keys differ from ours.\n"
+            "docs/llm-shearing.md maps them. Its targets are bundled as sheared_llama_2.7b, _1.3b and _370m."
+        )
 
 
 def _read(recipe: str) -> tuple[DictConfig, DictConfig]:

@@ -103,7 +103,7 @@ class Model(Section):
     pretrained: bool = True
     config_overrides: dict[str, Any] | None = None
     init_device: Literal["cpu", "meta", "mixed"] | None = None
-    use_auth_token: Literal[True] = True
+    use_auth_token: bool = True
     trust_remote_code: bool = False
     attn_implementation: Literal["sdpa", "eager", "flash_attention_2"] | None = None
     use_flash_attention_2: bool = False
@@ -116,7 +116,7 @@ class Model(Section):
 
     @property
     def foundry_arguments(self) -> dict[str, Any]:
-        """The arguments with which llm-foundry builds the model, or none if it is simply loaded."""
+        """The arguments, as llm-foundry takes them, of a model that is built or altered. Empty for any other."""
         if self.is_mpt:
             return dict(self.model_extra or {})
         if self.pretrained and not self.config_overrides:
@@ -255,6 +255,7 @@ class Config(Section):
     eval_subset_num_batches: Count | Literal[-1] = -1
     device_eval_batch_size: Count = 4
     icl_tasks: list[dict[str, Any]] | None = None
+    eval_gauntlet: dict[str, Any] | None = None
     icl_seq_len: Count | None = None
     icl_subset_num_batches: Count | None = None
 
@@ -262,6 +263,7 @@ class Config(Section):
     save_folder: Text = "runs/{run_name}"
     save_interval: Interval = "1000ba"
     save_num_checkpoints_to_keep: Count | Literal[-1] = -1
+    save_overwrite: bool = False  # Accepted for llm-foundry's sake. Nothing is overwritten either way.
     autoresume: bool = True
     load_path: Text | None = None
     load_weights_only: bool = False

@@ -1,8 +1,9 @@
 """Keys that have no effect under a config's other settings. Released recipes hold some, so they are not refused."""
 
-from composer_ext.config.job import Pruning
+from composer_ext.config.job import Job, Pruning
 from composer_ext.config.schema import Config
 from composer_ext.pruning.methods import METHODS
+from composer_ext.pruning.target import loading_warning
 
 
 def unused_keys(config: Config, pruning: Pruning | None) -> dict[str, str]:
@@ -31,10 +32,13 @@ def unused_keys(config: Config, pruning: Pruning | None) -> dict[str, str]:
     return unused
 
 
-def warnings_for(config: Config, unused: dict[str, str]) -> list[str]:
-    """Return one line for each reason that makes a key of the user's idle."""
+def warnings_for(job: Job) -> list[str]:
+    """Return one line for each reason that makes a key of the user's idle, and any about the target's shape."""
     by_reason: dict[str, list[str]] = {}
-    for key, reason in unused.items():
-        if config.is_given(key):
+    for key, reason in job.unused.items():
+        if job.config.is_given(key):
             by_reason.setdefault(reason, []).append(key)
-    return [f"{', '.join(keys)}: ignored, since {reason}." for reason, keys in by_reason.items()]
+    lines = [f"{', '.join(keys)}: ignored, since {reason}." for reason, keys in by_reason.items()]
+    if job.pruning is not None and (warning := loading_warning(job.pruning.source, job.pruning.targets[0])):
+        lines.append(warning)
+    return lines

@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader
 from composer_ext.data.examples import Example
 from composer_ext.data.loaders import Batch, HeldOutRows, TrainingRows
 from composer_ext.data.order import SampleOrder
-from composer_ext.models.labels import IGNORE
+from composer_ext.models.labels import IGNORE, predicting
 from composer_ext.parallel import collectives
 
 Row = list[Example]
 _MOST_PADDING = 0.15  # Of a microbatch's tokens, when it is filled by tokens and not by rows.
+# On a GPU, one more microbatch costs about as much as this many tokens, in launches and in passes over the weights.
+FREE_PADDING_ON_GPU = 1024
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Layout:
     rows: int
     flexible: bool = False
     packing: bool = False
+    free_padding: int = 0  # Tokens of padding that a flexible microbatch may have, whatever share they are.
 
     def divide(self, lengths: Sequence[int]) -> list[list[list[int]]]:
         """Return microbatches of rows of positions in `lengths`, which is sorted with the longest first."""
@@ -61,7 +64,8 @@ class Layout:
         if not self.flexible:
             return len(lengths) <= self.rows
         padded = len(lengths) * lengths[0]
-        return padded <= self.rows * self.length and sum(lengths) >= (1 - _MOST_PADDING) * padded
+        is_dense = sum(lengths) >= (1 - _MOST_PADDING) * padded or padded - sum(lengths) <= self.free_padding
+        return padded <= self.rows * self.length and is_dense
 
 
 def collate(rows: Sequence[Row]) -> Batch:
@@ -82,7 +86,8 @@ def collate(rows: Sequence[Row]) -> Batch:
             labels[number, start:stop] = ids[number, start:stop].where(torch.from_numpy(example.is_answer), IGNORE)
             lengths[number, place] = len(example.ids)
             start = stop
-    return {"input_ids": ids, "labels": labels, "lengths": lengths}
+    counts = {"samples": sum(map(len, rows)), "tokens": int(lengths.sum())}
+    return {"input_ids": ids, "labels": labels, "lengths": lengths, "predicting": predicting(labels), **counts}
 
 
 def packed_inputs(lengths: Tensor, width: int, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -150,17 +155,16 @@ class HeldOutExamples(HeldOutRows):
 def data_spec(batches: TrainingExamples | HeldOutExamples, paired: bool = False) -> DataSpec:
     """If `paired`, two rows make one sample, and Composer weighs microbatches by those and not by their tokens."""
 
-    def total(batch: Batch | list[Batch], count: Callable[[Batch], Tensor]) -> int:
-        microbatches = batch if isinstance(batch, list) else [batch]
-        return sum(int(count(microbatch).sum()) for microbatch in microbatches)
+    def total(batch: Batch | list[Batch], count: Callable[[Batch], int]) -> int:
+        return sum(map(count, batch if isinstance(batch, list) else [batch]))
 
     def samples(batch: Batch | list[Batch]) -> int:
-        examples = total(batch, lambda part: part["lengths"] > 0)
+        examples = total(batch, lambda part: part["samples"])
         return examples // 2 if paired else examples
 
     def tokens(batch: Batch | list[Batch]) -> dict[str, int]:
-        weight = samples(batch) if paired else total(batch, lambda part: part["labels"][:, 1:] != IGNORE)
-        return {"total": total(batch, lambda part: part["lengths"]), "loss_generating": weight}
+        weight = samples(batch) if paired else total(batch, lambda part: len(part["predicting"]))
+        return {"total": total(batch, lambda part: part["tokens"]), "loss_generating": weight}
 
     return DataSpec(
         DataLoader(batches, batch_size=None, generator=torch.Generator()),

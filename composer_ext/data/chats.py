@@ -106,6 +106,8 @@ def _messages(value: Any, name: str) -> Messages:
     messages = []
     for turn in value:
         role = str(turn.get("role", turn.get("from"))).strip().lower()
+        if _ROLES.get(role, role) not in ("system", "user", "assistant", "tool"):
+            raise ValueError(f"the role {role!r} is not known.")
         content = turn.get("content", turn.get("value"))
         messages.append(_message(_ROLES.get(role, role), content, name))
     return messages

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -14,13 +15,14 @@ from composer_ext.data import long_text, tokens
 from composer_ext.data.chats import Messages, chat_of
 from composer_ext.data.sources import Domain, Source
 from composer_ext.errors import DataError, first_line
-from composer_ext.parallel import compat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger(__name__)
 
+# For templates that write the date, so that a run that is resumed tomorrow gets the same tokens. Llama 3.1's default.
+TEMPLATE_DATE = "26 Jul 2024"
 # For a tokenizer with no chat template. It is saved with the result, so generation formats prompts as training did.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
@@ -86,8 +88,7 @@ class Examples:
 def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
     if not tokenizer.chat_template:
         log.info("The tokenizer has no chat template, so turns are headed '### User:' and '### Assistant:'.")
-        starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-        prefix = "{{ bos_token }}" if starts_with_bos else ""
+        prefix = "" if tokens.leading_bos(tokenizer) is None else "{{ bos_token }}"
         tokenizer.chat_template = prefix + PLAIN_TEMPLATE
 
 
@@ -181,20 +182,21 @@ def _start_of_last_answer(flagged: list[int]) -> int:
 
 
 def _turns(messages: Messages, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, list[int]]]:
-    from llmfoundry.data.finetuning.tasks import tokenize_formatted_example
-    from llmfoundry.utils.exceptions import InvalidConversationError
-
-    try:
-        with compat.undated_templates():
-            return list(tokenize_formatted_example({"messages": messages}, tokenizer)["turns"])
-    except InvalidConversationError:
+    """Return the tokens of each answer, as `labels`, and of all between it and the one before, as `input_ids`."""
+    render = partial(tokenizer.apply_chat_template, tokenize=False, date_string=TEMPLATE_DATE)
+    answers = [position for position, message in enumerate(messages) if message["role"] == "assistant"]
+    texts = [(render(messages[:end], add_generation_prompt=True), render(messages[: end + 1])) for end in answers]
+    in_order = itertools.pairwise(text for pair in texts for text in pair)
+    if not all(longer.startswith(shorter) for shorter, longer in in_order):
         # The template rewrites an answer once another follows it, as Qwen3's does. Only the last can be trained on.
-        render = partial(tokenizer.apply_chat_template, tokenize=False, date_string=compat.TEMPLATE_DATE)
-        prompt = render(messages[:-1], add_generation_prompt=True)
-        whole = render(messages)
+        texts = texts[-1:]
+    turns, before = [], ""
+    for prompt, whole in texts:
         if not whole.startswith(prompt):
-            raise ValueError("its template writes a prompt in two ways. Set tokenizer.kwargs.chat_template.") from None
-        return [tokenizer(text=prompt, text_target=whole.removeprefix(prompt), add_special_tokens=False)]
+            raise ValueError("its template writes a prompt in two ways. Set tokenizer.kwargs.chat_template.")
+        turns.append(tokenizer(text=prompt[len(before) :], text_target=whole[len(prompt) :], add_special_tokens=False))
+        before = whole
+    return turns
 
 
 def _flagged(messages: Messages, tokenizer: PreTrainedTokenizerBase, closers: set[int], where: str) -> list[int]:
@@ -204,7 +206,7 @@ def _flagged(messages: Messages, tokenizer: PreTrainedTokenizerBase, closers: se
     """
     try:
         turns = _turns(messages, tokenizer)
-    except Exception as error:  # llm-foundry has errors of its own, and a template can raise anything.
+    except Exception as error:  # A template can raise anything.
         raise DataError(f"{where}: this conversation cannot be formatted: {first_line(error):.300}") from error
     flagged: list[int] = []
     for turn in turns:

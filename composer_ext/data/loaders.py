@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 from composer import DataSpec
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from composer_ext.data.order import SampleOrder
 from composer_ext.data.tokens import Samples
 from composer_ext.errors import CheckpointError
-from composer_ext.models.labels import IGNORE
+from composer_ext.models.labels import IGNORE, predicting
 from composer_ext.parallel import collectives
 
-Batch = dict[str, Tensor]
+# Besides its tensors, a microbatch has what the host has worked out: `samples`, `tokens` and the positions that are
+# `predicting` a label. To count them on a GPU, the host would have to wait for it.
+Batch = dict[str, Any]
 _VERSION = 1
 
 
@@ -95,13 +96,26 @@ class HeldOutRows(_Rows):
 
 
 def data_spec(rows: _Rows) -> DataSpec:
-    def samples(batch: Batch) -> int:
-        return int((batch["labels"] != IGNORE).any(1).sum())
+    def counted(batch: Batch) -> Batch:
+        if "predicting" in batch:
+            return batch
+        labels = batch["labels"]
+        samples = int((labels != IGNORE).any(1).sum())
+        return {**batch, "predicting": predicting(labels), "samples": samples, "tokens": samples * labels.shape[1]}
+
+    def split(batch: Batch, size: int) -> list[Batch]:
+        parts = zip(batch["input_ids"].split(size), batch["labels"].split(size), strict=True)
+        return [counted({"input_ids": ids, "labels": labels}) for ids, labels in parts]
 
     def tokens(batch: Batch) -> dict[str, int]:
-        total = samples(batch) * batch["labels"].shape[1]
-        return {"total": total, "loss_generating": int((batch["labels"][:, 1:] != IGNORE).sum())}
+        batch = counted(batch)
+        return {"total": batch["tokens"], "loss_generating": len(batch["predicting"])}
 
     # With no generator of its own, a loader draws from the global one, and evaluating would change dropout.
     loader = DataLoader(rows, rows.device_batch_size, generator=torch.Generator())
-    return DataSpec(loader, get_num_samples_in_batch=samples, get_num_tokens_in_batch=tokens)
+    return DataSpec(
+        loader,
+        split_batch=split,
+        get_num_samples_in_batch=lambda batch: counted(batch)["samples"],
+        get_num_tokens_in_batch=tokens,
+    )

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from composer_ext import files
+from composer_ext import files, stack
 from composer_ext.data import builtin, chats, mds, records
 from composer_ext.data.mirror import mirror
 from composer_ext.data.run_folders import is_run_folder
@@ -141,6 +141,7 @@ def _file_source(path: Path, fields: Collection[str], domain: str | None = None)
     if not path.exists():
         raise DataError(f"{path}: this link leads nowhere.")
     if path.name == mds.INDEX and mds.is_mds(path.parent):
+        stack.require("streaming", "data_local")
         folder = path.parent
         name = f"{folder}, set {domain}" if domain else str(folder)
         return Source(
@@ -150,6 +151,7 @@ def _file_source(path: Path, fields: Collection[str], domain: str | None = None)
 
 
 def _hub_domain(data_local: str) -> Domain:
+    stack.require("datasets", "data_local")
     import datasets
 
     name, _, subset = data_local.partition(":")

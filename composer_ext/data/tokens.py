@@ -63,20 +63,36 @@ class TokenFile:
 
 
 class Windows:
-    """Consecutive windows of `length` tokens over some spans of a token file."""
+    """Consecutive windows of `length` tokens over some spans of a token file.
 
-    def __init__(self, file: TokenFile, length: int, spans: Sequence[Span] | None = None) -> None:
+    With a `bos`, each window begins with that token. It takes the place of the last token of the window before.
+    """
+
+    def __init__(
+        self, file: TokenFile, length: int, spans: Sequence[Span] | None = None, bos: int | None = None
+    ) -> None:
         self.file = file
         self.length = length
+        self.bos = bos
+        self.stride = length if bos is None else length - 1
         self.spans = [Span(0, file.size)] if spans is None else list(spans)
         self.ends = np.cumsum([stop - start for start, stop in self.spans])  # As if the spans were joined end to end.
         self.tokens = int(self.ends[-1])
 
     def __len__(self) -> int:
-        return self.tokens // self.length
+        return max(0, (self.tokens - self.length) // self.stride + 1)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        position, stop = index * self.length, (index + 1) * self.length
+        start = index * self.stride
+        window = self._read(start)
+        if self.bos is not None:
+            if window[1] == self.bos and start + self.length < self.tokens:  # A document begins, with its own.
+                window = self._read(start + 1)
+            window[0] = self.bos
+        return window
+
+    def _read(self, position: int) -> np.ndarray:
+        stop = position + self.length
         parts = []
         while position < stop:
             number = int(np.searchsorted(self.ends, position, side="right"))
@@ -102,23 +118,29 @@ class TokenizedDomain:
     held_out: Samples
 
 
-def prepare(domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, seed: int) -> TokenizedDomain:
-    """Tokenize a domain unless it is cached, and divide it into training and held-out windows."""
+def prepare(
+    domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, seed: int, with_bos: bool = True
+) -> TokenizedDomain:
+    """Tokenize a domain unless it is cached, and divide it into training and held-out windows.
+
+    `with_bos` begins each window with the token that the tokenizer puts before a text, if it has one.
+    """
+    bos = leading_bos(tokenizer) if with_bos else None
 
     def read(source: Source, _: Counter[str]) -> Iterator[Ids]:
         return _documents(source, tokenizer)
 
     file = cached(domain.train, tokenizer, read)
     if domain.held_out:
-        train = Windows(file, length)
-        held_out = Windows(cached(domain.held_out, tokenizer, read), length)
+        train = Windows(file, length, bos=bos)
+        held_out = Windows(cached(domain.held_out, tokenizer, read), length, bos=bos)
     else:
         if file.documents < 2:
             raise DataError(
                 f"{domain.train[0].name}: one document cannot be split into training and held-out data.\n"
                 "Add more documents, or put it in a folder beside a file named val*."
             )
-        train, held_out = _split(file, length, seed)
+        train, held_out = (Windows(file, length, spans, bos) for spans in _split(file, length, seed))
     for use, windows, sources in (
         ("training", train, domain.train),
         ("held-out", held_out, domain.held_out or domain.train),
@@ -131,12 +153,17 @@ def prepare(domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, see
     return TokenizedDomain(train, held_out)
 
 
+def leading_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """Return the BOS token if the tokenizer puts one before every text. Its model has then never seen text without."""
+    return tokenizer.bos_token_id if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else None
+
+
 def held_out_candidates(file: TokenFile, seed: int) -> np.ndarray:
     count = min(file.documents - 1, _MOST_HELD_OUT_DOCUMENTS)
     return np.random.default_rng(seed).choice(file.documents, count, replace=False)
 
 
-def _split(file: TokenFile, length: int, seed: int) -> tuple[Windows, Windows]:
+def _split(file: TokenFile, length: int, seed: int) -> tuple[list[Span], list[Span]]:
     held_out: list[Span] = []
     tokens = 0
     for document in held_out_candidates(file, seed):
@@ -152,7 +179,7 @@ def _split(file: TokenFile, length: int, seed: int) -> tuple[Windows, Windows]:
         train.append(Span(position, span.start))
         position = span.stop
     train.append(Span(position, file.size))
-    return Windows(file, length, train), Windows(file, length, held_out)
+    return train, held_out
 
 
 def cached(

@@ -16,12 +16,15 @@ class _HeadOutput(NamedTuple):
     version: int  # The tensor's version counter as the output layer returned it. Any in-place change raises it.
 
     def reached_unchanged(self, model_output: Tensor) -> bool:
-        # Not `is`: backward hooks, which Composer's automatic microbatching adds, return a view of the tensor.
+        # Not `is`: backward hooks, which a callback may add, return a view of the tensor.
         return model_output.is_set_to(self.tensor) and self.tensor._version == self.version
 
 
-def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Tensor]) -> Tensor:
-    """Return `use(logits)`. It runs in the output layer's place, which is while FSDP has that layer's weights whole."""
+def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Tensor]) -> Any:
+    """Return the model's output, with `use(logits)` as its `logits`.
+
+    `use` runs in the output layer's place, which is while FSDP has that layer's weights whole.
+    """
     head = model.get_output_embeddings()
     if type(head) is nn.Linear and head not in _alters_its_logits:
         head_outputs: list[_HeadOutput] = []
@@ -33,13 +36,15 @@ def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Te
 
         vars(head)["forward"] = in_place_of_head
         try:
-            output = model(**inputs, use_cache=False).logits
+            output = model(**inputs, use_cache=False)
         finally:
             del head.forward
-        if head_outputs and head_outputs[0].reached_unchanged(output):
+        if head_outputs and head_outputs[0].reached_unchanged(output.logits):
             return output
         _alters_its_logits.add(head)  # It scales or caps them, as Gemma 2 does, so they must be computed whole.
-    return use(Logits(model(**inputs, use_cache=False).logits.flatten(0, -2)))
+    output = model(**inputs, use_cache=False)
+    output.logits = use(Logits(output.logits.flatten(0, -2)))
+    return output
 
 
 def logits_of(model: Any, inputs: Mapping[str, Tensor]) -> Logits:

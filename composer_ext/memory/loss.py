@@ -27,22 +27,32 @@ class Logits(NamedTuple):
             return self
         return Logits(self.hidden.to(dtype), self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype))
 
+    @property
+    def vocabulary(self) -> int:
+        return self.hidden.shape[1] if self.weight is None else len(self.weight)
+
     def rows(self, rows: Tensor) -> Tensor:
         hidden = self.hidden[rows]
         return hidden if self.weight is None else F.linear(hidden, self.weight, self.bias)
 
 
 def token_loss(
-    student: Logits, labels: Tensor, teacher: Logits | None = None, teacher_weight: float = 0.0
+    student: Logits,
+    labels: Tensor,
+    teacher: Logits | None = None,
+    teacher_weight: float = 0.0,
+    labelled: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the sums over labelled tokens of the loss to train on, and of the plain cross-entropy.
 
-    The loss is `(1 - teacher_weight) * cross-entropy + teacher_weight * KL(teacher, student)`.
+    The loss is `(1 - teacher_weight) * cross-entropy + teacher_weight * KL(teacher, student)`. If their tables are
+    padded to different sizes, both distributions in the KL are over the ids that they share. `labelled` lists the rows
+    that have a label, and spares a GPU the search.
     """
     wants_gradient = torch.is_grad_enabled()
     if teacher is None:
         teacher_weight = 0.0
-    return _TokenLoss.apply(*student, labels, teacher, teacher_weight, wants_gradient)
+    return _TokenLoss.apply(*student, labels, _labelled(labels, labelled), teacher, teacher_weight, wants_gradient)
 
 
 class _TokenLoss(torch.autograd.Function):
@@ -55,6 +65,7 @@ class _TokenLoss(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         labels: Tensor,
+        labelled: Tensor,
         teacher: Logits | None,
         teacher_weight: float,
         wants_gradient: bool,
@@ -63,24 +74,28 @@ class _TokenLoss(torch.autograd.Function):
         student = Logits(hidden, weight, bias).to(dtype)
         if teacher is not None:
             teacher = teacher.to(dtype)
+            shared = min(student.vocabulary, teacher.vocabulary)
         needed = [wants_gradient and needs_grad for needs_grad in ctx.needs_input_grad]
         ctx.gradients = _zero_gradients(Logits(hidden, weight, bias), needed)
         cross_entropy, divergence = torch.zeros(2, device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _chunks(student, labels):
+            for rows in _chunks(student, labelled):
                 answers = labels[rows, None]
                 log_p = student.rows(rows).log_softmax(-1, dtype=torch.float32)
                 cross_entropy -= log_p.gather(1, answers).sum()
                 if teacher is not None:
-                    log_q = teacher.rows(rows).log_softmax(-1, dtype=torch.float32)
+                    log_q = teacher.rows(rows)[:, :shared].log_softmax(-1, dtype=torch.float32)
                     q = log_q.exp()
-                    divergence += log_q.sub_(log_p).mul_(q).sum()
+                    log_shared_p = log_p if shared == student.vocabulary else log_p[:, :shared].log_softmax(-1)
+                    divergence += log_q.sub_(log_shared_p).mul_(q).sum()
                 if not wants_gradient:
                     continue
                 # The loss's gradient is p - teacher_weight * q - (1 - teacher_weight) * one_hot(answers).
                 d_logits = log_p.exp_()
                 if teacher is not None:
-                    d_logits.sub_(q, alpha=teacher_weight)
+                    if shared < student.vocabulary:  # The teacher's share of p is that among the shared ids.
+                        d_logits.mul_(1 - teacher_weight)[:, :shared].add_(log_shared_p.exp_(), alpha=teacher_weight)
+                    d_logits[:, :shared].sub_(q, alpha=teacher_weight)
                 d_logits.scatter_add_(1, answers, d_logits.new_full(answers.shape, teacher_weight - 1))
                 _add_gradients(ctx.gradients, student, rows, d_logits)
         loss = (1 - teacher_weight) * cross_entropy + teacher_weight * divergence
@@ -92,7 +107,7 @@ class _TokenLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         d_hidden, d_weight, d_bias = (None if gradient is None else gradient.mul_(scale) for gradient in gradients)
-        return d_hidden, d_weight, d_bias, None, None, None, None
+        return d_hidden, d_weight, d_bias, None, None, None, None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -105,22 +120,24 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         part += rows @ right
 
 
-def log_probabilities(logits: Logits, labels: Tensor) -> Tensor:
+def log_probabilities(logits: Logits, labels: Tensor, labelled: Tensor | None = None) -> Tensor:
     """Return each label's log-probability, and 0 where there is no label."""
-    return _LogProbabilities.apply(*logits, labels)
+    return _LogProbabilities.apply(*logits, labels, _labelled(labels, labelled))
 
 
 class _LogProbabilities(torch.autograd.Function):
     """For a loss that weighs its tokens only once it has seen them all: the backward pass recomputes each chunk."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, labels: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, labels: Tensor, labelled: Tensor
+    ) -> Tensor:
         ctx.dtype = _compute_dtype(hidden)
-        ctx.save_for_backward(hidden, weight, bias, labels)
+        ctx.save_for_backward(hidden, weight, bias, labels, labelled)
         logits = Logits(hidden, weight, bias).to(ctx.dtype)
         result = torch.zeros(len(labels), device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _chunks(logits, labels):
+            for rows in _chunks(logits, labelled):
                 log_p = logits.rows(rows).log_softmax(-1, dtype=torch.float32)
                 result[rows] = log_p.gather(1, labels[rows, None])[:, 0]
                 del log_p  # Or it would still be in memory while the next chunk is computed.
@@ -128,15 +145,15 @@ class _LogProbabilities(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels = ctx.saved_tensors
+        hidden, weight, bias, labels, labelled = ctx.saved_tensors
         logits = Logits(hidden, weight, bias).to(ctx.dtype)
         gradients = _zero_gradients(Logits(hidden, weight, bias), ctx.needs_input_grad)
-        for rows in _chunks(logits, labels):
+        for rows in _chunks(logits, labelled):
             # A log-probability's gradient is one_hot(label) - softmax(logits).
             d_logits = logits.rows(rows).softmax(-1, dtype=torch.float32).mul_(-scales[rows, None])
             d_logits.scatter_add_(1, labels[rows, None], scales[rows, None])
             _add_gradients(gradients, logits, rows, d_logits)
-        return (*gradients, None)
+        return (*gradients, None, None)
 
 
 def _compute_dtype(hidden: Tensor) -> torch.dtype:
@@ -144,12 +161,13 @@ def _compute_dtype(hidden: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
 
 
-def _chunks(logits: Logits, labels: Tensor) -> tuple[Tensor, ...]:
-    """Return the indices of the rows that have a label, in chunks of about `LOGITS_AT_ONCE` logits."""
-    vocabulary = logits.hidden.shape[1] if logits.weight is None else len(logits.weight)
-    rows_at_once = max(1, LOGITS_AT_ONCE[labels.device.type] // vocabulary)
-    labelled_rows = (labels != IGNORE).nonzero()[:, 0]
-    return labelled_rows.split(rows_at_once)
+def _labelled(labels: Tensor, known: Tensor | None) -> Tensor:
+    return (labels != IGNORE).nonzero()[:, 0] if known is None else known
+
+
+def _chunks(logits: Logits, rows: Tensor) -> tuple[Tensor, ...]:
+    """Divide the indices of some rows into chunks of about `LOGITS_AT_ONCE` logits."""
+    return rows.split(max(1, LOGITS_AT_ONCE[rows.device.type] // logits.vocabulary))
 
 
 def _zero_gradients(logits: Logits, needed: Sequence[bool]) -> list[Tensor | None]:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from torch import Tensor
 from composer_ext import machine
 from composer_ext.errors import ComposerExtError
 from composer_ext.tensors import pages
+from composer_ext.tensors.threads import worker_thread
 
 RUN = 1 << 24  # Bytes that move at a time.
 IN_FLIGHT = 1 << 26  # Bytes that may wait on the device to be moved. One larger tensor may wait alone.
@@ -30,9 +31,9 @@ class Store:
         self.weights = [weight for weight in weights if weight.numel()]
         self.folder = folder
         self._copies: dict[tuple[str, torch.dtype], dict[Tensor, Tensor]] = {}
-        self._thread = ThreadPoolExecutor(1, "offload")
         self._pending: deque[_Transfer] = deque()
         gpu = next((weight.device for weight in weights if weight.is_cuda), None)
+        self._thread = worker_thread("offload", gpu)
         self._stream = torch.cuda.Stream(gpu) if gpu else None
         # Only this buffer is pinned. Pinned memory cannot be swapped or reclaimed, so much of it gets a process killed.
         self._staging = torch.empty(RUN, dtype=torch.uint8, pin_memory=True) if gpu else None

@@ -31,7 +31,6 @@ class Family:
     embedding: str = "model.embed_tokens"
     layers: str = "model.layers"
     final_norm: str = "model.norm"
-    head: str = "lm_head"
     # Paths from a layer.
     attention_norm: str = "input_layernorm"
     attention_in: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -50,6 +49,7 @@ class Family:
     grouped_queries: bool = True  # The class reads `num_key_value_heads`. If not, each head has its own key and value.
     head_norms: bool = False  # Queries and keys have a norm of their own, shared by all heads.
     derived_head_dim: bool = False  # The class ignores `head_dim` and takes hidden_size / heads.
+    heads_divide_hidden: bool = False  # transformers 5 refuses a hidden_size that is no multiple of the heads.
     needs_float32: bool = False  # Its logits are too large for bfloat16, so `precision: auto` avoids that.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # For keys that config.json may omit.
 
@@ -61,7 +61,7 @@ class Family:
 
 # By the `model_type` in config.json.
 FAMILIES = {
-    "llama": Family(),
+    "llama": Family(heads_divide_hidden=True),
     "mistral": Family(attention_in_bias=False, attention_out_bias=False, mlp_bias=False),
     "qwen2": Family(attention_in_bias=True, attention_out_bias=False, mlp_bias=False),
     "qwen3": Family(mlp_bias=False, head_norms=True, defaults={"head_dim": 128}),
@@ -69,7 +69,6 @@ FAMILIES = {
         embedding="gpt_neox.embed_in",
         layers="gpt_neox.layers",
         final_norm="gpt_neox.final_layer_norm",
-        head="embed_out",
         attention_in=("attention.query_key_value",),
         attention_out="attention.dense",
         mlp_in=("mlp.dense_h_to_4h",),

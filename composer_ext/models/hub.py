@@ -5,14 +5,16 @@ from __future__ import annotations
 import copy
 import json
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from composer_ext import files
+from composer_ext import files, stack
 from composer_ext.errors import ConfigError, disk_problem, first_line
+from composer_ext.stack import configs
 
 if TYPE_CHECKING:
     import torch
@@ -20,6 +22,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 MODEL_KEY = "model.pretrained_model_name_or_path"
+_LISTS_OF_LAYERS = ("mlp_only_layers", "moe_layers")  # They hold layers' numbers, and not an entry for each layer.
+
+
+def send_no_login() -> None:
+    """From now on, ask the hub as nobody, even if the user is logged in."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_DISABLE_IMPLICIT_TOKEN = True
 
 
 def config_file(name: str, key: str = MODEL_KEY, revision: str | None = None) -> Path:
@@ -56,7 +66,7 @@ def _download(name: str, file: str, key: str, revision: str | None) -> Path:
     except errors.HFValidationError:
         problem = f"there is no folder {name}."
     except errors.GatedRepoError:
-        problem = f"{name} is gated. Accept its licence on huggingface.co, then run `huggingface-cli login`."
+        problem = f"{name} is gated. Accept its licence on huggingface.co, then run `{stack.HUB_LOGIN}`."
     except errors.RevisionNotFoundError:
         key = "model.revision" if key == MODEL_KEY else key
         problem = f"{name} has no commit, tag or branch {revision}."
@@ -70,9 +80,9 @@ def _download(name: str, file: str, key: str, revision: str | None) -> Path:
         else:
             problem = (
                 f"{asked} is not a folder, and huggingface.co does not serve it (HTTP {answer.status_code}).\n"
-                "Check the spelling. For a private model, run `huggingface-cli login`."
+                f"Check the spelling. For a private model, run `{stack.HUB_LOGIN}`."
             )
-    except OSError as error:  # The library falls back on its cache for all network errors but those of a proxy or TLS.
+    except Exception as error:  # The library falls back on its cache, but not when a proxy or TLS fails.
         if disk_problem(error):
             raise
         with suppress(errors.LocalEntryNotFoundError):
@@ -84,7 +94,15 @@ def _download(name: str, file: str, key: str, revision: str | None) -> Path:
     raise ConfigError(f"{key}: {problem}")
 
 
-def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None) -> dict[str, Any]:
+def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None, legacy: bool = False) -> dict[str, Any]:
+    """Return a model's config.json as the installed transformers must get it. For `legacy`, see `Job.legacy`."""
+    contents = _stored_config(name, key, revision)
+    if legacy:
+        return {field: value for field, value in contents.items() if field != "rope_parameters"}
+    return configs.as_meant(contents, name, key)
+
+
+def _stored_config(name: str, key: str, revision: str | None) -> dict[str, Any]:
     path = config_file(name, key, revision)
     try:
         return dict(json.loads(path.read_bytes()))
@@ -118,16 +136,28 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def load_config(
-    name: str | Path, trust_remote_code: bool = False, key: str = MODEL_KEY, revision: str | None = None
+    name: str | Path,
+    trust_remote_code: bool = False,
+    key: str = MODEL_KEY,
+    revision: str | None = None,
+    legacy: bool = False,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Any:
     from transformers import AutoConfig
 
+    meant = read_config(str(name), key, revision, legacy)
     try:
-        return with_default_attention(
-            AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
-        )
-    except (OSError, ValueError, KeyError, ImportError) as error:
+        with configs.any_hidden_size():
+            config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+            if meant != _stored_config(str(name), key, revision):
+                config = type(config).from_dict({**meant, "_name_or_path": config.name_or_path})
+            if overrides:
+                config = configs.overridden(config, overrides, "model.config_overrides")
+    except ConfigError:
+        raise
+    except Exception as error:  # transformers 5 validates with errors of its own.
         raise ConfigError(f"{key}: {name} cannot be loaded: {first_line(error)}") from error
+    return with_default_attention(config)
 
 
 def with_default_attention(config: Any) -> Any:
@@ -141,6 +171,21 @@ def with_default_attention(config: Any) -> Any:
     return config
 
 
+def with_layers(config: Any, kept: Sequence[int]) -> Any:
+    """Return a copy of a config that has only the `kept` layers, each with its own entry in every list by layer."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    for key, value in list(vars(text).items()):
+        if key in _LISTS_OF_LAYERS and value:
+            setattr(text, key, [kept.index(layer) for layer in value if layer in kept])
+        elif "layer" in key and isinstance(value, list | tuple) and len(value) == text.num_hidden_layers:
+            setattr(text, key, [value[layer] for layer in kept])
+    if getattr(text, "max_window_layers", None) is not None:  # Qwen: the layers from this one on slide a window.
+        text.max_window_layers = sum(layer < text.max_window_layers for layer in kept)
+    text.num_hidden_layers = len(kept)
+    return config
+
+
 def empty_model(config: Any, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
     """Build a causal model on the meta device, where it takes no memory."""
     import torch
@@ -148,7 +193,7 @@ def empty_model(config: Any, dtype: torch.dtype, **options: Any) -> PreTrainedMo
 
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, torch_dtype=dtype, **options)
+            return AutoModelForCausalLM.from_config(config, **{stack.DTYPE: dtype}, **options)
     except (ValueError, ImportError) as error:
         raise ConfigError(f"{MODEL_KEY}: this is no causal model that can be built: {first_line(error)}") from error
 
@@ -160,22 +205,29 @@ def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
     return named or max(stacks, key=len, default=[])
 
 
-def load_model(name: str | Path, key: str = MODEL_KEY, **options: Any) -> PreTrainedModel:
+def load_model(
+    name: str | Path,
+    key: str = MODEL_KEY,
+    legacy: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> PreTrainedModel:
     """Load a causal model strictly, in the dtype of its files. Its weights are mapped from them, not copied."""
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM
 
     options.setdefault("trust_remote_code", False)
-    config = load_config(name, options["trust_remote_code"], key, options.get("revision"))
-    config.torch_dtype = None  # It can disagree with the files, and "auto" would believe it.
+    config = load_config(name, options["trust_remote_code"], key, options.get("revision"), legacy, overrides)
+    setattr(config, stack.DTYPE, None)  # It can disagree with the files, and "auto" would believe it.
     try:
-        model, found = AutoModelForCausalLM.from_pretrained(
-            name, config=config, torch_dtype="auto", output_loading_info=True, **options
-        )
+        with stack.without_loading_bar():
+            model, found = AutoModelForCausalLM.from_pretrained(
+                name, config=config, output_loading_info=True, **{stack.DTYPE: "auto"}, **options
+            )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise ConfigError(f"{key}: {name} cannot be loaded: {first_line(error)}") from error
     except RuntimeError as error:
-        if "size mismatch" not in str(error):
+        if "mismatch" not in str(error):
             raise
         raise ConfigError(f"{key}: the weights of {name} do not match its config: {error}") from error
     for kind in ("missing", "unexpected"):

@@ -1,5 +1,6 @@
 """Write a model that is in memory as a Hugging Face folder, and check the form of such a folder."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from composer_ext import files
+from composer_ext import files, stack
 from composer_ext.errors import first_line
-from composer_ext.models import hub
+from composer_ext.stack import configs, tokenizers
+from composer_ext.stack.weights import as_in_files
 from composer_ext.tensors.streaming import LazyTensor, write_weights
 
 
@@ -24,12 +26,12 @@ def save_model(path: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenize
     }
     with files.atomic(path) as folder:
         folder.mkdir()
-        write_weights(folder, weights)
-        config = hub.with_default_attention(model.config)
-        config.torch_dtype = dtype
-        config.save_pretrained(folder)
+        write_weights(folder, as_in_files(model, weights))
+        config = copy.deepcopy(model.config)
+        setattr(config, stack.DTYPE, dtype)
+        configs.write(config, folder)
         model.generation_config.to_json_file(folder / "generation_config.json")
-        tokenizer.save_pretrained(folder)
+        tokenizers.save(tokenizer, folder)
 
 
 def problem_of_form(folder: Path) -> str | None:

@@ -1,6 +1,7 @@
 """Adam-mini as a torch optimizer."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from composer_ext.errors import ConfigError
-from composer_ext.optim.partition import partition
+from composer_ext.optim.partition import STACKED_EXPERTS, Partition, partition
 from composer_ext.optim.update import Weight
 from composer_ext.parallel import collectives, layout
 
@@ -72,6 +73,8 @@ class AdamMini(torch.optim.Optimizer):
         self._momentum_dtype = momentum_dtype
         self._weights: dict[str, Weight] = {}
         self._bound_to: list[Any] | None = None
+        self._saved_partitions: dict[str, Partition] = {}  # Where a loaded state has other blocks than a new one would.
+        self._scaled: set[Weight] | None = None  # Within `stepping_in_parts`: the weights whose scales are ready.
         defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         super().__init__(model.parameters() if params is None else params, defaults)
 
@@ -91,16 +94,39 @@ class AdamMini(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         trained = self._trained_weights()
-        if any(weight.shard.sharded for weight, _ in trained):
-            with_gradient = self._accumulate_across_ranks(trained)
-            self._update(with_gradient)
+        if self._scaled is not None:
+            part = [item for item in trained if item.has_gradient and item.weight in self._scaled]
+            self._accumulate_gradients(part, into_squares=False)
+            self._update_weights(part)
+        elif _is_sharded(trained):
+            self._accumulate_gradients([item for item in trained if item.has_gradient])
+            with_gradient = self._total_across_ranks(trained)
+            self._update_scales(with_gradient)
+            self._update_weights(with_gradient)
         else:
             with_gradient = [item for item in trained if item.has_gradient]
             remaining = self._step_with_kernel(with_gradient)
             for bucket in _buckets(remaining):
                 self._accumulate_gradients(bucket)
-                self._update(bucket)
+                self._update_scales(bucket)
+                self._update_weights(bucket)
         return loss
+
+    @contextmanager
+    def _stepping_in_parts(self) -> Iterator[None]:
+        """Open this while all gradients are in place. Within it, each `step` may see only some, and the ranks of a
+        sharded model need no further collective. Offload steps so, with one part's momentum on the device."""
+        trained = self._trained_weights()
+        if _is_sharded(trained):
+            with torch.no_grad():
+                self._accumulate_gradients([item for item in trained if item.has_gradient], into_momentum=False)
+                with_gradient = self._total_across_ranks(trained)
+                self._update_scales(with_gradient)
+            self._scaled = {item.weight for item in with_gradient}
+        try:
+            yield
+        finally:
+            self._scaled = None
 
     def _momentum(self, parameter: Tensor) -> Tensor:
         state = self.state[parameter]
@@ -152,9 +178,11 @@ class AdamMini(torch.optim.Optimizer):
         # The kernel writes through raw pointers, which autograd cannot see.
         torch.autograd.graph.increment_version([weight.shard.parameter for weight, _ in trained])
 
-    def _accumulate_gradients(self, trained: list[_Trained]) -> None:
+    def _accumulate_gradients(
+        self, trained: list[_Trained], into_squares: bool = True, into_momentum: bool = True
+    ) -> None:
         """Update the momentum, and leave each block's sum of squared gradients on this rank in `squares`."""
-        if trained:
+        if trained and into_squares:
             torch._foreach_zero_([weight.squares for weight, _ in trained])
         momenta, gradients, lerp_weights = [], [], []
         for weight, group in trained:
@@ -163,21 +191,20 @@ class AdamMini(torch.optim.Optimizer):
             if shard.parameter.grad.is_sparse:
                 raise ConfigError(f"{shard.name}: AdamMini does not take sparse gradients.")
             gradient = shard.of(shard.parameter.grad)
-            momentum = shard.of(self._momentum(shard.parameter))
+            momentum = shard.of(self._momentum(shard.parameter)) if into_momentum else None
             beta1, _ = group["betas"]
-            if _is_batched(gradient) and _is_batched(momentum):
-                weight.accumulate_gradient(gradient, None, beta1)
+            if momentum is not None and _is_batched(gradient) and _is_batched(momentum):
+                weight.accumulate_gradient(gradient, None, beta1, into_squares)
                 momenta.append(momentum)
                 gradients.append(gradient)
                 lerp_weights.append(1 - beta1)
             else:
-                weight.accumulate_gradient(gradient, momentum, beta1)
+                weight.accumulate_gradient(gradient, momentum, beta1, into_squares)
         if momenta:
             torch._foreach_lerp_(momenta, gradients, lerp_weights)
 
-    def _accumulate_across_ranks(self, trained: list[_Trained]) -> list[_Trained]:
+    def _total_across_ranks(self, trained: list[_Trained]) -> list[_Trained]:
         """Total the squares in the step's one collective, and return the weights that have a gradient on any rank."""
-        self._accumulate_gradients([item for item in trained if item.has_gradient])
         # Without a gradient, the squares are left from the last step. On a replica, they would be counted twice.
         excluded = [item.weight.squares for item in trained if not (item.has_gradient and item.weight.shard.primary)]
         if excluded:
@@ -192,15 +219,14 @@ class AdamMini(torch.optim.Optimizer):
         torch._foreach_copy_(squares, totals)
         return [item for item, ranks in zip(trained, ranks_with_gradient.tolist(), strict=True) if ranks]
 
-    def _update(self, trained: list[_Trained]) -> None:
-        """Update the second moments from `squares`, and then the weights."""
+    def _update_scales(self, trained: list[_Trained]) -> None:
+        """Update the second moments from `squares`, and leave each block's scale there."""
         if not trained:
             return
         weights = [item.weight for item in trained]
         for weight in weights:
             weight.step += 1
             weight.average_within_heads()
-        coefficients = {weight: weight.coefficients(group) for weight, group in trained}
 
         second_moments = [weight.second_moment for weight in weights]
         squares = [weight.squares for weight in weights]
@@ -211,9 +237,12 @@ class AdamMini(torch.optim.Optimizer):
         scales = squares  # The squares are no longer needed, so their memory takes 1 / (sqrt(second moment) + eps).
         torch._foreach_copy_(scales, second_moments)
         torch._foreach_sqrt_(scales)
-        torch._foreach_add_(scales, [coefficients[weight].eps for weight in weights])
+        torch._foreach_add_(scales, [weight.coefficients(group).eps for weight, group in trained])
         torch._foreach_reciprocal_(scales)
 
+    def _update_weights(self, trained: list[_Trained]) -> None:
+        weights = [item.weight for item in trained]
+        coefficients = {weight: weight.coefficients(group) for weight, group in trained}
         batched_decays = {
             weight: coefficients[weight].decay
             for weight in weights
@@ -265,7 +294,7 @@ class AdamMini(torch.optim.Optimizer):
             for shard in shards
             if shard.parameter in group_of and shard.parameter.requires_grad and 0 not in shard.shape
         ]
-        partitions = {shard: partition(shard, modules) for shard in trained}
+        partitions = {shard: self._saved_partitions.get(shard.name) or partition(shard, modules) for shard in trained}
 
         self._squares_by_device: dict[torch.device, Tensor] = {}
         for device in dict.fromkeys(shard.parameter.device for shard in trained):
@@ -279,6 +308,19 @@ class AdamMini(torch.optim.Optimizer):
                     weight.second_moment = earlier.second_moment.to(device)
                 self._weights[shard.name] = weight
         self._group_numbers = {self._weights[shard.name]: group_of[shard.parameter] for shard in trained}
+
+    def _keep_saved_blocks(self, saved: dict[str, Any]) -> None:
+        """The first release gave each of a stack of experts one block. Its runs go on so."""
+        for weight, _ in self._trained_weights():
+            name, shape = weight.shard.name, weight.shard.shape
+            if (
+                weight.partition.rule == STACKED_EXPERTS
+                and name in saved
+                and len(saved[name]["second_moment"]) == shape[0]
+            ):
+                self._saved_partitions[name] = Partition("expert", shape[1] * shape[2], shape[0])
+                del self._weights[name]
+                self._bound_to = None
 
     def state_dict(self) -> dict[str, Any]:
         blocks = {
@@ -294,6 +336,7 @@ class AdamMini(torch.optim.Optimizer):
         saved = saved_groups[0].pop(_BLOCKS, None)
         if saved is None or saved["version"] > _VERSION:
             raise ConfigError("optimizer: this state is not AdamMini's, or is from a newer composer-ext.")
+        self._keep_saved_blocks(saved["weights"])
         weights = [weight for weight, _ in self._trained_weights()]
         for weight in weights:
             found = saved["weights"].get(weight.shard.name)
@@ -313,6 +356,15 @@ class AdamMini(torch.optim.Optimizer):
             found = saved["weights"][weight.shard.name]
             weight.step = int(found["step"])
             weight.second_moment.copy_(found["second_moment"])
+
+
+def stepping_in_parts(optimizer: torch.optim.Optimizer) -> AbstractContextManager[None]:
+    """Other optimizers treat each weight by itself, and need no warning."""
+    return optimizer._stepping_in_parts() if isinstance(optimizer, AdamMini) else nullcontext()
+
+
+def _is_sharded(trained: list[_Trained]) -> bool:
+    return any(weight.shard.sharded for weight, _ in trained)
 
 
 def _is_batched(tensor: Tensor) -> bool:

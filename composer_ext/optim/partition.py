@@ -9,6 +9,7 @@ from torch import nn
 from composer_ext.models.families import Layout, fused_heads, query_and_key_modules
 from composer_ext.parallel.layout import Shard
 
+STACKED_EXPERTS = "output of each expert"
 _ADAPTER_INPUTS = {"lora_A", "lora_embedding_A"}
 
 
@@ -40,6 +41,8 @@ def partition(shard: Shard, modules: Mapping[str, nn.Module]) -> Partition:
     if len(shape) < 2 or "norm" in type(shard.module).__name__.lower():
         return Partition("tensor", width=size, moments=1, decays=False)
 
+    if len(shape) == 3 and "expert" in type(shard.module).__name__.lower():  # A layer's experts, one after another.
+        return Partition(STACKED_EXPERTS, width=shape[2], moments=shape[0] * shape[1])
     transposed = type(shard.module).__name__ == "Conv1D"  # GPT-2 stores its linear layers so.
     outputs = shape[1] if transposed else shape[0]
     width = size // shape[0]

@@ -84,12 +84,13 @@ class Weight:
             step_size=lr * correction / (1 - beta1**self.step),
         )
 
-    def accumulate_gradient(self, gradient: Tensor, momentum: Tensor | None, beta1: float) -> None:
-        """Add the flat gradient's squares to `squares`, and update the momentum if given, in one pass over memory."""
+    def accumulate_gradient(self, gradient: Tensor, momentum: Tensor | None, beta1: float, into_squares: bool) -> None:
+        """Add the flat gradient to the momentum if that is given, and its squares to `squares`, in one pass."""
         for tile, squares in zip(self.tiles, self._square_views, strict=True):
             gradient_tile = _upcast(_view(gradient, tile))
-            norms = torch.linalg.vector_norm(gradient_tile, dim=self.axis, keepdim=True)
-            squares.addcmul_(norms, norms)
+            if into_squares:
+                norms = torch.linalg.vector_norm(gradient_tile, dim=self.axis, keepdim=True)
+                squares.addcmul_(norms, norms)
             if momentum is None:
                 continue
             stored = _view(momentum, tile)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -40,9 +41,22 @@ def resolve_fsdp_config(fsdp_config: Mapping[str, Any] | None, world_size: int) 
 
     The argument is left as it is, and nothing is logged. Resolving the result again changes nothing.
 
+    Composer by itself cannot wrap a model on CPU ranks, or with `cpu_offload`. If it has been imported, it can from
+    this call on.
+
     Raises:
         ValueError: for an unknown key or value, or for a conflict when `fallback` is `error`.
     """
+    resolution = resolve(fsdp_config, world_size)
+    if resolution.config is not None and "composer" in sys.modules:
+        from composer_ext.parallel import compat
+
+        compat.wrap_anywhere()
+    return resolution
+
+
+def resolve(fsdp_config: Mapping[str, Any] | None, world_size: int) -> Resolution:
+    """Do the work of `resolve_fsdp_config`, for a Trainer that has our saver, which brings its own patches."""
     if world_size < 1:
         raise ConfigError(f"world size: {world_size} is not a number of ranks.")
     if fsdp_config is None:

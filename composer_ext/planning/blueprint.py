@@ -31,9 +31,16 @@ class Blueprint:
             return cls._of_mpt(config.model.foundry_arguments)
         options = config.model.loading_options
         name = name or config.source
-        model_config = hub.load_config(name, options["trust_remote_code"], revision=job.commit_of(name))
         overrides = config.model.config_overrides or {}
-        model_config.update({key: value for key, value in overrides.items() if not isinstance(value, dict)})
+        model_config = hub.load_config(
+            name,
+            options["trust_remote_code"],
+            revision=job.commit_of(name),
+            legacy=job.legacy,
+            overrides=None if job.built_by_foundry else overrides,
+        )
+        if job.built_by_foundry:
+            model_config.update({key: value for key, value in overrides.items() if not isinstance(value, dict)})
         if options["attn_implementation"] == "flash_attention_2":
             options["attn_implementation"] = "sdpa"  # On a CPU, it takes what flash attention takes on a GPU.
         return cls(model_config, options)
@@ -53,7 +60,9 @@ class Blueprint:
             raise ConfigError(f"model: {first_line(error)}") from error
 
     def resized(self, shape: Shape) -> "Blueprint":
-        return replace(self, config=type(self.config).from_dict({**self.config.to_dict(), **asdict(shape)}))
+        config = hub.with_layers(self.config, range(shape.num_hidden_layers))
+        config.update(asdict(shape))
+        return replace(self, config=config)
 
     def with_adapters(self, adapters: Mapping[str, Any] | None) -> "Blueprint":
         return replace(self, adapters=adapters)
@@ -65,6 +74,9 @@ class Blueprint:
             config.update({_MPT_NAMES.get(key, key): value for key, value in changes.items()})
             with torch.device("meta"):
                 return self.mpt_class(config).to(dtype)
+        depth = changes.get("num_hidden_layers")
+        if depth is not None and depth < config.get_text_config().num_hidden_layers:
+            config = hub.with_layers(config, range(depth))
         config.get_text_config().update(changes)
         model = hub.empty_model(config, dtype, **self.options)
         if self.adapters:

@@ -182,6 +182,7 @@ class _Moments:
         kept = int(work.activations.kept * (1 + _HEAP_SLACK))
         working = int(work.activations.working * (1 + _HEAP_SLACK))
         gathered = self._gathered_by_fsdp()
+        kept += self._weights_kept_for_backward()
         buffers = gathered + (store.IN_FLIGHT + store.RUN if self.offloads_gradients else 0)
 
         head_gradient = model.head * work.weight_bytes if model.trained == model.weights else 0
@@ -191,6 +192,9 @@ class _Moments:
             embedding_gradients += head_gradient
         if work.strategy:  # FSDP copies it into its flat gradient.
             embedding_gradients += head_gradient
+
+        # Offloaded and not sharded, FSDP leaves every gradient on the device until the backward pass ends.
+        left_on_device = self.gradients if work.on_gpu and work.fsdp_offload and work.shards == 1 else 0
 
         moment = partial(self._in_training, "training")
         # Only an earlier microbatch leaves gradients before the backward pass.
@@ -207,9 +211,11 @@ class _Moments:
             moment(
                 has_gradients=work.accumulates, activations=kept + working, gradients=head_gradient, buffers=buffers
             ),
-            moment(has_gradients=True, activations=working, gradients=waiting_gradient, buffers=buffers),
+            moment(
+                has_gradients=True, activations=working, gradients=waiting_gradient + left_on_device, buffers=buffers
+            ),
             # In the embedding's backward pass.
-            moment(has_gradients=True, gradients=embedding_gradients, buffers=buffers),
+            moment(has_gradients=True, gradients=embedding_gradients + left_on_device, buffers=buffers),
             # In the optimizer's step.
             moment(has_gradients=True, buffers=self._step_buffers()),
         ]
@@ -236,6 +242,12 @@ class _Moments:
             frees_after_forward = work.strategy not in ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2")
             weights = 2 * model.block + model.outside if frees_after_forward else model.weights
         return (weights + model.block) * (work.compute_bytes if casts else work.weight_bytes)
+
+    def _weights_kept_for_backward(self) -> int:
+        """Offloaded and not sharded, FSDP never frees a block's copy on the device unless it has cast it."""
+        work = self.work
+        casts = work.compute_bytes != work.weight_bytes
+        return self.weights if work.on_gpu and work.fsdp_offload and work.shards == 1 and not casts else 0
 
     def _step_buffers(self) -> int:
         work, model = self.work, self.work.model

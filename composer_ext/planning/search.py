@@ -79,7 +79,13 @@ class Planner:
         """Yield plans from fast to lean. Those that leave the numbers as they are come before any that do not."""
         config = self.job.config
         dtypes: list[dict[str, Any]] = [{}]
-        if config.optimizer["name"] == "adam_mini" and not self.fixed_dtype and not config.model.in_bfloat16:
+        # A CPU without bfloat16 widens its products. A GPU would emulate them, and attention would grow.
+        can_compute = not self.on_gpu or machine.has_bfloat16(on_gpu=True)
+        if (
+            config.optimizer["name"] == "adam_mini"
+            and can_compute
+            and not (self.fixed_dtype or config.model.in_bfloat16)
+        ):
             dtypes.append({WEIGHTS_DTYPE: "bf16"})
         sizes = _halvings(self._plan({}).microbatch_size)
 

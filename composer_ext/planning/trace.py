@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from composer_ext import files
+from composer_ext import files, stack
 from composer_ext.errors import first_line
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.models import hub
@@ -158,7 +158,16 @@ def _cached(blueprint: Blueprint, settings: list[Any], compute: Callable[[], tup
     """A trace takes a second, a search takes many, and every start of every rank needs the same ones."""
     config = {**blueprint.config.to_dict(), "_name_or_path": ""}
     key = json.dumps(
-        [_VERSION, torch.__version__, config, blueprint.options, blueprint.adapters, blueprint.mpt_class, settings],
+        [
+            _VERSION,
+            torch.__version__,
+            stack.TRANSFORMERS,
+            config,
+            blueprint.options,
+            blueprint.adapters,
+            blueprint.mpt_class,
+            settings,
+        ],
         default=str,
     )
     path = files.cache_root() / "traces" / files.fingerprint(key)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from composer_ext import stack
 from composer_ext.config.job import Job, Pruning
 from composer_ext.config.schema import Config
 from composer_ext.parallel.shim import save_format
@@ -48,7 +49,7 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         model=trace.sizes(in_training),
         activations=activations._replace(kept=activations.kept + gate_bytes),
         tokens=tokens,
-        whole_logits=alters_logits or bool(config.model.foundry_arguments),
+        whole_logits=alters_logits or job.built_by_foundry,
         accumulates=microbatch_size < job.rank_batch_size,
         on_gpu=on_gpu,
         weight_bytes=weights_dtype.itemsize,
@@ -82,7 +83,7 @@ def _cutting(pruning: Pruning, source: Blueprint, neurons: int, sequence_length:
     tokens = pruning.settings.calibration_sequences * sequence_length
     return Cutting(
         source=trace.sizes(source),
-        stored_bytes=(source.config.torch_dtype or torch.float32).itemsize,
+        stored_bytes=(getattr(source.config, stack.DTYPE) or torch.float32).itemsize,
         calibration_tokens=tokens if refits else tokens // 4,  # Ranking alone reads a quarter of them.
         widest_input=neurons if refits else 0,
     )

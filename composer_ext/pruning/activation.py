@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from composer_ext import stack
 from composer_ext.models.architecture import Shape
 from composer_ext.pruning.calibration import Calibration, layer_arguments
 from composer_ext.pruning.parts import Parts
@@ -48,8 +49,9 @@ def score_units(parts: Parts, calibration: Calibration) -> Units:
         return linear.register_forward_pre_hook(hook)
 
     def watch_layer(layer: nn.Module, total: Tensor, weight: float) -> Any:
-        def hook(_: nn.Module, inputs: tuple[Tensor], outputs: tuple[Tensor]) -> None:
-            total.add_((1 - F.cosine_similarity(inputs[0].float(), outputs[0].float(), dim=-1)).sum(), alpha=weight)
+        def hook(_: nn.Module, inputs: tuple[Tensor], outputs: Any) -> None:
+            similarity = F.cosine_similarity(inputs[0].float(), stack.hidden_states(outputs).float(), dim=-1)
+            total.add_((1 - similarity).sum(), alpha=weight)
 
         return layer.register_forward_hook(hook)
 
@@ -94,9 +96,9 @@ def layers_by_loss(parts: Parts, calibration: Calibration, scores: Tensor, targe
                 if index in shortlist:
                     skipped = hidden
                     for later in kept[position + 1 :]:
-                        skipped = parts.layers[later].module(skipped, **arguments)[0]
+                        skipped = parts.layers[later].run(skipped, arguments[later])
                     losses[shortlist.index(index)] += weight * summed_loss(parts, parts.final_norm(skipped), ids)
-                hidden = parts.layers[index].module(hidden, **arguments)[0]
+                hidden = parts.layers[index].run(hidden, arguments[index])
         most_harmless = calibration.total(losses).argsort(stable=True)[: len(dropped_in_round)]
         for index in [shortlist[place] for place in most_harmless]:
             result[index] = -len(kept)

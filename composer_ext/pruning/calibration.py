@@ -68,12 +68,18 @@ class Calibration:
         return collectives.sum_over_ranks(tensor) if self.shared else tensor
 
 
-def layer_arguments(parts: Parts, ids: Tensor) -> dict[str, Any]:
-    """Return what the model passes to each layer besides the hidden states, in a form that fits any batch size."""
-    arguments: dict[str, Any] = {}
-    with parts.layers[0].module.register_forward_pre_hook(
-        lambda _, __, given: arguments.update(given), with_kwargs=True
-    ):
+def layer_arguments(parts: Parts, ids: Tensor) -> list[dict[str, Any]]:
+    """Return what the model passes to each layer besides the hidden states, in a form that fits any batch size.
+
+    Layers that differ in their window get different masks.
+    """
+    arguments: list[dict[str, Any]] = []
+    with ExitStack() as hooks:
+        for layer in parts.layers:
+            hook = layer.module.register_forward_pre_hook(
+                lambda _, __, given: arguments.append(given), with_kwargs=True
+            )
+            hooks.enter_context(hook)
         parts.model.base_model(ids[:1], use_cache=False)
     return arguments
 

@@ -9,6 +9,8 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from composer_ext import stack
+from composer_ext.models import hub
 from composer_ext.models.families import Head, Layout, fused_heads
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Selection, Units
@@ -55,16 +57,14 @@ def _channels(units: Tensor, width: int) -> Tensor:
 
 
 def _config(source: Parts, selection: Selection, dtype: torch.dtype) -> object:
-    config = copy.deepcopy(source.model.config)
-    config.torch_dtype = dtype
+    config = hub.with_layers(source.model.config, selection.layers.tolist())
+    setattr(config, stack.DTYPE, dtype)
     config.hidden_size = len(selection.hidden)
-    config.num_hidden_layers, config.num_attention_heads = selection.heads.shape
+    config.num_attention_heads = selection.heads.shape[1]
     config.intermediate_size = selection.neurons.shape[1]
     config.head_dim = source.shape.head_dim
     if source.family.grouped_queries:
         config.num_key_value_heads = selection.groups.shape[1]
-    if getattr(config, "max_window_layers", None) is not None:  # Qwen: the layers from this one on slide a window.
-        config.max_window_layers = int((selection.layers < config.max_window_layers).sum())
     return config
 
 
@@ -100,7 +100,8 @@ def _weights(source: Parts, selection: Selection, gates: Units, dtype: torch.dty
     # The final norm's gate goes into the head, which keeps a tied head equal to the embedding.
     table = _Slice(columns=selection.hidden, column_gates=gates.hidden[selection.hidden])
     yield from table.of(source.embedding, family.embedding, dtype)
-    yield from table.of(source.head, family.head, dtype)
+    head_path = next(path for path, module in source.model.named_modules() if module is source.head)
+    yield from table.of(source.head, head_path, dtype)
     yield from _Slice(rows=selection.hidden).of(source.final_norm, family.final_norm, dtype)
 
     for position, index in enumerate(selection.layers.tolist()):

@@ -16,7 +16,7 @@ from composer_ext.pruning.cut import cut
 from composer_ext.pruning.methods import METHODS, Method
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Selection
-from composer_ext.pruning.target import shapes_for
+from composer_ext.pruning.target import loading_warning, shapes_for
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ def prune(
         raise ConfigError(f"method: {method!r} is not known. {suggest(method, one_shot_methods)}")
     parts = Parts(model)
     shapes = shapes_for(parts.architecture, target)
+    if warning := loading_warning(parts.architecture, shapes[0]):
+        log.warning("%s", warning)
     if calibration is None and (METHODS[method].needs_calibration or len(shapes) > 1):
         raise ConfigError("calibration: pass some token ids, on which the model's units can be compared.")
     samples = None if calibration is None else Calibration.of(calibration)

@@ -1,10 +1,13 @@
 """A model's modules, found by their role."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from composer_ext import stack
 from composer_ext.models.architecture import Architecture
 from composer_ext.models.families import Family
 
@@ -36,6 +39,9 @@ class Layer:
             linear(family.mlp_out),
         )
 
+    def run(self, hidden: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        return stack.hidden_states(self.module(hidden, **arguments))
+
 
 class Parts:
     def __init__(self, model: PreTrainedModel) -> None:
@@ -45,7 +51,7 @@ class Parts:
         self.embedding: nn.Embedding = model.get_submodule(self.family.embedding)
         self.layers = [Layer.of(layer, self.family) for layer in model.get_submodule(self.family.layers)]
         self.final_norm: nn.Module = model.get_submodule(self.family.final_norm)
-        self.head: nn.Linear = model.get_submodule(self.family.head)
+        self.head: nn.Linear = model.get_output_embeddings()
 
     @property
     def norms(self) -> list[nn.Module]:

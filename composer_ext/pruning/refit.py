@@ -32,7 +32,7 @@ def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, c
     device, dtype = running.embedding.weight.device, running.embedding.weight.dtype
     batches, weights = zip(*calibration.on_this_rank(device), strict=True)
     arguments = layer_arguments(running, batches[0])
-    fitter = _Fitter(calibration, weights, selection.hidden.to(device), arguments)
+    fitter = _Fitter(calibration, weights, selection.hidden.to(device))
     narrower = student.shape.hidden_size < running.shape.hidden_size
     source_streams = [running.embedding(ids) for ids in batches]
     student_streams = [fitter.kept(hidden) for hidden in source_streams]
@@ -44,7 +44,7 @@ def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, c
         mlp_inputs: list[Tensor] = []
         with recording(source.attention_out, source.attention_norm, source.mlp_norm) as seen:
             for number, hidden in enumerate(source_streams):
-                source_streams[number] = source.module(hidden, **arguments)[0]
+                source_streams[number] = source.run(hidden, arguments[index])
                 after_attention.append(fitter.kept(hidden + seen[source.attention_out]))
                 if narrower:
                     attention_inputs.append(seen[source.attention_norm])
@@ -58,13 +58,13 @@ def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, c
             rows = attention_rows(stored, selection, position)
             inputs = [layer.attention_norm(hidden) for hidden in student_streams]
             fitter.fit_inputs(layer.attention_in, original.attention_in, rows, inputs, attention_inputs)
-        features = fitter.inputs_of(layer.attention_out, layer, student_streams)
+        features = fitter.inputs_of(layer.attention_out, layer, student_streams, arguments[index])
         middle = fitter.fit_output(layer.attention_out, features, student_streams, after_attention)
         if narrower:
             rows = mlp_rows(stored, selection, position)
-            inputs = fitter.inputs_of(layer.mlp_in[0], layer, student_streams)
+            inputs = fitter.inputs_of(layer.mlp_in[0], layer, student_streams, arguments[index])
             fitter.fit_inputs(layer.mlp_in, original.mlp_in, rows, inputs, mlp_inputs)
-        features = fitter.inputs_of(layer.mlp_out, layer, student_streams)
+        features = fitter.inputs_of(layer.mlp_out, layer, student_streams, arguments[index])
         student_streams = fitter.fit_output(
             layer.mlp_out, features, middle, [fitter.kept(hidden) for hidden in source_streams]
         )
@@ -87,15 +87,15 @@ def _fitted(layer: Layer, narrower: bool) -> list[nn.Linear]:
 
 
 class _Fitter:
-    def __init__(
-        self, calibration: Calibration, weights: Iterable[float], channels: Tensor, arguments: dict[str, Any]
-    ) -> None:
-        self.calibration, self.weights, self.channels, self.arguments = calibration, list(weights), channels, arguments
+    def __init__(self, calibration: Calibration, weights: Iterable[float], channels: Tensor) -> None:
+        self.calibration, self.weights, self.channels = calibration, list(weights), channels
 
     def kept(self, hidden: Tensor) -> Tensor:
         return hidden if hidden.shape[-1] == len(self.channels) else hidden[..., self.channels]
 
-    def inputs_of(self, linear: nn.Linear, layer: Layer, streams: list[Tensor]) -> list[Tensor]:
+    def inputs_of(
+        self, linear: nn.Linear, layer: Layer, streams: list[Tensor], arguments: dict[str, Any]
+    ) -> list[Tensor]:
         found: list[Tensor] = []
 
         def stop(_: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -105,7 +105,7 @@ class _Fitter:
         with linear.register_forward_pre_hook(stop):
             for hidden in streams:
                 with suppress(_Reached):
-                    layer.module(hidden, **self.arguments)
+                    layer.module(hidden, **arguments)
         return found
 
     def moments(self, pair: Callable[[int], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

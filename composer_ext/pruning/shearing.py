@@ -25,6 +25,7 @@ from composer_ext.pruning.selection import Selection, Units, with_group_scores
 from composer_ext.pruning.target import shapes_for
 
 _VERSION = 1
+_SAME_SIZE = 0.03  # The candidates for one count of parameters differ by less than this share.
 # The gates are on the model only for a batch, an evaluation or a prediction, so a run that stops leaves none behind.
 _GATES_ON = (Event.BEFORE_TRAIN_BATCH, Event.EVAL_START, Event.PREDICT_START)
 _GATES_OFF = (Event.AFTER_TRAIN_BATCH, Event.EVAL_END, Event.PREDICT_END)
@@ -156,12 +157,20 @@ class Shearing(Algorithm):
         whole.tie_weights()
         return cut(whole.eval(), *self._gates.choose())
 
+    def _is_target(self, shape: Shape) -> bool:
+        """Any shape of the right size meets `parameters`. The search may choose another than it did at the start."""
+        if self._target.get("parameters") is None:
+            return shape == self._gates.target
+        saved, chosen = (self._parts.architecture.resized(each).parameters for each in (shape, self._gates.target))
+        return abs(saved - chosen) <= _SAME_SIZE * chosen
+
     def state_dict(self) -> dict[str, Any]:
         return {"version": _VERSION, "target": asdict(self._gates.target), "gates": self._gates.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["version"] > _VERSION or state["target"] != asdict(self._gates.target):
+        if state["version"] > _VERSION or not self._is_target(Shape(**state["target"])):
             raise CheckpointError(f"its gates were learned for another target: {state['target']}.")
+        self._gates = Gates(self._parts.shape, Shape(**state["target"]), self._lr)
         self._gates.load_state_dict(state["gates"])
         self._current = None
 

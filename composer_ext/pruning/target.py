@@ -26,6 +26,32 @@ def shapes_for(source: Architecture, target: Mapping[str, Any]) -> list[Shape]:
     return [_exact(source, {axis: target[axis] for axis in AXES if target.get(axis) is not None})]
 
 
+def loading_warning(source: Architecture, shape: Shape) -> str | None:
+    """If stock transformers 5 would refuse a model of this shape, say so, with the nearest that it loads."""
+    if _loads_everywhere(source, shape):
+        return None
+    hidden, heads, groups = shape.hidden_size, shape.num_attention_heads, shape.num_key_value_heads
+    options = {
+        "num_attention_heads": [
+            n for n in range(groups, source.shape.num_attention_heads + 1, groups) if hidden % n == 0
+        ],
+        "hidden_size": list(range(heads, source.shape.hidden_size + 1, heads)),
+    }
+    nearest = [
+        f"{_KEY}.{axis}={min(sizes, key=lambda size: abs(size - getattr(shape, axis)))}"
+        for axis, sizes in options.items()
+        if sizes
+    ]
+    return (
+        f"{_KEY}: hidden size {hidden} is not a multiple of {heads} heads, so transformers 5 will refuse the result. "
+        f"The nearest that it loads: {', or '.join(nearest)}."
+    )
+
+
+def _loads_everywhere(source: Architecture, shape: Shape) -> bool:
+    return not source.family.heads_divide_hidden or shape.hidden_size % shape.num_attention_heads == 0
+
+
 def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
     for axis, size in sizes.items():
         most = getattr(source.shape, axis)
@@ -80,7 +106,7 @@ def _candidates(source: Architecture, budget: int) -> list[Shape]:
         raise ConfigError(f"{_KEY}.parameters: {budget:,} is more than the source's {source.parameters:,}.")
     if budget == source.parameters:
         return [source.shape]
-    outlines = list(dict.fromkeys(_outlines(source)))
+    outlines = [outline for outline in dict.fromkeys(_outlines(source)) if _loads_everywhere(source, outline)]
     shapes = [shape for shape in (_widest(source, outline, budget) for outline in outlines) if shape is not None]
     if not shapes:
         least = min(source.resized(replace(shape, intermediate_size=1)).parameters for shape in outlines)

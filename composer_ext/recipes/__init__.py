@@ -26,7 +26,7 @@ RECIPES = [
         section="spin",
         refused={
             **dict.fromkeys(
-                ("distill", "train_loader", "eval_loader", "icl_tasks", "load_path"),
+                ("distill", "train_loader", "eval_loader", "icl_tasks", "eval_gauntlet", "load_path"),
                 "it does not go with spin in one run. Set one of them to null.",
             ),
             **dict.fromkeys(
@@ -66,9 +66,9 @@ def recipe_for(config: Config) -> Recipe:
     return named[0] if named else CONTINUE_PRETRAIN
 
 
-def check(config: Config, world_size: int, pinned: Mapping[str, str] | None = None) -> Job:
+def check(config: Config, world_size: int, pinned: Mapping[str, str] | None = None, legacy: bool = False) -> Job:
     """`pinned` has the hub commits that a resumed run started with."""
-    return checks.check(config, recipe_for(config), world_size, pinned or {})
+    return checks.check(config, recipe_for(config), world_size, pinned or {}, legacy)
 
 
 def train(job: Job) -> RunRecord:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -50,14 +51,15 @@ def generate(
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(longest) for seed in seeds]))
     # The model's own settings, such as a repetition penalty, would sample from another distribution than it scores.
     settings = transformers.GenerationConfig(max_new_tokens=longest, eos_token_id=list(stops), pad_token_id=min(stops))
-    output = model.generate(
-        input_ids=ids.to(model.device),
-        attention_mask=mask.to(model.device),
-        generation_config=settings,
-        use_model_defaults=False,
-        logits_processor=transformers.LogitsProcessorList([_Sampler(uniforms.to(model.device), temperature, top_p)]),
-        synced_gpus=False,
-    )
+    sampler = _Sampler(uniforms.to(model.device), temperature, top_p)
+    with patch.object(model, "generation_config", settings):  # As an argument, it would be filled up from the model's.
+        output = model.generate(
+            input_ids=ids.to(model.device),
+            attention_mask=mask.to(model.device),
+            logits_processor=transformers.LogitsProcessorList([sampler]),
+            synced_gpus=False,
+        )
+
     answers = []
     for row, limit in zip(output[:, width:].tolist(), limits, strict=True):
         end = next((position + 1 for position, token in enumerate(row) if token in stops), limit)

@@ -1,6 +1,10 @@
-"""Build optimizers, schedulers, algorithms, callbacks and loggers from llm-foundry's registries."""
+"""Build optimizers, schedulers, algorithms, callbacks and loggers by llm-foundry's names.
+
+llm-foundry itself is imported only for those that Composer lacks.
+"""
 
 import copy
+import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,16 +13,15 @@ from typing import Any
 import torch
 from composer import Algorithm, Callback
 from composer.loggers import LoggerDestination
-from llmfoundry.utils import builders
 from torch import nn
 
-from composer_ext.config.components import enabled
+from composer_ext.config import hf_checkpointer
+from composer_ext.config.components import WITHOUT_FOUNDRY, enabled
 from composer_ext.config.schema import Config
 from composer_ext.errors import ComposerExtError, ConfigError, first_line
-from composer_ext.optim.adam_mini import AdamMini
-from composer_ext.parallel import compat
 from composer_ext.tensors.dtypes import dtype_named
 from composer_ext.training.callbacks.value_clipping import ValueClipping
+from composer_ext.training.parameter_groups import parameter_groups
 
 
 @contextmanager
@@ -46,21 +49,19 @@ def try_components(config: Config) -> None:
 def optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     name, arguments = _name_and_arguments(config.optimizer)
     with building("optimizer"):
+        if name not in WITHOUT_FOUNDRY["optimizers"]:
+            return _foundry_builders().build_optimizer(model, name, arguments)
+        groups = parameter_groups(model, arguments.pop("disable_grad", None), arguments.pop("param_groups", None))
         if name == "adam_mini":
-            groups = compat.pop_parameter_groups(model, arguments)
-            momentum_dtype = dtype_named(arguments.pop("momentum_dtype", None))
-            return AdamMini(model, params=groups, momentum_dtype=momentum_dtype, **arguments)
-        if name == "rmsprop":  # Not a plug-in: the name is too common to claim in other people's runs.
-            groups = compat.pop_parameter_groups(model, arguments)
-            return torch.optim.RMSprop(groups, **arguments)
-        return builders.build_optimizer(model, name, arguments)
+            arguments.update(model=model, momentum_dtype=dtype_named(arguments.get("momentum_dtype")))
+        return _build("optimizers", name, {"params": groups, **arguments}, config)
 
 
 def scheduler(config: Config) -> Any:
     if config.scheduler is None:
         return None
     with building("scheduler"):
-        return builders.build_scheduler(*_name_and_arguments(config.scheduler))
+        return _build("schedulers", *_name_and_arguments(config.scheduler), config)
 
 
 def algorithms(config: Config) -> list[Algorithm]:
@@ -70,15 +71,17 @@ def algorithms(config: Config) -> list[Algorithm]:
             if name == "gradient_clipping" and arguments["clipping_type"] == "value":
                 built.append(ValueClipping(arguments["clipping_threshold"]))
             else:
-                built.append(builders.build_algorithm(name, arguments))
+                built.append(_build("algorithms", name, arguments, config))
     return built
 
 
 def callbacks(config: Config) -> list[Callback]:
+    """All but `hf_checkpointer`, which needs the run's saver."""
     built = []
     for name, arguments in copy.deepcopy(enabled(config.callbacks)).items():
-        with building(f"callbacks.{name}"):
-            built.append(builders.build_callback(name, arguments, config.model_dump()))
+        if name != hf_checkpointer.NAME:
+            with building(f"callbacks.{name}"):
+                built.append(_build("callbacks", name, arguments, config))
     return built
 
 
@@ -88,8 +91,22 @@ def loggers(config: Config) -> list[LoggerDestination]:
         with building(f"loggers.{name}"):
             if "://" not in config.folder:
                 _write_under(str(Path(config.folder).expanduser()), name, arguments)
-            built.append(builders.build_logger(name, arguments))
+            built.append(_build("loggers", name, arguments, config))
     return built
+
+
+def _build(kind: str, name: str, arguments: dict[str, Any], config: Config) -> Any:
+    if name in WITHOUT_FOUNDRY[kind]:
+        return pkgutil.resolve_name(WITHOUT_FOUNDRY[kind][name])(**arguments)
+    if kind == "callbacks":
+        return _foundry_builders().build_callback(name, arguments, config.model_dump())
+    return getattr(_foundry_builders(), f"build_{kind.removesuffix('s')}")(name, arguments)
+
+
+def _foundry_builders() -> Any:
+    from llmfoundry.utils import builders
+
+    return builders
 
 
 def _name_and_arguments(section: dict[str, Any]) -> tuple[str, dict[str, Any]]:

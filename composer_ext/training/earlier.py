@@ -55,6 +55,10 @@ class Earlier:
         """The hub commits that a resumed run keeps to."""
         return {} if self.to_resume is None else self.to_resume.commits
 
+    @property
+    def is_legacy(self) -> bool:
+        return self.to_resume is not None and self.to_resume.semantics == 1
+
     def refuse_conflicts(self, job: Job, folder: Folder) -> None:
         """Refuse a job that would overwrite what is not its own, or go on with a run under other settings."""
         if self.record is None and (self.checkpoints or folder.has(names.RESULT)):
@@ -65,8 +69,9 @@ class Earlier:
         has_rounds = self.record is not None and self.record.rounds is not None
         if (self.checkpoints or has_rounds) and not job.config.autoresume:
             work = self.checkpoints[0] if self.checkpoints else "rounds of self-play"
+            kept = " Even with save_overwrite, work is never overwritten." if job.config.save_overwrite else ""
             raise ConfigError(
-                f"autoresume: it is false, but {self.location} holds {work}.\n"
+                f"autoresume: it is false, but {self.location} holds {work}.{kept}\n"
                 "Set autoresume=true to go on from it, or choose another save_folder."
             )
         if self.to_resume is not None:

@@ -80,7 +80,12 @@ class FrozenModels:
         # Autocast rounds the weights of linear layers. FSDP's mixed precision rounds all.
         linear = {weight for module in model.modules() if type(module) is nn.Linear for weight in module.parameters()}
         linear.discard(model.get_input_embeddings().weight)  # A tied head is the embedding too.
-        fsdp_rounds = bool(self.job.fsdp_to_wrap_with) and self.runtime.composer_precision != "fp32"
+        fsdp = self.job.fsdp_to_wrap_with
+        fsdp_rounds = fsdp is not None and self.runtime.mixed_precision(fsdp).get("param_dtype") not in (
+            None,
+            "fp32",
+            "float32",
+        )
         convert(linear, device, self._compute_dtype)
         convert(set(model.parameters()) - linear, device, self._compute_dtype if fsdp_rounds else self._weights_dtype)
         return model.to(device)

@@ -24,7 +24,7 @@ def fetch_models(job: Job, with_references: bool, check_weights: bool) -> None:
 
     def fetch() -> None:
         for name, key in keys.items():
-            if key == hub.MODEL_KEY and config.model.foundry_arguments:
+            if key == hub.MODEL_KEY and job.built_by_foundry:
                 with suppress(ConfigError):  # llm-foundry is less strict, and has the last word.
                     load_model(job, name)
             elif check_weights:

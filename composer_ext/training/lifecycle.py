@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 
 from composer_ext import machine
-from composer_ext.checkpoint.folder import Folder
 from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
@@ -26,7 +25,7 @@ from composer_ext.training.frozen import FrozenModels
 from composer_ext.training.record import FsdpRecord, MemoryRecord, PlanRecord, RunRecord
 from composer_ext.training.run import Run
 from composer_ext.training.run_data import Data
-from composer_ext.training.run_folder import RunFolder
+from composer_ext.training.run_folder import RunFolder, claimed
 from composer_ext.training.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,8 @@ def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
     runtime = Runtime.start(job.precision, job.config.dist_timeout)
     job = replace(job, commits=collectives.on_first_rank(lambda: job.commits))  # A branch can move between ranks.
     builders.try_components(job.config)
-    with _claimed(job.config.folder) as storage:
+    storage = open_folder(job.config.folder, as_owner=True)
+    with claimed(storage):
         earlier = collectives.on_first_rank(lambda: Earlier.read(storage))
         collectives.on_first_rank(lambda: earlier.refuse_conflicts(job, storage))
         record = resuming.record_for(job, earlier)
@@ -46,7 +46,7 @@ def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
         # The record is written first. It is how the next start knows that the other files are this run's.
         folder.write_record(record)
         with _keeping_history(folder, record):
-            for warning in warnings_for(job.config, job.unused):
+            for warning in warnings_for(job):
                 log.warning("%s", warning)
             if resuming.is_finished(job, earlier, folder):
                 resuming.settle_load_keys(job, earlier, record, finished=True)
@@ -68,18 +68,6 @@ def _configure_cuda(config: Config) -> None:
     settings = {"max_split_size_mb": config.max_split_size_mb, "expandable_segments": config.expandable_segments}
     if any(settings.values()):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(f"{key}:{value}" for key, value in settings.items() if value)
-
-
-@contextmanager
-def _claimed(location: str) -> Iterator[Folder]:
-    storage = open_folder(location, as_owner=True)
-    collectives.on_first_rank(storage.lock)
-    try:
-        storage.require_shared()
-        yield storage
-    finally:
-        if collectives.rank() == 0:
-            storage.unlock()
 
 
 def _confirm_finished(job: Job, folder: RunFolder, record: RunRecord) -> None:

@@ -18,9 +18,10 @@ from composer_ext.data.batching import packed_inputs
 from composer_ext.errors import ConfigError
 from composer_ext.memory.head import at_head, logits_of
 from composer_ext.memory.loss import Logits, token_loss
-from composer_ext.models import hub, lora
-from composer_ext.models.labels import IGNORE
+from composer_ext.models import balancing, hub, lora
+from composer_ext.models.labels import IGNORE, next_tokens
 from composer_ext.parallel import compat
+from composer_ext.stack import configs, tokenizers
 from composer_ext.training.runtime import Runtime
 
 Batch = Mapping[str, Any]
@@ -66,28 +67,43 @@ def inputs_of(model: Any, batch: Batch) -> dict[str, Tensor]:
     return inputs
 
 
-def next_tokens(batch: Batch) -> Tensor:
-    return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE).flatten()
-
-
-def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None) -> Tensor:
+def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, balancing_weight: float = 0.0) -> Tensor:
     """Return the training loss and the cross-entropy, each summed over the batch, and the number of tokens.
 
     They are one tensor, since `at_head` passes it through the model in place of the logits.
     """
-    inputs, labels = inputs_of(model, batch), next_tokens(batch)
+    inputs, labels = inputs_of(model, batch), next_tokens(batch["labels"])
     labelled = labels != IGNORE
     with torch.no_grad():
         teacher_logits = None if teacher is None else logits_of(teacher.model, inputs)
 
     def losses(logits: Logits) -> Tensor:
-        total, cross_entropy = token_loss(logits, labels, teacher_logits, teacher.weight if teacher else 0.0)
+        total, cross_entropy = token_loss(
+            logits, labels, teacher_logits, teacher.weight if teacher else 0.0, batch.get("predicting")
+        )
         if teacher is not None and teacher_logits is not None and teacher.hidden_weight:
             distances = _hidden_distances(logits, teacher_logits, teacher.channels)
             total = total + teacher.hidden_weight * (distances * labelled).sum()
         return torch.stack([total, cross_entropy, labelled.sum()])
 
-    return at_head(model, inputs, losses)
+    output = at_head(model, inputs, losses)
+    if not balancing_weight:
+        return output.logits
+    members = _members(batch)
+    imbalance = balancing.imbalance(output.router_logits, model.config.num_experts_per_tok, members)
+    term = balancing_weight * (imbalance * (members & labelled).sum(1)).sum()
+    return output.logits + F.pad(term[None], (0, 2))
+
+
+def _members(batch: Batch) -> Tensor:
+    """Mark the tokens of each sequence, without its padding, as [sequences, all tokens]."""
+    rows, width = batch["input_ids"].shape
+    device = batch["input_ids"].device
+    lengths = batch["lengths"] if "lengths" in batch else torch.full((rows, 1), width, device=device)
+    ends = (lengths.cumsum(1) + width * torch.arange(rows, device=device)[:, None]).view(-1, 1)
+    positions = torch.arange(rows * width, device=device)
+    members = (positions < ends) & (positions >= ends - lengths.view(-1, 1))
+    return members & batch["attention_mask"].flatten().bool() if "attention_mask" in batch else members
 
 
 def _hidden_distances(student: Logits, teacher: Logits, channels: Tensor | None) -> Tensor:
@@ -112,10 +128,12 @@ class CausalLM(HuggingFaceModel):
         runtime: Runtime,
         teacher: Teacher | None = None,
         with_tasks: bool = False,
+        balances_experts: bool = True,
     ) -> None:
         other_metrics = _task_metrics() if with_tasks else []
         super().__init__(model, tokenizer, shift_labels=True, eval_metrics=[LanguageCrossEntropy(), *other_metrics])
         self.runtime, self.teacher = runtime, teacher
+        self.balancing_weight = balancing.coefficient(model.config) if balances_experts else 0.0
         blocks = set(hub.blocks_of(model))
         model.fsdp_wrap_fn = model.activation_checkpointing_fn = blocks.__contains__
 
@@ -123,7 +141,9 @@ class CausalLM(HuggingFaceModel):
         with self.runtime.autocast():
             if _is_task(batch):
                 return super().forward(batch)
-            return summed_losses(self.model, batch, self.teacher if self.training else None)
+            if not self.training:
+                return summed_losses(self.model, batch)
+            return summed_losses(self.model, batch, self.teacher, self.balancing_weight)
 
     def loss(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
         total, cross_entropy, tokens = outputs
@@ -149,12 +169,12 @@ def metadata_of(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any
     then stores each vocabulary entry as an object of its own."""
     model = compat.unwrapped(model)
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
+        tokenizers.save(tokenizer, Path(folder))
         if model.generation_config is not None:
             model.generation_config.to_json_file(Path(folder) / "generation_config.json")
         files = [(path.name, path.read_bytes()) for path in sorted(Path(folder).iterdir())]
     name = f"{type(model).__module__}.{type(model).__name__}"
-    config = {"file_extension": ".json", "content": json.loads(model.config.to_json_string()), "class": name}
+    config = {"file_extension": ".json", "content": configs.as_dict(model.config), "class": name}
     adapters = lora.describe(model)
     lora_settings = None if adapters is None else json.dumps(adapters)
     return {"model": {"config": config}, "tokenizer": {}, "files": files, "lora": lora_settings}

@@ -59,11 +59,12 @@ def train_next_token(
         callbacks.append(DynamicLoading(data.order, held_out, reference_losses(run), config.mixture))
     teacher = _teacher(run, teacher_channels)
     run.frozen.release()  # Frees a source or a reference model. `teacher` keeps its own.
-    evaluators = [*data.held_out.values(), *data.tasks()]
+    tasks, task_callbacks = data.tasks()
+    evaluators = [*data.held_out.values(), *tasks]
     with _composer_model(run, model_path, teacher) as model:
         parameters = model.model.num_parameters()
         batches = data.training(run.plan.microbatch_size)
-        trainer = build_trainer(run, model, batches, evaluators, algorithms, callbacks)
+        trainer = build_trainer(run, model, batches, evaluators, algorithms, [*callbacks, *task_callbacks])
 
     def record_losses(name: str) -> None:
         just_evaluated = held_out.batch == int(trainer.state.timestamp.batch)
@@ -91,13 +92,20 @@ def train_next_token(
 @contextmanager
 def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -> Iterator[Any]:
     config = run.config
-    if config.model.foundry_arguments:
+    if run.job.built_by_foundry:
         yield foundry_model(run)
         return
     with pretrained_model(run, model_path) as model:
         if config.packs:
             require_packable(model, config.max_seq_len)
-        yield CausalLM(model, run.data.tokenizer, run.runtime, teacher, with_tasks=bool(config.icl_tasks))
+        yield CausalLM(
+            model,
+            run.data.tokenizer,
+            run.runtime,
+            teacher,
+            with_tasks=bool(config.icl_tasks),
+            balances_experts=not run.job.legacy,
+        )
 
 
 def _teacher(run: Run, channels: Sequence[int] | None) -> Teacher | None:

@@ -15,10 +15,10 @@ from composer_ext.data.examples import Example
 from composer_ext.data.tokens import Samples
 from composer_ext.memory.head import at_head
 from composer_ext.memory.loss import log_probabilities
-from composer_ext.models.labels import IGNORE
+from composer_ext.models.labels import IGNORE, next_tokens
 from composer_ext.spin.journal import Row
 from composer_ext.spin.loss import margins, pair_losses
-from composer_ext.training.model import Batch, CausalLM, next_tokens
+from composer_ext.training.model import Batch, CausalLM
 from composer_ext.training.runtime import Runtime
 
 
@@ -65,7 +65,7 @@ def pair_length(pair: Pair) -> int:
     return max(len(pair.real.ids), len(pair.generated.ids))
 
 
-def collate_pairs(rows: Sequence[list[Pair]]) -> dict[str, Tensor]:
+def collate_pairs(rows: Sequence[list[Pair]]) -> dict[str, Any]:
     """Lay each pair out as two rows: real, then generated. With no pairs, return one that weighs nothing."""
     pairs = [pair for (pair,) in rows]  # Pairs are never packed, so each is alone in its row.
     if not pairs:
@@ -76,8 +76,10 @@ def collate_pairs(rows: Sequence[list[Pair]]) -> dict[str, Tensor]:
 
 def answer_scores(model: Any, batch: Batch) -> Tensor:
     """Return the summed log-probabilities of each pair's real and generated answer."""
-    ids, labels = batch["input_ids"], next_tokens(batch)
-    by_token = at_head(model, {"input_ids": ids}, lambda logits: log_probabilities(logits, labels))
+    ids, labels = batch["input_ids"], next_tokens(batch["labels"])
+    by_token = at_head(
+        model, {"input_ids": ids}, lambda logits: log_probabilities(logits, labels, batch.get("predicting"))
+    ).logits
     return by_token.view(-1, 2, ids.shape[1]).double().sum(2).float()
 
 

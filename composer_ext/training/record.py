@@ -10,6 +10,7 @@ from composer_ext.models.architecture import Shape
 from composer_ext.storage import checked
 
 VERSION = 2  # `earlier.py` migrates version 1.
+SEMANTICS = 2  # Raised when the same settings come to train another model. See `Job.legacy`.
 LOAD_KEYS = ("load_path", "load_weights_only", "load_strict_model_weights", "load_ignore_keys")
 
 
@@ -91,6 +92,7 @@ class RunRecord(_Entry):
     # The `LOAD_KEYS` and the `max_duration` that took effect. A later start's may not.
     applied: dict[str, Any] = {}
     files: list[str] = []  # The names in the folder that are this run's to write.
+    semantics: int = 1  # Those under which it began.
     has_unchecked_models: bool = False  # It began under version 1, whose models have no inventory.
 
     # Of the latest start.

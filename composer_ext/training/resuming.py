@@ -9,7 +9,7 @@ from composer_ext.models import hub
 from composer_ext.parallel import collectives
 from composer_ext.training import identity, names
 from composer_ext.training.earlier import Earlier
-from composer_ext.training.record import LOAD_KEYS, VERSION, RunRecord
+from composer_ext.training.record import LOAD_KEYS, SEMANTICS, VERSION, RunRecord
 from composer_ext.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def record_for(job: Job, earlier: Earlier) -> RunRecord:
     record = earlier.to_resume
     if record is None:
         settings = collectives.on_first_rank(lambda: identity.of_settings(job))
-        record = RunRecord(version=VERSION, identity=settings, models={})
+        record = RunRecord(version=VERSION, identity=settings, models={}, semantics=SEMANTICS)
     _refuse_broken_result(record, earlier.location)
 
     model_files = collectives.once_per_machine(lambda: identity.of_model_files(job))

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from composer import DataSpec, Evaluator
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from composer import Callback, DataSpec, Evaluator
+from transformers import PreTrainedTokenizerBase
 
 from composer_ext import files, machine
 from composer_ext.config.job import Job
@@ -19,6 +19,7 @@ from composer_ext.data import batching, examples, loaders, tokens
 from composer_ext.data.order import SampleOrder
 from composer_ext.errors import ConfigError, first_line
 from composer_ext.parallel import collectives
+from composer_ext.stack import tokenizers
 from composer_ext.training.builders import building
 from composer_ext.training.model import LanguageCrossEntropy
 from composer_ext.training.record import ExampleCounts
@@ -35,7 +36,7 @@ def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
         **config.tokenizer.kwargs,
     }
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        tokenizer = tokenizers.load(name, **options)
     except Exception as error:  # Missing files surface as anything from OSError to TypeError.
         raise ConfigError(f"tokenizer.name: no tokenizer loads from {name}: {first_line(error)}") from error
     if tokenizer.eos_token_id is None:
@@ -57,7 +58,7 @@ class Data:
         self.config = config = job.config
         self.reads_examples = job.reads_examples
         self.tokenizer = load_tokenizer(job)
-        prepare = examples.prepare if job.reads_examples else tokens.prepare
+        prepare = examples.prepare if job.reads_examples else functools.partial(tokens.prepare, with_bos=not job.legacy)
 
         def tokenize() -> dict[str, tokens.TokenizedDomain]:
             return {
@@ -86,7 +87,8 @@ class Data:
     def layout(self, microbatch_size: int) -> batching.Layout:
         config = self.config
         flexible = config.device_train_microbatch_size == "auto"
-        return batching.Layout(config.max_seq_len, microbatch_size, flexible, config.packs)
+        free_padding = batching.FREE_PADDING_ON_GPU if torch.cuda.is_available() else 0
+        return batching.Layout(config.max_seq_len, microbatch_size, flexible, config.packs, free_padding)
 
     def new_order(self, seed: int | str) -> SampleOrder:
         samples = {name: domain.train for name, domain in self.domains.items()}
@@ -155,15 +157,16 @@ class Data:
             for name, domain in self.domains.items()
         }
 
-    def tasks(self) -> list[Evaluator]:
-        """Return the evaluators of llm-foundry's in-context learning tasks."""
+    def tasks(self) -> tuple[list[Evaluator], list[Callback]]:
+        """Return the evaluators of llm-foundry's in-context learning tasks, and any callback that averages them."""
         config = self.config
         if not config.icl_tasks:
-            return []
+            return [], []
+        from llmfoundry.callbacks import EvalGauntlet
         from llmfoundry.utils.builders import build_icl_evaluators
 
         with building("icl_tasks"):
-            evaluators, _ = build_icl_evaluators(
+            evaluators, logger_keys = build_icl_evaluators(
                 copy.deepcopy(config.icl_tasks),
                 self.tokenizer,
                 config.icl_seq_len or config.max_seq_len,
@@ -173,4 +176,11 @@ class Data:
                 ),
                 icl_subset_num_batches=config.icl_subset_num_batches,
             )
-        return evaluators
+        if not config.eval_gauntlet:
+            return evaluators, []
+        sizes = {evaluator.label: evaluator.dataloader.num_samples for evaluator in evaluators}
+        with building("eval_gauntlet"):
+            gauntlet = EvalGauntlet(
+                **copy.deepcopy(config.eval_gauntlet), logger_keys=logger_keys, benchmark_sizes=sizes
+            )
+        return evaluators, [gauntlet]

@@ -5,7 +5,8 @@ something of the user's, so it is renamed and never deleted.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from composer_ext import files
@@ -21,6 +22,18 @@ from composer_ext.training import config_file, names
 from composer_ext.training.record import RunRecord
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def claimed(storage: Folder) -> Iterator[None]:
+    """Hold a folder's lock. All ranks must call this."""
+    collectives.on_first_rank(storage.lock)
+    try:
+        storage.require_shared()
+        yield
+    finally:
+        if collectives.rank() == 0:
+            storage.unlock()
 
 
 class RunFolder:

@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 from composer.utils import dist, reproducibility
-from llmfoundry.utils.builders import build_composer_model
-from llmfoundry.utils.config_utils import process_init_device
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from composer_ext import files
+from composer_ext import files, stack
 from composer_ext.models import hub, lora
 from composer_ext.models.saving import save_model
 from composer_ext.parallel import collectives
@@ -34,7 +32,7 @@ def pretrained_model(run: Run, name: str | Path) -> Iterator[PreTrainedModel]:
     """
     options = run.config.model
     dtype = DTYPES[options.master_weights_dtype]
-    stored = load_model(run.job, name)
+    stored = load_model(run.job, name) if options.pretrained else _random_model(run)
     if not run.job.sharded or options.trust_remote_code or stored.dtype == dtype:
         yield _ready_to_train(run, stored, dtype)
         return
@@ -52,12 +50,27 @@ def pretrained_model(run: Run, name: str | Path) -> Iterator[PreTrainedModel]:
         files.remove(converted)
 
 
+def _random_model(run: Run) -> PreTrainedModel:
+    """Return the same weights on every rank."""
+    config, job = run.config, run.job
+    options = config.model.loading_options
+    model_config = hub.load_config(
+        config.source,
+        options["trust_remote_code"],
+        revision=job.commit_of(config.source),
+        overrides=config.model.config_overrides,
+    )
+    reproducibility.seed_all(config.seed)
+    with building("model"):
+        return AutoModelForCausalLM.from_config(model_config, **{stack.DTYPE: torch.float32}, **options)
+
+
 def _ready_to_train(run: Run, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     device = (
         torch.device("cpu") if run.job.fsdp_to_wrap_with else run.runtime.device
     )  # FSDP moves only each rank's shard.
     convert(model.parameters(), device, dtype)
-    model.config.torch_dtype = dtype
+    setattr(model.config, stack.DTYPE, dtype)
     if run.config.model.adapters:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(run.config.seed)  # The same on every rank.
@@ -70,6 +83,9 @@ def foundry_model(run: Run) -> Any:
 
     That is MPT, or a Hugging Face model with random weights or an altered config.
     """
+    from llmfoundry.utils.builders import build_composer_model
+    from llmfoundry.utils.config_utils import process_init_device
+
     options, runtime, tokenizer = run.config.model, run.runtime, run.data.tokenizer
     arguments = copy.deepcopy(options.foundry_arguments)
     commit = run.job.commit_of(run.config.source)

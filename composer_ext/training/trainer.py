@@ -12,6 +12,7 @@ from composer.models import HuggingFaceModel
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_ext.checkpoint.saver import SafeCheckpointSaver, check_before_saving
+from composer_ext.config import hf_checkpointer
 from composer_ext.config.components import enabled
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.models import hub
@@ -22,6 +23,7 @@ from composer_ext.tensors import pages
 from composer_ext.training import builders
 from composer_ext.training.callbacks.finite_guard import FiniteGuard
 from composer_ext.training.callbacks.heap_limit import HeapLimit
+from composer_ext.training.callbacks.hf_exports import HuggingFaceExports
 from composer_ext.training.callbacks.offloading import Offloading
 from composer_ext.training.callbacks.peak_memory import PeakMemory
 from composer_ext.training.run import Run
@@ -59,7 +61,7 @@ def build_trainer(
         num_checkpoints_to_keep=config.save_num_checkpoints_to_keep,
         asynchronous=config.memory.saves_in_background,
     )
-    guard = FiniteGuard(config.max_seq_len)
+    guard = FiniteGuard(config.max_seq_len, run.job.sharded)
     check_before_saving(saver, guard.before_save)
     progress = Progress(config.progress_bar, config.log_to_console, config.console_log_interval)
     metrics_file = MetricsFile(run.folder.root, run.folder.storage.push_soon, round_number)
@@ -72,6 +74,8 @@ def build_trainer(
         *_memory_callbacks(run, model),
         saver,
     ]
+    if exports := hf_checkpointer.settings_of(config):
+        all_callbacks.append(HuggingFaceExports(run, saver, exports))
     with compat.without_ddp() if config.memory.offload != "none" else nullcontext():
         trainer = Trainer(
             model=model,
@@ -85,7 +89,7 @@ def build_trainer(
             spin_dataloaders=not run.data.domains,  # Ours restore their position from their state.
             train_subset_num_batches=config.train_subset_num_batches,
             max_duration=config.max_duration,
-            device_train_microbatch_size=_microbatch_size(run),
+            device_train_microbatch_size=run.plan.microbatch_size,
             accumulate_train_batch_on_tokens=True,
             optimizers=builders.optimizer(config, model),
             schedulers=builders.scheduler(config),
@@ -111,6 +115,13 @@ def build_trainer(
 
 def fit(run: Run, trainer: Trainer, folder: RunFolder) -> None:
     """Train for what is left of the duration. Afterwards `folder` has a checkpoint."""
+    _fit(run, trainer, folder)
+    for callback in trainer.state.callbacks:
+        if isinstance(callback, HuggingFaceExports):
+            callback.export(trainer.state)
+
+
+def _fit(run: Run, trainer: Trainer, folder: RunFolder) -> None:
     state, record = trainer.state, run.record
     duration, batch = run.config.max_duration, int(state.timestamp.batch)
     assert state.max_duration is not None
@@ -190,20 +201,5 @@ def _fsdp_config(run: Run) -> dict[str, Any] | None:
     fsdp = dict(run.job.fsdp_to_wrap_with)
     # Composer's default form gives the blocks no gradient at all when the embedding is frozen.
     fsdp.setdefault("activation_checkpointing_reentrant", False)
-    mode = fsdp.get("mixed_precision", "DEFAULT")
-    if mode in ("DEFAULT", "PURE"):
-        # Composer would cast the buffers too, and rotary frequencies in 16 bits make another model.
-        half = None if run.runtime.composer_precision == "fp32" else run.runtime.precision
-        fsdp["mixed_precision"] = {"param_dtype": half, "reduce_dtype": half if mode == "PURE" else "fp32"}
+    fsdp["mixed_precision"] = run.runtime.mixed_precision(fsdp) or "FULL"
     return fsdp
-
-
-def _microbatch_size(run: Run) -> int | str:
-    """Return the plan's size, or `auto` where Composer can search: it halves the size when a GPU runs out."""
-    config, job = run.config, run.job
-    if config.device_train_microbatch_size != "auto" or config.memory.budget or run.runtime.device.type != "cuda":
-        return run.plan.microbatch_size
-    # The search cannot split examples anew, nor keep a teacher's collectives in step.
-    if job.reads_examples or (config.teacher and job.world_size > 1):
-        return run.plan.microbatch_size
-    return "auto"

@@ -1,10 +1,10 @@
 import inspect
 import json
+import pkgutil
 import subprocess
 import sys
 
 import pytest
-from llmfoundry import registry
 
 from composer_ext import recipes
 from composer_ext.cli import main
@@ -39,8 +39,8 @@ def command(source, corpus, tmp_path):
         ("optimizer.lr=fast", "optimizer.lr: 'fast' is not a number"),
         ("scheduler.t_warmup=5", "scheduler.t_warmup: 5 does not go with"),
         ("callbacks.speed_moniter={}", "Did you mean speed_monitor?"),
-        ("callbacks.hf_checkpointer={}", "the run exports to huggingface/ itself"),
-        ("save_overwrite=true", "save_overwrite: remove this key"),
+        ("callbacks.hf_checkpointer={}", "callbacks.hf_checkpointer.save_folder: this key is required"),
+        ("save_weights_only=true", "save_weights_only: remove this key"),
         ("data_local=/no/such/data", "data_local: there is no file or folder /no/such/data"),
         ("model.pretrained_model_name_or_path=/no/such/model", "there is no folder /no/such/model"),
         (
@@ -69,11 +69,31 @@ def test_a_mistake_is_found_before_the_slow_imports(command):
 
 
 def test_a_teacher_must_match(command, tmp_path, capsys):
-    assert main([*command, f"distill.teacher={save_model(tmp_path / 'a', vocab_size=310)}"]) == 2
-    assert main([*command, f"distill.teacher={save_model(tmp_path / 'b', hidden_size=16)}"]) == 2
-    errors = capsys.readouterr().err
-    assert "distill.teacher: its vocabulary" in errors
-    assert "Set distill.hidden_weight=0" in errors
+    def check(teacher):
+        return main(["check", *command[1:], f"distill.teacher={teacher}"]), capsys.readouterr().err
+
+    def edited(name, edit):
+        file = save_model(tmp_path / name) / "tokenizer.json"
+        rules = json.loads(file.read_text())
+        edit(rules)
+        file.write_text(json.dumps(rules))
+        return file.parent
+
+    def swap(rules):
+        vocabulary = rules["model"]["vocab"]
+        vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+
+    padded = save_model(tmp_path / "padded", vocab_size=320)
+    assert check(padded)[0] == 0
+    code, errors = check(edited("other", swap))
+    assert code == 2 and "distill.teacher: it has another tokenizer: id 65 is 'a' to the model, and 'b'" in errors
+    assert "it embeds 280 tokens" in check(save_model(tmp_path / "short", vocab_size=280))[1]
+    assert "Set distill.hidden_weight=0" in check(save_model(tmp_path / "narrow", hidden_size=16))[1]
+
+    bare = save_model(tmp_path / "bare")
+    for file in (*bare.glob("*token*"), *padded.glob("*token*")):
+        file.unlink()
+    assert check(bare)[0] == 0 and "distill.teacher: its vocabulary has 320 entries" in check(padded)[1]
 
 
 def test_yaml_as_people_save_it(tmp_path):
@@ -107,12 +127,19 @@ def test_every_bundled_recipe_loads(recipe):
     assert config.folder == f"runs/{recipe}"
 
 
+@pytest.mark.foundry
 @pytest.mark.parametrize("kind", components.NAMES)
 def test_our_tables_match_llm_foundrys_registries(kind):
+    from llmfoundry import registry
+
     registered = getattr(registry, kind).get_all() | (
         registry.callbacks_with_config.get_all() if kind == "callbacks" else {}
     )
     assert set(components.NAMES[kind]) - {"rmsprop"} == set(registered) - {"safe_checkpoint_saver"}
+    from_composer = {name: built for name, built in registered.items() if built.__module__.startswith("composer.")}
+    from_composer.pop("load_checkpoint", None)  # It is refused.
+    ours = {name: pkgutil.resolve_name(path) for name, path in components.WITHOUT_FOUNDRY[kind].items()}
+    assert {name: built for name, built in ours.items() if name not in ("adam_mini", "rmsprop")} == from_composer
     for name, arguments in components.ARGUMENTS.get(kind, {}).items():
         if name not in ("adam_mini", "rmsprop"):
             constructor = registered[name].__init__

@@ -9,16 +9,20 @@ from tests.support.models import tiny_model, token_ids
 
 @pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("whole", [False, True])
-def test_the_loss_and_its_gradients_equal_the_plain_formula(share, whole, monkeypatch):
+@pytest.mark.parametrize("teachers_table", [11, 9, 14])
+def test_the_loss_and_its_gradients_equal_the_plain_formula(share, whole, teachers_table, monkeypatch):
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 33)
     torch.manual_seed(0)
     inputs = [torch.randn(*size, requires_grad=True) for size in ((10, 4), (11, 4), (11,))]
-    teacher = loss.Logits(torch.randn(10, 6), torch.randn(11, 6))
+    teacher = loss.Logits(torch.randn(10, 6), torch.randn(teachers_table, 6))
     labels = torch.tensor([1, 2, -100, 4, 5, 6, -100, 8, 9, 10])
 
     logits, wanted = F.linear(*inputs), F.linear(*teacher)
     entropy = F.cross_entropy(logits, labels, reduction="sum")
-    divergence = F.kl_div(logits.log_softmax(1), wanted.softmax(1), reduction="none")[labels >= 0].sum()
+    shared = min(11, teachers_table)
+    divergence = F.kl_div(logits[:, :shared].log_softmax(1), wanted[:, :shared].softmax(1), reduction="none")[
+        labels >= 0
+    ].sum()
     expected = (1 - share) * entropy + share * divergence
     student = loss.Logits(F.linear(*inputs)) if whole else loss.Logits(*inputs)
     total, cross_entropy = loss.token_loss(student, labels, teacher, share)

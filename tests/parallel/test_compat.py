@@ -1,5 +1,6 @@
 """Each failure of the stock stack, beside its cure. When a stock half here fails, its patch can go."""
 
+import os
 import signal
 from unittest.mock import Mock, patch
 
@@ -90,6 +91,26 @@ def test_stock_saving_crashes_on_cpu_ranks(tmp_path):
     manifest.verify(tmp_path / "ours" / "ep1-ba6-rank0.pt")
 
 
+def with_the_shim_alone(given, folder):
+    fsdp = resolve_fsdp_config(given, int(os.environ["WORLD_SIZE"])).config
+    case = {"fsdp": fsdp, "patched": False, "plain": True, "optimizer": "sgd", "save_folder": str(folder)}
+    train(**case, max_duration="4ba")
+    return train(**case, autoresume=True)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "given"),
+    [
+        (1, FULL_SHARD),
+        (2, FULL_SHARD),
+        pytest.param(2, {"state_dict_type": "sharded"}, marks=pytest.mark.slow),
+        pytest.param(2, {"cpu_offload": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_shim_alone_trains_saves_and_resumes_on_cpu_ranks(ranks, given, plain, tmp_path):
+    assert largest_difference(on_ranks(ranks, with_the_shim_alone, given, tmp_path)[0], plain) < 1e-5
+
+
 def test_stock_loading_goes_by_the_config_and_not_the_files(tmp_path):
     train(tmp_path, saver={"format": "sharded"}, max_duration="2ba")
     with pytest.raises(IsADirectoryError):
@@ -135,7 +156,7 @@ def test_offload_gives_the_same_weights_with_one_microbatch_or_several(plain):
 @pytest.mark.gpu
 def test_offload_on_a_gpu_gives_the_same_weights(plain, tmp_path):
     cases = [{**case, "folder": tmp_path / str(number)} for number, case in enumerate(offload_cases())]
-    for weights in on_ranks(min(2, torch.cuda.device_count()), train_each, *cases, gpu=True)[0]:
+    for weights in on_ranks(2 if torch.cuda.device_count() > 1 else 1, train_each, *cases, gpu=True)[0]:
         assert largest_difference(weights, plain) < 1e-4
 
 
@@ -167,16 +188,10 @@ def test_composer_always_wraps_several_ranks_in_ddp():
     assert on_ranks(2, wrapper_of_a_stock_trainer) == ["DistributedDataParallel"] * 2
 
 
-def test_llm_foundry_dates_its_chats_and_hides_the_model_from_optimizers(tokenizer, monkeypatch):
+@pytest.mark.foundry
+def test_llm_foundry_hides_the_model_from_optimizers(monkeypatch):
     from llmfoundry import registry
-    from llmfoundry.data.finetuning.tasks import tokenize_formatted_example
     from llmfoundry.utils import builders
-
-    monkeypatch.setattr(tokenizer, "chat_template", "{{ date_string }}" + tokenizer.chat_template)
-    chat = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
-    with compat.undated_templates():
-        undated = tokenize_formatted_example(chat, tokenizer)
-    assert tokenize_formatted_example(chat, tokenizer) != undated
 
     monkeypatch.setattr(builders, "construct_from_registry", lambda **given: given)
     given = builders.build_optimizer(torch.nn.Linear(1, 1), "adam_mini", {})

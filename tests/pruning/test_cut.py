@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,8 @@ from composer_ext.pruning import gating
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Units, select
-from composer_ext.pruning.target import shapes_for
+from composer_ext.pruning.target import loading_warning, shapes_for
+from composer_ext.stack import configs
 from tests.support.models import largest_difference, tiny_model, token_ids
 
 GROUPED = [
@@ -80,8 +82,10 @@ def test_the_cut_model_computes_what_the_masked_one_does(family, changes, target
     with gating.gated(parts, lambda: selection.gates(parts.shape, values)):
         masked = model(ids).logits
     smaller = cut(model, selection, values)
-    smaller.save_pretrained(tmp_path)
-    for result in (smaller, AutoModelForCausalLM.from_pretrained(tmp_path)):
+    with configs.any_hidden_size() if loading_warning(parts.architecture, shape) else nullcontext():
+        smaller.save_pretrained(tmp_path)
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for result in (smaller, loaded):
         assert (result(ids).logits - masked).abs().max() < 1e-4
         assert Parts(result).shape == shape
         assert result.num_parameters() == parts.architecture.resized(shape).parameters

@@ -1,12 +1,16 @@
+from dataclasses import asdict
+
 import pytest
 import torch
 from composer.loggers import InMemoryLogger
 
 from composer_ext import Shearing
+from composer_ext.models.architecture import AXES
 from composer_ext.parallel import collectives
 from composer_ext.pruning import gates
 from composer_ext.pruning.parts import Parts
-from tests.support.models import largest_difference, token_ids
+from composer_ext.pruning.target import shapes_for
+from tests.support.models import largest_difference, tiny_model, token_ids
 from tests.support.ranks import on_ranks
 from tests.support.trainers import build
 
@@ -94,3 +98,23 @@ def started_from_own_text():
 
 def test_ranks_with_different_text_start_from_the_same_gates():
     assert largest_difference(*on_ranks(2, started_from_own_text)) == 0
+
+
+def test_saved_gates_of_another_shape_are_taken_only_for_the_same_count_of_parameters():
+    def ready(target):
+        shearing = Shearing(target, token_ids())
+        build(algorithms=[shearing])
+        return shearing
+
+    searched = ready({"parameters": 40_000})
+    chosen = searched.state_dict()["target"]
+    [other, *_] = (
+        shape
+        for shape in shapes_for(Parts(tiny_model()).architecture, {"parameters": 40_000})
+        if asdict(shape) != chosen
+    )
+    saved = ready({axis: getattr(other, axis) for axis in AXES}).state_dict()
+    searched.load_state_dict(saved)
+    assert searched.state_dict()["target"] == asdict(other)
+    with pytest.raises(ValueError, match="another target"):
+        ready({"parameters": 30_000}).load_state_dict(saved)

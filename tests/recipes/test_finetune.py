@@ -42,6 +42,7 @@ def test_any_family_learns_and_stock_transformers_gives_the_reported_loss(family
     tokenizer = AutoTokenizer.from_pretrained(source)
     tokenizer.chat_template = None
     tokenizer.save_pretrained(source)
+    (source / "chat_template.jinja").unlink(missing_ok=True)
     lean = ["memory.offload=disk", "memory.activation_checkpointing=true", "max_seq_len=60"]
     on_ranks(1, run_all, tiny("finetune", source, examples, tmp_path / "run", *lean))
 

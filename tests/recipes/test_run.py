@@ -295,6 +295,7 @@ def test_other_families_train_in_bfloat16(family, settings, corpus, tmp_path):
     }
 
 
+@pytest.mark.foundry
 def test_llm_foundrys_loaders_tasks_callbacks_and_groups(source, tmp_path):
     for split in ("train", "val"):
         with MDSWriter(out=str(tmp_path / "mds" / split), columns={"tokens": "ndarray:int32"}) as writer:

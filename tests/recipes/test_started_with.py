@@ -37,7 +37,7 @@ def offline(repository, *commands):
     cache = str(repository.parent)
     with (
         patch.multiple(huggingface_hub.constants, HF_HUB_CACHE=cache, HF_HUB_OFFLINE=True),
-        patch.multiple(transformers.utils.hub, TRANSFORMERS_CACHE=cache, _is_offline_mode=True),
+        patch.multiple(transformers.utils.hub, TRANSFORMERS_CACHE=cache, _is_offline_mode=True, create=True),
     ):
         return [said_by(command) for command in commands]
 
@@ -107,7 +107,9 @@ def test_an_edit_to_any_byte_of_the_source_is_seen(corpus, tmp_path):
     assert code == 2 and "was started with other weights" in output
 
 
-@pytest.mark.parametrize("change", ["train_subset_num_batches=2", "eval_loader={name: text}"])
+@pytest.mark.parametrize(
+    "change", ["train_subset_num_batches=2", pytest.param("eval_loader={name: text}", marks=pytest.mark.foundry)]
+)
 def test_other_changes_to_a_run_are_refused(change, source, corpus, pruned, capsys):
     assert main(["check", *tiny("prune", source, corpus, pruned, change)[1:]]) == 2
     assert capsys.readouterr().err.startswith(f"{change.partition('=')[0]}: the run in")

@@ -7,13 +7,14 @@ import os
 import resource
 import signal
 import socket
+import sys
 import threading
 import time
 from pathlib import Path
 from unittest.mock import patch
 
+import huggingface_hub
 import pytest
-import requests
 
 from composer_ext.checkpoint.folder import Folder
 from composer_ext.cli import main
@@ -168,8 +169,11 @@ def test_a_read_only_cache_is_named_with_its_cure(source, corpus, tmp_path, monk
     assert code == 1 and "the file system is read-only" in output and "XDG_CACHE_HOME" in output
 
 
-@pytest.mark.parametrize("error", [requests.exceptions.ProxyError, requests.exceptions.SSLError])
-def test_a_proxy_or_tls_error_from_the_hub_is_explained(error, corpus, tmp_path, capsys):
-    with patch.object(requests.Session, "send", side_effect=error("refused")):
+@pytest.mark.parametrize("kind", ["ProxyError", "SSLError"])
+def test_a_proxy_or_tls_error_from_the_hub_is_explained(kind, corpus, tmp_path, capsys):
+    client = type(huggingface_hub.get_session())
+    library = sys.modules[client.__module__.partition(".")[0]]  # requests, or a version of httpx.
+    error = getattr(getattr(library, "exceptions", library), kind, OSError)
+    with patch.object(client, "send", side_effect=error("refused")):
         assert main(tiny("prune", "owner/absent", corpus, tmp_path)) == 2
     assert "the connection to huggingface.co failed: refused" in capsys.readouterr().err

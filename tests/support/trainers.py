@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from composer import Callback, Trainer
 from composer.algorithms import GradientClipping
+from composer.devices import DeviceGPU
 from composer.models import HuggingFaceModel
 from composer.optim import CosineAnnealingScheduler
 from composer.utils import FSDP2Config, dist
@@ -91,7 +92,11 @@ def build(
     if folder is not None:
         callbacks = [*callbacks, SafeCheckpointSaver(folder, **{"save_interval": "2ba", **(saver or {})})]
     # The saver applies the FSDP patches itself.
-    with compat.fsdp_wrapping(on_cpu=True) if folder is None and options.pop("patched", True) else nullcontext():
+    with (
+        compat.fsdp_wrapping(on_cpu=not torch.cuda.is_available())
+        if folder is None and options.pop("patched", True)
+        else nullcontext()
+    ):
         trainer = Trainer(
             **{
                 "model": model,
@@ -106,6 +111,7 @@ def build(
                 "run_name": "test",
                 "seed": 5,
                 "precision": "fp32",
+                "device": DeviceGPU(allow_tf32=False) if torch.cuda.is_available() else None,
                 "progress_bar": False,
                 **options,
             }

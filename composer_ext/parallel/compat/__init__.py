@@ -5,13 +5,8 @@ elsewhere whose whole job is to read a dependency's internals.
 """
 
 from composer_ext.parallel.compat.bfloat16 import widened_bfloat16
-from composer_ext.parallel.compat.foundry import (
-    TEMPLATE_DATE,
-    model_being_optimized,
-    pop_parameter_groups,
-    undated_templates,
-)
-from composer_ext.parallel.compat.fsdp import flat_parameters, fsdp_wrapping, unwrapped
+from composer_ext.parallel.compat.foundry import model_being_optimized
+from composer_ext.parallel.compat.fsdp import flat_parameters, fsdp_wrapping, unwrapped, wrap_anywhere
 from composer_ext.parallel.compat.trainer import (
     checkpoint_loading,
     clip_adaptively,
@@ -25,7 +20,6 @@ from composer_ext.parallel.compat.trainer import (
 )
 
 __all__ = [
-    "TEMPLATE_DATE",
     "checkpoint_loading",
     "clip_adaptively",
     "describe_integrations",
@@ -34,12 +28,11 @@ __all__ = [
     "free_ddp_buckets",
     "fsdp_wrapping",
     "model_being_optimized",
-    "pop_parameter_groups",
     "state_without_weights",
     "torch_device",
-    "undated_templates",
     "unwrapped",
     "widened_bfloat16",
     "without_ddp",
+    "wrap_anywhere",
     "wrap_with_fsdp",
 ]

@@ -1,12 +1,14 @@
 """FSDP on CPU ranks, FSDP with `cpu_offload`, and FSDP's private attributes."""
 
+import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from composer import State
 from composer.distributed import dist_strategy
 from torch import nn
 from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel
@@ -48,6 +50,26 @@ def fsdp_wrapping(on_cpu: bool) -> Iterator[None]:
         )
         patches.enter_context(patch.object(dist_strategy, "FullyShardedDataParallel", Wrapper("FSDP", (), {})))
         yield
+
+
+@functools.cache
+def wrap_anywhere() -> None:
+    """From now on, Trainers wrap within `fsdp_wrapping`. That changes only what would have raised or crashed.
+
+    This one patch outlasts its call, since a config is a plain dict, with no hook by which to scope it.
+    """
+    stock = State._apply_fsdp
+
+    def apply_fsdp(state: State) -> None:
+        on_cpu = state.device.name == "cpu"
+        with fsdp_wrapping(on_cpu):
+            stock(state)
+        for module in FullyShardedDataParallel.fsdp_modules(state.model) if on_cpu else []:
+            if module._handle is not None:
+                # To save, FSDP moves whole weights to the CPU and frees the original, which here is the same memory.
+                vars(module._handle)["to_cpu"] = nullcontext
+
+    State._apply_fsdp = apply_fsdp
 
 
 def _offload_without_accelerator(root: FullyShardedDataParallel) -> None:

@@ -14,19 +14,23 @@ _PROBE_TOKENS = 16
 
 
 class FiniteGuard(Callback):
-    def __init__(self, max_seq_len: int) -> None:
+    def __init__(self, max_seq_len: int, sharded: bool) -> None:
         self.probe_length = min(_PROBE_TOKENS, max_seq_len)
+        self.sharded = sharded  # If not, all ranks have the same gradient.
+        self.gradient_norm = torch.zeros(())
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
+        """The norm stays on the device until the batch ends, so that the optimizer's step need not wait for it."""
         if state.precision == "amp_fp16":  # There, overflow is routine, and the step is skipped.
             return
         gradients = [layout.local(weight.grad) for weight in state.model.parameters() if weight.grad is not None]
-        total = torch.nn.utils.get_total_norm(gradients).float().cpu()
-        require_finite("The gradient", float(collectives.sum_over_ranks(total)), int(state.timestamp.batch))
+        norm = torch.nn.utils.get_total_norm(gradients).to(compat.torch_device(state.device), torch.float32)
+        self.gradient_norm = collectives.sum_over_ranks(norm) if self.sharded else norm
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        # The loss is of the weights before this batch's update.
-        require_finite("The loss", state.total_loss_dict["loss/train/total"], int(state.timestamp.batch) - 1)
+        updates = int(state.timestamp.batch) - 1  # Both are of the weights before this batch's update.
+        require_finite("The gradient", float(self.gradient_norm), updates)
+        require_finite("The loss", state.total_loss_dict["loss/train/total"], updates)
 
     @torch.no_grad()
     def before_save(self, state: State) -> None:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from composer import Callback
-from torch import Tensor, nn
+from torch import nn
 
-from composer_ext import machine
+from composer_ext import machine, stack
 from composer_ext.tensors import pages
 
 
@@ -22,7 +22,7 @@ class HeapLimit(Callback):
 
     def _after_block(self, block: nn.Module, inputs: Any, outputs: Any) -> None:
         self._trim()
-        hidden = outputs if isinstance(outputs, Tensor) else outputs[0]
+        hidden = stack.hidden_states(outputs)
         if hidden.requires_grad:
             hidden.register_hook(self._trim)
 

@@ -10,6 +10,7 @@ from composer.loggers import Logger
 from torch import Tensor
 
 from composer_ext.memory.offload import Offload
+from composer_ext.optim.adam_mini import stepping_in_parts
 from composer_ext.parallel import compat
 from composer_ext.training.callbacks.finite_guard import require_finite
 
@@ -37,7 +38,8 @@ class Offloading(Callback):
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         if not self.offload.moves_gradients:  # FSDP has them, and Composer has clipped them.
-            self.offload.step(clip=lambda parameters: None)
+            with stepping_in_parts(self.offload.optimizer):
+                self.offload.step(clip=lambda parameters: None)
             return
         norm = self.offload.total_norm()
         require_finite("The gradient", float(norm), int(state.timestamp.batch))

@@ -1,0 +1,29 @@
+"""The term with which a mixture of experts learns to use its experts evenly (Fedus et al., arXiv 2101.03961).
+
+Shapes: N tokens, S sequences, E experts.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def coefficient(config: Any) -> float:
+    """Return the term's weight. As in transformers, a config turns it on with `output_router_logits`."""
+    return float(getattr(config, "router_aux_loss_coef", 0)) if getattr(config, "output_router_logits", False) else 0.0
+
+
+def imbalance(router_logits: Sequence[Tensor | None], top_k: int, members: Tensor) -> Tensor:
+    """Return transformers' `aux_loss` for each sequence alone. `members` is [S, N], and marks each one's tokens.
+
+    Taken over a whole microbatch, as there, the term would change with its size and with the number of ranks.
+    """
+    layers = [logits.flatten(0, -2).float().softmax(-1) for logits in router_logits if logits is not None]  # [N, E]
+    chosen = [torch.zeros_like(layer).scatter_(1, layer.topk(top_k).indices, 1.0) for layer in layers]
+    with torch.autocast(members.device.type, enabled=False):
+        shares = members.float() / members.sum(1, keepdim=True).clamp_min(1)
+        load = shares @ torch.stack(chosen).mean(0)  # [S, E]
+        probability = shares @ torch.stack(layers).mean(0)
+    return load.shape[1] * (load * probability).sum(1)

@@ -1,0 +1,75 @@
+"""Make a tokenizer's files mean the same to transformers 4 and 5."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.utils import cached_file
+
+from composer_ext import stack
+from composer_ext.stack.configs import any_hidden_size
+
+_SETTINGS = "tokenizer_config.json"
+_BY_ITS_FILE = "PreTrainedTokenizerFast"  # The class with which both versions go by tokenizer.json alone.
+_CHANGING_RULES = ("add_prefix_space", "legacy", "from_slow")
+_MODEL_INPUTS = ["input_ids", "attention_mask"]  # Version 4's default adds token_type_ids, which causal models refuse.
+
+
+def load(name: str, **options: Any) -> PreTrainedTokenizerBase:
+    """Return a tokenizer that goes by the rules in its tokenizer.json. `options` are those of `from_pretrained`.
+
+    Each version has classes that put rules of their own in their place. The stacks would then make other tokens.
+    """
+    settings = get_tokenizer_config(name, revision=options.get("revision"))
+    is_plain = "auto_map" not in settings
+    if stack.IS_CURRENT:
+        if is_plain and settings.get("tokenizer_class") in (_BY_ITS_FILE, "TokenizersBackend"):
+            return PreTrainedTokenizerFast.from_pretrained(name, **options)
+        with any_hidden_size():  # It reads the model's config too.
+            tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        if is_plain and tokenizer.is_fast and options.keys().isdisjoint(_CHANGING_RULES):
+            _restore_rules(tokenizer, name, options.get("revision"))
+        return tokenizer
+    if is_plain and settings.get("backend") == "tokenizers":  # Version 5 wrote it.
+        respelt = {"extra_special_tokens": {}, "model_input_names": _MODEL_INPUTS, **_special_token_keys(settings)}
+        return PreTrainedTokenizerFast.from_pretrained(name, **{**respelt, **options})
+    return AutoTokenizer.from_pretrained(name, **options)
+
+
+def _restore_rules(tokenizer: Any, name: str, revision: str | None) -> None:
+    try:
+        stored = Tokenizer.from_file(cached_file(name, "tokenizer.json", revision=revision))
+    except OSError:  # It has no such file.
+        return
+    for rule in ("normalizer", "pre_tokenizer", "decoder"):
+        setattr(tokenizer.backend_tokenizer, rule, getattr(stored, rule))
+
+
+def save(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Write files with no subfolder, from which both versions make the same tokens."""
+    tokenizer.save_pretrained(folder, **({"save_jinja_files": False} if stack.IS_CURRENT else {}))
+    respell(folder)
+
+
+def respell(folder: Path) -> None:
+    """If version 5 wrote the tokenizer in this folder, put its settings in words that both know."""
+    settings = json.loads((folder / _SETTINGS).read_bytes()) if (folder / _SETTINGS).exists() else {}
+    backend = settings.pop("backend", None)
+    if backend is None:
+        return
+    settings = {"model_input_names": _MODEL_INPUTS, **settings, **_special_token_keys(settings)}
+    if not isinstance(settings.get("extra_special_tokens", {}), dict):
+        del settings["extra_special_tokens"]
+    if backend == "tokenizers" and "auto_map" not in settings:
+        settings["tokenizer_class"] = _BY_ITS_FILE
+    (folder / _SETTINGS).write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _special_token_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 5's list of `extra_special_tokens` is version 4's `additional_special_tokens`."""
+    extra = settings.get("extra_special_tokens")
+    return {"additional_special_tokens": extra} if isinstance(extra, list) else {}

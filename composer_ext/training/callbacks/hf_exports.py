@@ -1,0 +1,57 @@
+"""llm-foundry's `hf_checkpointer`, by way of our own checkpoints and export."""
+
+import logging
+
+import torch
+from composer import Callback, Event, State
+from composer.loggers import Logger
+from composer.utils import create_interval_scheduler
+
+from composer_ext.checkpoint.export import export
+from composer_ext.checkpoint.location import open_folder
+from composer_ext.checkpoint.saver import SafeCheckpointSaver, save_now
+from composer_ext.config.hf_checkpointer import Settings
+from composer_ext.training.names import RESULT
+from composer_ext.training.run import Run
+from composer_ext.training.run_folder import RunFolder, claimed
+
+log = logging.getLogger(__name__)
+
+
+class HuggingFaceExports(Callback):
+    """Put it after the saver. It exports from a checkpoint, which it has the saver write if the batch has none."""
+
+    def __init__(self, run: Run, saver: SafeCheckpointSaver, settings: Settings) -> None:
+        self.run, self.saver, self.settings = run, saver, settings
+        self.is_due = create_interval_scheduler(settings.save_interval, include_end_of_training=False)
+        self.exported_batch: int | None = None
+
+    def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        if self.is_due(state, Event.BATCH_CHECKPOINT):
+            save_now(self.saver, state, logger)
+            self.export(state)
+
+    def epoch_checkpoint(self, state: State, logger: Logger) -> None:
+        if self.is_due(state, Event.EPOCH_CHECKPOINT):
+            save_now(self.saver, state, logger)
+            self.export(state)
+
+    def export(self, state: State) -> None:
+        """Export the checkpoint of the present batch. The last one is exported after `fit`, even one with no work."""
+        run, settings, batch = self.run, self.settings, int(state.timestamp.batch)
+        if batch == self.exported_batch:
+            return
+        time = {unit: int(getattr(state.timestamp, unit)) for unit in ("epoch", "batch", "sample", "token")}
+        name = settings.folder_name(run.config.run_name, time)
+        storage = open_folder(settings.location(run.config.run_name), as_owner=True)
+        if storage.root.resolve() == run.folder.root.resolve():  # There, huggingface/ is the result itself.
+            folder, name = run.folder, f"{RESULT}-{name}"
+        else:
+            folder = RunFolder(storage.subfolder(RESULT), has_unchecked_models=False)
+        checkpoint, dtype = run.folder.checkpoint_of(batch), getattr(torch, settings.precision)
+        with claimed(folder.storage):
+            folder.write_model(
+                name, lambda path: export(checkpoint, path, run.config.model.adapters is not None, dtype)
+            )
+        self.exported_batch = batch
+        log.info("Exported %s/%s.", folder.location, name)

@@ -1,0 +1,72 @@
+"""What some models need in order to train right: BOS, a balancing term, and a teacher with another table."""
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import processors
+
+from composer_ext.data import batching, sources, tokens
+from composer_ext.data.examples import Example
+from composer_ext.training.model import summed_losses
+from tests.support.models import largest_difference, save_model, tiny_model, tiny_tokenizer, token_ids
+from tests.support.ranks import on_ranks
+from tests.support.recipes import run_all, tiny, weights
+
+EXPERTS = {"num_local_experts": 4, "num_key_value_heads": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+
+
+@pytest.mark.parametrize("length", [2, 3, 16, 37])
+def test_every_window_begins_with_one_bos_and_no_token_is_skipped(length, corpus):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<bos>"})
+    bos = tokenizer.bos_token_id
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<bos> $A", special_tokens=[("<bos>", bos)]
+    )
+    domain = sources.find_domains(str(corpus))[0]
+    for part in ("train", "held_out"):
+        windows = getattr(tokens.prepare(domain, tokenizer, length, 0), part)
+        rows = np.stack([windows[index] for index in range(len(windows))])
+        assert rows.shape[1] == length and (rows[:, 0] == bos).all() and (rows[:, 1] != bos).all()
+        stream = windows.file.read(0, windows.file.size)[1:]
+        for number, row in enumerate(rows):
+            text = stream[number * (length - 1) :]
+            assert (row[1:] == text[int(text[0] == bos) :][: length - 1]).all()
+    as_released = tokens.prepare(domain, tokenizer, length, 0, with_bos=False).train
+    assert (as_released[1] == as_released.file.read(length, length)).all()
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
+def test_the_loss_of_a_mixture_of_experts_is_transformers_own_for_each_sequence(family):
+    model = tiny_model(family, **EXPERTS).train()
+    rows = [ids[:length] for ids, length in zip(token_ids(3), (16, 9, 5), strict=True)]
+    expected = sum(model(ids[None], labels=ids[None]).loss * (len(ids) - 1) for ids in rows)
+    expected_gradients = torch.autograd.grad(expected, list(model.parameters()), materialize_grads=True)
+    examples = [Example.of(ids[:1].numpy(), ids[1:].numpy()) for ids in rows]
+    for layout in ([[example] for example in examples], [examples[:1], examples[1:]]):
+        total, cross_entropy, _ = summed_losses(model, batching.collate(layout), balancing_weight=0.5)
+        assert total.item() == pytest.approx(expected.item(), rel=1e-5) and total > cross_entropy + 10
+        gradients = torch.autograd.grad(total, list(model.parameters()), materialize_grads=True)
+        assert largest_difference(dict(enumerate(gradients)), dict(enumerate(expected_gradients))) < 1e-3
+
+
+@pytest.mark.slow
+def test_the_balancing_term_trains_the_same_model_on_any_ranks(corpus, tmp_path):
+    def command(name, model, *overrides):
+        return tiny("continue_pretrain", tmp_path / model, corpus, tmp_path / name, *overrides)
+
+    save_model(tmp_path / "on", "mixtral", **EXPERTS)
+    save_model(tmp_path / "off", "mixtral", **{**EXPERTS, "output_router_logits": False})
+    on_ranks(1, run_all, command("one", "on", "fsdp_config=null"), command("without", "off"))
+    lean = ["device_train_microbatch_size=1", "memory.activation_checkpointing=true"]
+    on_ranks(2, run_all, command("two", "on", *lean))
+    assert largest_difference(weights(tmp_path / "one"), weights(tmp_path / "two")) < 1e-5
+    assert largest_difference(weights(tmp_path / "one"), weights(tmp_path / "without")) > 1e-3
+
+
+def test_the_padding_of_a_teachers_table_changes_nothing(pruned, source, corpus, tmp_path):
+    teacher = tiny_model()
+    teacher.resize_token_embeddings(320, mean_resizing=False)
+    teacher.save_pretrained(save_model(tmp_path / "teacher"))
+    on_ranks(1, run_all, tiny("prune", source, corpus, tmp_path / "run", f"distill.teacher={tmp_path / 'teacher'}"))
+    assert largest_difference(weights(tmp_path / "run"), weights(pruned)) < 1e-5
