@@ -20,11 +20,8 @@ class _HeadOutput(NamedTuple):
         return model_output.is_set_to(self.tensor) and self.tensor._version == self.version
 
 
-def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Tensor]) -> Any:
-    """Return the model's output, with `use(logits)` as its `logits`.
-
-    `use` runs in the output layer's place, which is while FSDP has that layer's weights whole.
-    """
+def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Tensor]) -> Tensor:
+    """Return `use(logits)`. It runs in the output layer's place, which is while FSDP has that layer's weights whole."""
     head = model.get_output_embeddings()
     if type(head) is nn.Linear and head not in _alters_its_logits:
         head_outputs: list[_HeadOutput] = []
@@ -36,15 +33,13 @@ def at_head(model: Any, inputs: Mapping[str, Tensor], use: Callable[[Logits], Te
 
         vars(head)["forward"] = in_place_of_head
         try:
-            output = model(**inputs, use_cache=False)
+            output = model(**inputs, use_cache=False).logits
         finally:
             del head.forward
-        if head_outputs and head_outputs[0].reached_unchanged(output.logits):
+        if head_outputs and head_outputs[0].reached_unchanged(output):
             return output
         _alters_its_logits.add(head)  # It scales or caps them, as Gemma 2 does, so they must be computed whole.
-    output = model(**inputs, use_cache=False)
-    output.logits = use(Logits(output.logits.flatten(0, -2)))
-    return output
+    return use(Logits(model(**inputs, use_cache=False).logits.flatten(0, -2)))
 
 
 def logits_of(model: Any, inputs: Mapping[str, Tensor]) -> Logits:

@@ -3,7 +3,8 @@
 Shapes: N tokens, S sequences, E experts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,29 @@ from torch import Tensor
 def coefficient(config: Any) -> float:
     """Return the term's weight. As in transformers, a config turns it on with `output_router_logits`."""
     return float(getattr(config, "router_aux_loss_coef", 0)) if getattr(config, "output_router_logits", False) else 0.0
+
+
+def without_stock_term(config: Any) -> dict[str, bool]:
+    """Return the argument that keeps a model from computing its own term, which fails on the mask of a packed row."""
+    return {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
+
+
+@contextmanager
+def recording_routers(model: Any) -> Iterator[list[Tensor | None]]:
+    """Yield a list that holds each layer's router logits from the latest forward pass."""
+    found: list[Tensor | None] = []
+
+    def ask(_: Any, inputs: Any, options: dict[str, Any]) -> Any:
+        return inputs, {**options, "output_router_logits": True}
+
+    def take(_: Any, __: Any, output: Any) -> None:
+        found[:], output.router_logits = output.router_logits, None
+
+    with (
+        model.base_model.register_forward_pre_hook(ask, with_kwargs=True),
+        model.base_model.register_forward_hook(take),
+    ):
+        yield found
 
 
 def imbalance(router_logits: Sequence[Tensor | None], top_k: int, members: Tensor) -> Tensor:

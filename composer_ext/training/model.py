@@ -57,8 +57,9 @@ class Teacher:
     channels: Tensor | None = None  # Those of its hidden channels that the student kept, if not all.
 
 
-def inputs_of(model: Any, batch: Batch) -> dict[str, Tensor]:
+def inputs_of(model: Any, batch: Batch) -> dict[str, Any]:
     inputs = {key: batch[key] for key in ("input_ids", "attention_mask") if key in batch}
+    inputs.update(balancing.without_stock_term(model.config))
     is_packed = "lengths" in batch and batch["lengths"].shape[1] > 1
     if is_packed:
         device = batch["input_ids"].device.type
@@ -75,7 +76,7 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
     inputs, labels = inputs_of(model, batch), next_tokens(batch["labels"])
     labelled = labels != IGNORE
     with torch.no_grad():
-        teacher_logits = None if teacher is None else logits_of(teacher.model, inputs)
+        teacher_logits = None if teacher is None else logits_of(teacher.model, inputs_of(teacher.model, batch))
 
     def losses(logits: Logits) -> Tensor:
         total, cross_entropy = token_loss(
@@ -86,13 +87,14 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
             total = total + teacher.hidden_weight * (distances * labelled).sum()
         return torch.stack([total, cross_entropy, labelled.sum()])
 
-    output = at_head(model, inputs, losses)
     if not balancing_weight:
-        return output.logits
+        return at_head(model, inputs, losses)
+    with balancing.recording_routers(model) as router_logits:
+        sums = at_head(model, inputs, losses)
     members = _members(batch)
-    imbalance = balancing.imbalance(output.router_logits, model.config.num_experts_per_tok, members)
+    imbalance = balancing.imbalance(router_logits, model.config.num_experts_per_tok, members)
     term = balancing_weight * (imbalance * (members & labelled).sum(1)).sum()
-    return output.logits + F.pad(term[None], (0, 2))
+    return sums + F.pad(term[None], (0, 2))
 
 
 def _members(batch: Batch) -> Tensor:

@@ -5,8 +5,8 @@ import inspect
 import torch
 from transformers import PreTrainedModel
 
-from composer_ext.data.batching import packed_inputs
 from composer_ext.errors import ConfigError, first_line
+from composer_ext.training.model import inputs_of
 
 
 def require_packable(model: PreTrainedModel, row_length: int) -> None:
@@ -28,7 +28,7 @@ def _problem(model: PreTrainedModel, row_length: int) -> str | None:
     rows = torch.tensor([[1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]], device=model.device)
     lengths = torch.tensor([[3, 3], [3, 3]], device=model.device)
     try:
-        logits = model(input_ids=rows, **packed_inputs(lengths, 6, model.dtype), use_cache=False).logits
+        logits = model(**inputs_of(model, {"input_ids": rows, "lengths": lengths}), use_cache=False).logits
     except Exception as error:  # Such as ALiBi, which is built from a mask of two dimensions.
         return f"it takes no mask for each pair of tokens ({first_line(error)})"
     first, second = logits[:, 3:].float()

@@ -79,7 +79,7 @@ def answer_scores(model: Any, batch: Batch) -> Tensor:
     ids, labels = batch["input_ids"], next_tokens(batch["labels"])
     by_token = at_head(
         model, {"input_ids": ids}, lambda logits: log_probabilities(logits, labels, batch.get("predicting"))
-    ).logits
+    )
     return by_token.view(-1, 2, ids.shape[1]).double().sum(2).float()
 
 

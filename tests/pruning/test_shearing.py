@@ -106,15 +106,15 @@ def test_saved_gates_of_another_shape_are_taken_only_for_the_same_count_of_param
         build(algorithms=[shearing])
         return shearing
 
-    searched = ready({"parameters": 40_000})
+    searched = ready({"parameters": 30_000})
     chosen = searched.state_dict()["target"]
     [other, *_] = (
         shape
-        for shape in shapes_for(Parts(tiny_model()).architecture, {"parameters": 40_000})
+        for shape in shapes_for(Parts(tiny_model()).architecture, {"parameters": 30_000})
         if asdict(shape) != chosen
     )
     saved = ready({axis: getattr(other, axis) for axis in AXES}).state_dict()
     searched.load_state_dict(saved)
     assert searched.state_dict()["target"] == asdict(other)
     with pytest.raises(ValueError, match="another target"):
-        ready({"parameters": 30_000}).load_state_dict(saved)
+        ready({"parameters": 25_000}).load_state_dict(saved)

@@ -156,10 +156,10 @@ def test_the_plan_offers_bfloat16_weights_only_to_a_card_that_has_them(has_bfloa
     assert ("model.master_weights_dtype" in plan.overrides, plan.fits) == (has_bfloat16, has_bfloat16)
 
 
-def test_a_gpu_takes_short_chats_in_one_microbatch():
+def test_a_gpu_takes_short_chats_in_few_microbatches():
     lengths = [230, 200, 170, 150, 120, 110, 100, 90, 85, 80, 70, 60, 50, 45, 40, 30]
     on_cpu, on_gpu = (batching.Layout(1024, 4, True, free_padding=free) for free in (0, batching.FREE_PADDING_ON_GPU))
-    assert (len(on_cpu.divide(lengths)), len(on_gpu.divide(lengths))) == (4, 2)
+    assert (len(on_cpu.divide(lengths)), len(on_gpu.divide(lengths))) == (6, 2)
 
 
 def counting_waits(command):

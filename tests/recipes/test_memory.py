@@ -62,7 +62,7 @@ def test_every_option_gives_the_plain_weights_through_a_resume(
     for folder, option in runs.items():
         assert largest_difference(weights(folder), plain) < (1e-4 if gpu else 1e-5), option
         assert loaded_batches(folder) == [3]
-        record_property(" ".join(option), summary(folder)["memory"]["measured"]["device" if gpu else "host"])
+        record_property(" ".join(option), summary(folder)["memory"]["measured"])
 
 
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
