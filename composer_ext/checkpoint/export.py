@@ -53,7 +53,7 @@ def export(checkpoint: Path, out: Path, adapter: bool = False, dtype: torch.dtyp
             _write_model(checkpoint, skeleton, _in_dtype(weights, dtype), folder)
         for name, contents in _tokenizer_and_generation_files(described).items():
             (folder / Path(name).name).write_bytes(contents)
-        tokenizers.respell(folder)
+        tokenizers.respell_if_from_version_5(folder)
 
 
 def _in_dtype(weights: dict[str, LazyTensor], dtype: torch.dtype | None) -> dict[str, LazyTensor]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
     from transformers import PreTrainedModel
+
+log = logging.getLogger(__name__)
 
 MODEL_KEY = "model.pretrained_model_name_or_path"
 _LISTS_OF_LAYERS = ("mlp_only_layers", "moe_layers")  # They hold layers' numbers, and not an entry for each layer.
@@ -98,8 +102,19 @@ def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None, le
     """Return a model's config.json as the installed transformers must get it. For `legacy`, see `Job.legacy`."""
     contents = _stored_config(name, key, revision)
     if legacy:
+        if "rope_parameters" in contents and "rope_theta" not in contents:
+            _warn_of_ignored_rope(name)
         return {field: value for field, value in contents.items() if field != "rope_parameters"}
     return configs.as_meant(contents, name, key)
+
+
+@functools.cache
+def _warn_of_ignored_rope(name: str) -> None:
+    log.warning(
+        "This run began under a release that ignored the rope_parameters of %s, and it goes on so. That harms the "
+        "model. Start anew in another save_folder.",
+        name,
+    )
 
 
 def _stored_config(name: str, key: str, revision: str | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """LoRA adapters from `peft`, put into a stock model so that its class stays, and merged one weight at a time."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,14 @@ def inject(model: Any, settings: Mapping[str, Any]) -> None:
     """Add adapters to `model` and freeze all else. `model.peft_config` then says what was added."""
     import peft
 
+    has_stacked_experts = any(name.endswith(".experts.down_proj") for name, _ in model.named_parameters())
+    if has_stacked_experts and settings.get("target_modules") == "all-linear":
+        # transformers 5 holds experts as no linear layers. Given a pattern, peft leaves them alone.
+        head = model.get_output_embeddings()
+        linear = [
+            name for name, module in model.named_modules() if type(module) is torch.nn.Linear and module is not head
+        ]
+        settings = {**settings, "target_modules": "|".join(map(re.escape, linear))}
     try:
         peft.inject_adapter_in_model(peft.LoraConfig(**settings), model, _ADAPTER)
     except ValueError as error:

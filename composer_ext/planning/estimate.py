@@ -8,7 +8,8 @@ from typing import NamedTuple
 from composer_ext.memory import loss, offload, store
 from composer_ext.planning.trace import Activations, Sizes
 
-# Measured: Python with torch, Composer and llm-foundry; and what a real model adds, in its tokenizer and in kernels.
+# Measured: Python with torch, Composer and llm-foundry, of which the last takes 85 MiB; and what a real model adds, in
+# its tokenizer and in kernels.
 _LIBRARIES, _KERNELS = 975 << 20, 225 << 20
 _KERNEL_BYTES_PER_WEIGHT = 8  # A tiny model adds less. Measured roughly.
 _GENERATION_STATES = 20  # Hidden states' worth that one layer holds while it reads a prompt. An allowance.

@@ -41,8 +41,11 @@ def as_dict(config: Any) -> dict[str, Any]:
     """Return what to store of a transformers config. What version 4 cannot compute stays in 5's spelling."""
     contents = json.loads(config.to_json_string())
     contents.pop("_attn_implementation_autoset", None)  # See `hub.with_default_attention`.
-    with suppress(_OnlyIn5):
-        return _in_old_spelling(_without_stale_rope(contents))
+    layer_types = {"layer_types": contents["layer_types"]} if "layer_types" in contents else {}
+    for attempt in (contents, {**contents, "layer_types": None}):
+        with suppress(_OnlyIn5):
+            result = _in_old_spelling(_without_stale_rope(attempt))
+            return {key: value for key, value in result.items() if key != "layer_types"} | layer_types
     return dict(contents)
 
 
@@ -158,13 +161,11 @@ def _window_keys(layer_types: list[str], config: Mapping[str, Any]) -> dict[str,
         period = 2 if model_type == "gemma2" else [*slides, False].index(False) + 1
         by_rule = [(number + 1) % period != 0 for number in range(depth)]
         keys = {} if model_type == "gemma2" else {"sliding_window_pattern": period}
-    elif model_type in ("qwen2", "qwen3") and any(slides):  # The first n layers see all.
-        by_rule = [number >= slides.index(True) for number in range(depth)]
-        keys = {"max_window_layers": slides.index(True)}
+    elif model_type in ("qwen2", "qwen3"):  # Its config can mix the kinds, but it then computes one mask for all.
+        by_rule = [slides[0]] * depth
+        keys = {"max_window_layers": 0} if slides[0] else {"sliding_window": None}
     else:  # All layers are alike.
         by_rule = [bool(config.get("sliding_window")) and config.get("use_sliding_window", True)] * depth
-        if model_type in ("qwen2", "qwen3") and config.get("max_window_layers", 0) >= depth:
-            by_rule = slides
     if slides != by_rule:
         raise _OnlyIn5("layer_types")
     return keys

@@ -52,19 +52,22 @@ def _restore_rules(tokenizer: Any, name: str, revision: str | None) -> None:
 def save(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Write files with no subfolder, from which both versions make the same tokens."""
     tokenizer.save_pretrained(folder, **({"save_jinja_files": False} if stack.IS_CURRENT else {}))
-    respell(folder)
+    _respell(folder, model_input_names=list(tokenizer.model_input_names), padding_side=tokenizer.padding_side)
 
 
-def respell(folder: Path) -> None:
-    """If version 5 wrote the tokenizer in this folder, put its settings in words that both know."""
-    settings = json.loads((folder / _SETTINGS).read_bytes()) if (folder / _SETTINGS).exists() else {}
-    backend = settings.pop("backend", None)
-    if backend is None:
-        return
-    settings = {"model_input_names": _MODEL_INPUTS, **settings, **_special_token_keys(settings)}
+def respell_if_from_version_5(folder: Path) -> None:
+    """For files that `save` did not write, such as those in a checkpoint of someone's own Trainer."""
+    if (folder / _SETTINGS).exists() and "backend" in json.loads((folder / _SETTINGS).read_bytes()):
+        _respell(folder)
+
+
+def _respell(folder: Path, **class_defaults: Any) -> None:
+    settings = json.loads((folder / _SETTINGS).read_bytes())
+    settings.pop("backend", None)
+    settings = {"model_input_names": _MODEL_INPUTS, **class_defaults, **settings, **_special_token_keys(settings)}
     if not isinstance(settings.get("extra_special_tokens", {}), dict):
         del settings["extra_special_tokens"]
-    if backend == "tokenizers" and "auto_map" not in settings:
+    if (folder / "tokenizer.json").exists() and "auto_map" not in settings:
         settings["tokenizer_class"] = _BY_ITS_FILE
     (folder / _SETTINGS).write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 

@@ -10,7 +10,7 @@ from composer_ext.data.examples import Example
 from composer_ext.training.model import summed_losses
 from tests.support.models import largest_difference, save_model, tiny_model, tiny_tokenizer, token_ids
 from tests.support.ranks import on_ranks
-from tests.support.recipes import run_all, tiny, weights
+from tests.support.recipes import assert_trained, run_all, tiny, weights
 
 EXPERTS = {"num_local_experts": 4, "num_key_value_heads": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
 
@@ -70,3 +70,11 @@ def test_the_padding_of_a_teachers_table_changes_nothing(pruned, source, corpus,
     teacher.save_pretrained(save_model(tmp_path / "teacher"))
     on_ranks(1, run_all, tiny("prune", source, corpus, tmp_path / "run", f"distill.teacher={tmp_path / 'teacher'}"))
     assert largest_difference(weights(tmp_path / "run"), weights(pruned)) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_trains_with_lora_and_packing(examples, tmp_path):
+    source = save_model(tmp_path / "source", "mixtral", **EXPERTS)
+    settings = ["model.peft_config.r=2", "finetune.packing=true", "optimizer.lr=1e-2"]
+    on_ranks(1, run_all, tiny("finetune", source, examples, tmp_path / "run", *settings))
+    assert_trained(tmp_path / "run", start=source)

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from tokenizers import pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from composer_ext import prune, stack
@@ -14,8 +15,8 @@ from composer_ext.errors import ConfigError
 from composer_ext.models import hub
 from composer_ext.models.architecture import Architecture
 from composer_ext.pruning.target import shapes_for
-from composer_ext.stack import configs
-from tests.support.models import largest_difference, save_model, tiny_model, token_ids
+from composer_ext.stack import configs, tokenizers
+from tests.support.models import documents, largest_difference, save_model, tiny_model, tiny_tokenizer, token_ids
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny, weights
 
@@ -56,7 +57,9 @@ def test_what_version_4_saved_of_such_a_model_keeps_the_base_that_it_trained_wit
 
 
 def test_a_run_from_the_first_release_goes_on_with_the_base_that_it_began_with(tmp_path):
+    warned = hub._warn_of_ignored_rope.cache_info().misses
     assert configs.as_dict(hub.load_config(as_version_5_writes_it(tmp_path), legacy=True))["rope_theta"] == 10_000
+    assert hub._warn_of_ignored_rope.cache_info().misses == warned + 1
 
 
 @pytest.mark.parametrize(
@@ -65,7 +68,7 @@ def test_a_run_from_the_first_release_goes_on_with_the_base_that_it_began_with(t
         ({"model_type": "llama", "rope_parameters": {"rope_type": "proportional"}}, "rope_parameters"),
         ({"model_type": "llama", "rope_parameters": {"full_attention": {"rope_theta": 1}}}, "rope_parameters"),
         ({"model_type": "gemma2", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        ({"model_type": "qwen3", "layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"model_type": "gemma", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "of_next_year", "transformers_version": "9.0.0"}, "model_type, of_next_year,"),
     ],
@@ -165,3 +168,27 @@ def test_a_config_can_be_overridden_and_weights_drawn_without_llm_foundry(source
 def test_version_5_still_refuses_such_a_llama():
     with pytest.raises(Exception, match="not a multiple"):
         tiny_model(num_attention_heads=6)
+
+
+def test_a_tokenizers_class_does_not_overrule_its_file(tmp_path):
+    """SmolLM2 names GPT-2's class, and splits digits. Stock transformers 5 would not."""
+    tokenizer = tiny_tokenizer()
+    rules = tokenizer.backend_tokenizer
+    rules.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), rules.pre_tokenizer])
+    tokenizer.save_pretrained(tmp_path / "source")
+    edit(
+        tmp_path / "source" / "tokenizer_config.json",
+        ["backend"],
+        tokenizer_class="GPT2Tokenizer",
+        unk_token="<eos>",
+        bos_token="<eos>",
+    )
+    text = " ".join(documents("sums", 5))
+    loaded = tokenizers.load(str(tmp_path / "source"))
+    tokenizers.save(loaded, tmp_path / "export")
+    assert (
+        json.loads((tmp_path / "export" / "tokenizer_config.json").read_text())["tokenizer_class"]
+        == "PreTrainedTokenizerFast"
+    )
+    for result in (loaded, AutoTokenizer.from_pretrained(tmp_path / "export")):
+        assert result(text)["input_ids"] == rules.encode(text).ids != tiny_tokenizer()(text)["input_ids"]
