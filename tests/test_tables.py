@@ -91,3 +91,12 @@ def test_the_contract_the_manual_and_the_folders_agree():
     ignored = settings["ruff"]["lint"]["per-file-ignores"]
     allowed = [path.removeprefix("composer_ext/") for path in ignored if path.startswith("composer_ext/")]
     assert [path for path in allowed if f"`{path.removesuffix('*')}`" not in private] == []
+
+
+def test_the_list_for_an_environment_with_its_own_torch_has_every_dependency():
+    def names(lines):
+        return {re.match(r"[\w-]*", line)[0] for line in lines}
+
+    needed = names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    left_out = {"torch", "mosaicml", "llm-foundry", "setuptools", "boto3", "datasets", "mosaicml-streaming"}
+    assert needed - names((ROOT / "stacks" / "beside-torch.txt").read_text().splitlines()) == left_out

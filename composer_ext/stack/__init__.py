@@ -20,7 +20,7 @@ def release(version: str) -> tuple[int, ...]:
 
 TRANSFORMERS = release(importlib.metadata.version("transformers"))
 IS_CURRENT = TRANSFORMERS >= (5,)
-USE_CURRENT = "Use the current stack: `make setup STACK=current`, or see docs/clusters.md."
+USE_CURRENT = "Use the current stack: `make setup STACK=current`, or see docs/stacks.md."
 
 DTYPE = "dtype" if IS_CURRENT else "torch_dtype"  # The config's attribute, and the argument that loads in a dtype.
 HUB_LOGIN = "hf auth login" if IS_CURRENT else "huggingface-cli login"
