@@ -34,7 +34,10 @@ PLANS = [
     ("finetune", []),
     ("finetune", [*shapes.LEAN, "memory.offload=cpu"]),
     ("finetune", [SHARD, "fsdp_config.cpu_offload=true"]),
-    ("prune", ["prune.target=null", "prune.target.intermediate_size=768", "prune.calibration_sequences=8"]),
+    (
+        "prune",
+        ["prune.target=null", "prune.target.intermediate_size={half_the_neurons}", "prune.calibration_sequences=8"],
+    ),
 ]
 
 
@@ -45,7 +48,12 @@ class Scale(NamedTuple):
     batch: int
 
 
-ON_GPU, ON_CPU = Scale("llama-1b", "llama-8b", 1024, 8), Scale("llama-small", "llama-small", 128, 4)
+def scale_here():
+    if not torch.cuda.is_available():
+        return Scale("llama-small", "llama-small", 128, 4)
+    if torch.cuda.get_device_properties(0).total_memory < 70 << 30:  # The peers need far more than we do.
+        return Scale("llama-135m", "llama-1b", 512, 8)
+    return Scale("llama-1b", "llama-8b", 1024, 8)
 
 
 class Measured(BaseException):
@@ -84,6 +92,9 @@ def compare_stalls(folder, scratch):
 
 
 def stock_step_seconds(folder, work, scale):
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):  # Or it would wrap the model in DDP.
+        del os.environ[name]
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     in_bfloat16 = torch.cuda.is_available() and machine.has_bfloat16(on_gpu=True)
     halves = {"per_device_train_batch_size": scale.batch // 2, "gradient_accumulation_steps": 2}
     return step_seconds(stock_trainer.step_ends(str(folder), work, scale.length, STEPS, bf16=in_bfloat16, **halves))
@@ -93,7 +104,7 @@ class Check:
     def __init__(self, work):
         self.work, self.scratch = work, work / "scratch"
         self.on_gpu = torch.cuda.is_available()
-        self.scale = ON_GPU if self.on_gpu else ON_CPU
+        self.scale = scale_here()
         self.started = time.monotonic()
         self.failed = []
 
@@ -119,7 +130,9 @@ class Check:
     def tests(self):
         workers = ["--numprocesses=4"] if self.on_gpu and importlib.util.find_spec("xdist") else []
         command = [sys.executable, "-m", "pytest", "-m", "gpu", "--gpu-or-cpu", "--durations=0", "--durations-min=60"]
-        if subprocess.run([*command, *workers, *gpu_test_files()]).returncode:
+        try:
+            subprocess.run([*command, *workers, *gpu_test_files()], check=True, timeout=self.seconds_left / 2)
+        except subprocess.SubprocessError:
             self.failed.append("the gpu tests")
 
     def model(self, name):
@@ -133,6 +146,8 @@ class Check:
         command += ["eval_sequences=1", "memory.background_save=false", *([] if self.on_gpu else ["precision=fp32"])]
         if recipe == "finetune":
             command.append(shapes.long_examples(self.work))
+        half = shapes.CONFIGS[model].intermediate_size // 2
+        settings = [setting.format(half_the_neurons=half) for setting in settings]
         name = " ".join([model, recipe, *settings])
         result = self.attempt(name, measure_run, [*command, *settings])
         if result is None:
@@ -167,7 +182,7 @@ class Check:
             )
 
         print("\nThe largest model, in bfloat16 and within memory.budget=auto", flush=True)
-        if self.on_gpu and shutil.disk_usage(self.work).free < 50 << 30:
+        if scale.largest == "llama-8b" and shutil.disk_usage(self.work).free < 50 << 30:
             print(f"Left out: it needs 50 GiB free in {self.work.parent}. TMPDIR names another folder.")
         elif row := self.run(scale.largest, "finetune", ["memory.budget=auto", shapes.BF16]):
             show(header, row)

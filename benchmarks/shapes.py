@@ -29,6 +29,10 @@ CONFIGS = {
         num_hidden_layers=4, hidden_size=256, intermediate_size=1024, num_attention_heads=8,
         num_key_value_heads=2, vocab_size=8192, tie_word_embeddings=True,
     ),
+    "llama-135m": transformers.LlamaConfig(
+        num_hidden_layers=30, hidden_size=576, intermediate_size=1536, num_attention_heads=9,
+        num_key_value_heads=3, vocab_size=49152, tie_word_embeddings=True,
+    ),
     "llama-1b": transformers.LlamaConfig(
         num_hidden_layers=16, hidden_size=2048, intermediate_size=8192, num_attention_heads=32,
         num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192, tie_word_embeddings=True,

@@ -13,7 +13,13 @@ from torch import Tensor
 
 def coefficient(config: Any) -> float:
     """Return the term's weight. As in transformers, a config turns it on with `output_router_logits`."""
-    return float(getattr(config, "router_aux_loss_coef", 0)) if getattr(config, "output_router_logits", False) else 0.0
+    if not getattr(config, "output_router_logits", False):
+        return 0.0
+    return float(getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 0)))
+
+
+def experts_per_token(config: Any) -> int:
+    return int(config.ffn_config.moe_top_k if config.model_type == "dbrx" else config.num_experts_per_tok)
 
 
 def without_stock_term(config: Any) -> dict[str, bool]:

@@ -102,7 +102,7 @@ def _without_stale_rope(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
-    result = {key: _old_value(key, value) for key, value in config.items()}
+    result = {key: _old_value(value) for key, value in config.items()}
     model_type = result.get("model_type", "")
     if dtype := result.pop("dtype", None):
         result["torch_dtype"] = dtype
@@ -117,12 +117,12 @@ def _in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _old_value(key: str, value: Any) -> Any:
+def _old_value(value: Any) -> Any:
     if isinstance(value, list):
-        return [_old_value("", item) for item in value]
+        return [_old_value(item) for item in value]
     if isinstance(value, dict) and "__float__" in value:  # How version 5 writes an infinity.
         return float(value["__float__"])
-    return _in_old_spelling(value) if isinstance(value, dict) and key.endswith("_config") else value
+    return _in_old_spelling(value) if isinstance(value, dict) and "model_type" in value else value
 
 
 def _rope_keys(rope: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
     with balancing.recording_routers(model) as router_logits:
         sums = at_head(model, inputs, losses)
     members = _members(batch)
-    imbalance = balancing.imbalance(router_logits, model.config.num_experts_per_tok, members)
+    imbalance = balancing.imbalance(router_logits, balancing.experts_per_token(model.config), members)
     term = balancing_weight * (imbalance * (members & labelled).sum(1)).sum()
     return sums + F.pad(term[None], (0, 2))
 
