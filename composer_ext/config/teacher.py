@@ -59,13 +59,13 @@ def _tokenizer(config: Config, name: str, commits: Mapping[str, str], options: M
 def _compare(ours: Any, theirs: Any) -> None:
     our_tokens, their_tokens = ({id_: token for token, id_ in each.get_vocab().items()} for each in (ours, theirs))
     different = [id_ for id_, token in sorted(our_tokens.items()) if their_tokens.get(id_) != token]
+    if not different:
+        return
     # A family's chat models add tokens, or rename reserved ones.
     added_to_ours, added_to_theirs = ours.added_tokens_decoder, theirs.added_tokens_decoder
     ordinary = [
         id_ for id_ in different if id_ not in added_to_ours or (id_ in their_tokens and id_ not in added_to_theirs)
     ]
-    if not different:
-        return
     id_ = (ordinary or different)[0]
     example = f"id {id_} is {our_tokens[id_]!r} to the model, and {their_tokens.get(id_)!r} to the teacher"
     if ordinary:

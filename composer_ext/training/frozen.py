@@ -81,11 +81,8 @@ class FrozenModels:
         linear = {weight for module in model.modules() if type(module) is nn.Linear for weight in module.parameters()}
         linear.discard(model.get_input_embeddings().weight)  # A tied head is the embedding too.
         fsdp = self.job.fsdp_to_wrap_with
-        fsdp_rounds = fsdp is not None and self.runtime.mixed_precision(fsdp).get("param_dtype") not in (
-            None,
-            "fp32",
-            "float32",
-        )
+        in_fsdp = None if fsdp is None else self.runtime.mixed_precision(fsdp).get("param_dtype")
+        fsdp_rounds = in_fsdp not in (None, "fp32", "float32")
         convert(linear, device, self._compute_dtype)
         convert(set(model.parameters()) - linear, device, self._compute_dtype if fsdp_rounds else self._weights_dtype)
         return model.to(device)

@@ -22,7 +22,6 @@ def parameter_groups(
     for group in param_groups or []:
         options = dict(group)
         pattern = options.pop("param_str_match")
-        groups.append(
-            {"params": [remaining.pop(name) for name in list(remaining) if re.search(pattern, name)], **options}
-        )
+        matching = [name for name in remaining if re.search(pattern, name)]
+        groups.append({"params": [remaining.pop(name) for name in matching], **options})
     return [{"params": list(remaining.values())}, *groups]

@@ -26,13 +26,10 @@ class HuggingFaceExports(Callback):
         self.is_due = create_interval_scheduler(settings.save_interval, include_end_of_training=False)
         self.exported_batch: int | None = None
 
-    def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        if self.is_due(state, Event.BATCH_CHECKPOINT):
-            save_now(self.saver, state, logger)
-            self.export(state)
-
-    def epoch_checkpoint(self, state: State, logger: Logger) -> None:
-        if self.is_due(state, Event.EPOCH_CHECKPOINT):
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        # Composer's own `1dur` needs a loader with a length, and the end is exported anyway.
+        may_be_due = event in (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT) and self.settings.save_interval != "1dur"
+        if may_be_due and self.is_due(state, event):
             save_now(self.saver, state, logger)
             self.export(state)
 
