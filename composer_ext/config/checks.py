@@ -81,7 +81,7 @@ def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, 
 
     domains = []
     if not config.train_loader:
-        domains = sources.find_domains(config.data_local, recipe.reads_examples, save_folder=config.folder)
+        domains = sources.find_domains(config.data_local, recipe.reads_examples, config.folder, legacy)
     _check_mixture(config.mixture, [domain.name for domain in domains])
     family = FAMILIES.get(model_config.get("model_type", ""))
     needs_float32 = family is not None and family.needs_float32

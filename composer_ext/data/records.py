@@ -56,10 +56,15 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in _PARSERS else None
 
 
-def read(path: Path, fields: Collection[str] = TEXT_FIELDS) -> Iterator[Record]:
-    """`fields` are those that the caller may use, in lower case. A format with columns reads no others."""
+def read(path: Path, fields: Collection[str] = TEXT_FIELDS, legacy: bool = False) -> Iterator[Record]:
+    """`fields` are those that the caller may use, in lower case. A format with columns reads no others.
+
+    With `legacy`, a TSV file is read as CSV, as release 08af28f did.
+    """
     suffix = format_of(path)
     assert suffix is not None
+    if legacy and suffix == ".tsv":
+        return _csv(path)
     return _parquet(path, fields) if suffix == ".parquet" else _PARSERS[suffix](path)
 
 
@@ -200,7 +205,7 @@ def _json(path: Path) -> Iterator[Record]:
                 raise DataError(f"{path}, line {scanner.line}: expected a comma or the end of the array.")
 
 
-def _csv(path: Path) -> Iterator[Record]:
+def _csv(path: Path, is_tsv: bool = False) -> Iterator[Record]:
     lines = _lines(path)
     top = list(itertools.islice(lines, _MOST_TITLE_ROWS))
     if not "".join(top).strip():
@@ -208,10 +213,17 @@ def _csv(path: Path) -> Iterator[Record]:
     # Spreadsheets put titles and notes above the row that names the columns.
     skipped = next((number for number, line in enumerate(top) if _HEADER.search(line)), 0)
     header = top[skipped]
-    separator = max(",;\t|", key=header.count)
+    separator = max("\t,;|" if is_tsv else ",;\t|", key=header.count)
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
     spaced = separator in header and header.count(f"{separator} ") == header.count(separator)  # As in "id, text".
-    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
+    is_plain = is_tsv and separator == "\t" and not _is_quoted_tsv(path, skipped)
+    rows = csv.reader(
+        itertools.chain(top[skipped:], lines),
+        delimiter=separator,
+        strict=True,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
+    )
     where = f"{path}, line {skipped + 1}"
     try:
         names = next(rows)
@@ -231,6 +243,35 @@ def _csv(path: Path) -> Iterator[Record]:
             yield Record(where, dict(itertools.zip_longest(names, row[: len(names)])))
     except csv.Error as error:
         raise DataError(f"{where}: this row is not valid CSV: {error}.") from None
+
+
+def _is_quoted_tsv(path: Path, skipped: int) -> bool:
+    """Whether a spreadsheet or a CSV library wrote it. In a plain TSV file, a quotation mark is text like any other."""
+    lines = itertools.islice(_lines(path), skipped, None)
+    header = next(lines)
+    if header.startswith('"'):
+        return True
+    in_row: list[str] = []  # The lines of the row that is being read.
+
+    def noted(line: str) -> str:
+        in_row.append(line)
+        return line
+
+    tabs, needed_quotes = header.count("\t"), False
+    try:
+        for row in csv.reader(map(noted, lines), delimiter="\t", strict=True):
+            if len(in_row) > 1:  # Unless each of its lines would do as a row.
+                needed_quotes |= tabs == 0 or any(line.count("\t") != tabs for line in in_row)
+            else:
+                needed_quotes |= any("\t" in cell or ('"' in cell and _quoted(cell) in in_row[0]) for cell in row)
+            in_row.clear()
+    except csv.Error:
+        return False
+    return needed_quotes
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
 
 
 def _parquet(path: Path, fields: Collection[str]) -> Iterator[Record]:
@@ -253,5 +294,5 @@ _PARSERS: dict[str, Callable[[Path], Iterator[Record]]] = {
     ".ndjson": _json,
     ".json": _json,
     ".csv": _csv,
-    ".tsv": _csv,
+    ".tsv": lambda path: _csv(path, is_tsv=True),
 }

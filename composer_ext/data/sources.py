@@ -15,6 +15,7 @@ from composer_ext.data.run_folders import is_run_folder
 from composer_ext.errors import ConfigError, DataError, first_line
 
 _HELD_OUT = ("val", "test", "eval")
+_HELD_OUT_WORD = re.compile("(val|valid|validation|test|tests|testing|eval|evaluation|dev|heldout|holdout)(set)?")
 _NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[\w.-]+))?")
 
@@ -35,15 +36,30 @@ class Domain:
     held_out: list[Source]
 
 
+@dataclass(frozen=True)
+class _Reading:
+    fields: Collection[str]
+    legacy: bool  # See `Job.legacy`.
+
+    def is_held_out(self, name: str) -> bool:
+        """Say so from the words in the name of a file or a split."""
+        if self.legacy:
+            return name.lower().startswith(_HELD_OUT)
+        words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+        return any(map(_HELD_OUT_WORD.fullmatch, words)) and not {"train", "training"} & set(words)
+
+
 def is_hub_name(data_local: str) -> bool:
     """Tell `owner/name` or `owner/name:subset` from a path, even a mistyped one."""
     path = Path(data_local)
     return bool(_HUB_NAME.fullmatch(data_local)) and not path.parent.exists() and not records.format_of(path)
 
 
-def find_domains(data_local: str | None, examples: bool = False, save_folder: str | None = None) -> list[Domain]:
+def find_domains(
+    data_local: str | None, examples: bool = False, save_folder: str | None = None, legacy: bool = False
+) -> list[Domain]:
     """List the domains, sorted by name. Remote data is downloaded. What runs have written among it is left out."""
-    fields = chats.FIELDS if examples else records.TEXT_FIELDS
+    reading = _Reading(chats.FIELDS if examples else records.TEXT_FIELDS, legacy)
     if data_local is None:
         readers = builtin.EXAMPLES if examples else builtin.DOMAINS
         return [
@@ -51,14 +67,14 @@ def find_domains(data_local: str | None, examples: bool = False, save_folder: st
             for name, read in readers.items()
         ]
     if is_hub_name(data_local):
-        return [_hub_domain(data_local)]
+        return [_hub_domain(data_local, reading)]
     root = mirror(data_local) if "://" in data_local else Path(data_local).expanduser().resolve()
     if not root.exists():
         raise ConfigError(f"data_local: there is no file or folder {data_local}.")
     if root.is_file():
         if not records.format_of(root):
             raise DataError(f"{root}: unknown kind of file. {records.FORMATS}")
-        return [Domain(files.printable(root.name.split(".")[0]), train=[_file_source(root, fields)], held_out=[])]
+        return [Domain(files.printable(root.name.split(".")[0]), train=[_file_source(root, reading)], held_out=[])]
 
     by_domain: dict[str, list[Path]] = {}
     merged: list[Path] = []  # LLM-Shearing keeps every domain's held-out samples in one folder, eval_merge.
@@ -75,10 +91,10 @@ def find_domains(data_local: str | None, examples: bool = False, save_folder: st
             by_domain.setdefault(root.name if in_root_domain else top, []).append(path)
     if not by_domain:
         raise DataError(f"{root}: this folder holds no data files to train on. {records.FORMATS}")
-    domains = [_folder_domain(files.printable(name), root, paths, fields) for name, paths in sorted(by_domain.items())]
+    domains = [_folder_domain(files.printable(name), root, paths, reading) for name, paths in sorted(by_domain.items())]
     for domain in domains:
         only_set = None if domain.name == files.printable(root.name) else domain.name
-        domain.held_out.extend(_file_source(path, fields, only_set) for path in merged)
+        domain.held_out.extend(_file_source(path, reading, only_set) for path in merged)
     return domains
 
 
@@ -116,27 +132,27 @@ def _data_files(folder: Path) -> Iterator[Path]:
 
 
 def _is_held_out_folder(name: str) -> bool:
-    """Stricter than for files, since `testimony` or `values` may well name a domain."""
+    """Stricter than for files, since `dev` or `unit_tests` may well name a domain."""
     return bool(re.fullmatch(r"(val|valid|validation|test|eval|evaluation)([_.-].*)?", name.lower()))
 
 
-def _folder_domain(name: str, root: Path, paths: list[Path], fields: Collection[str]) -> Domain:
+def _folder_domain(name: str, root: Path, paths: list[Path], reading: _Reading) -> Domain:
     domain = Domain(name, train=[], held_out=[])
     for path in paths:
         *folders, file = path.relative_to(root).parts
-        if file.lower().startswith(_HELD_OUT) or any(map(_is_held_out_folder, folders)):
-            domain.held_out.append(_file_source(path, fields))
+        if reading.is_held_out(file) or any(map(_is_held_out_folder, folders)):
+            domain.held_out.append(_file_source(path, reading))
         else:
-            domain.train.append(_file_source(path, fields))
+            domain.train.append(_file_source(path, reading))
     if not domain.train:
         raise DataError(
-            f"{domain.held_out[0].name}: domain {name} has only held-out files (val*, test*, eval*).\n"
+            f"{domain.held_out[0].name}: domain {name} has only held-out files, going by their names.\n"
             "Add a file to train on, such as train.jsonl."
         )
     return domain
 
 
-def _file_source(path: Path, fields: Collection[str], domain: str | None = None) -> Source:
+def _file_source(path: Path, reading: _Reading, domain: str | None = None) -> Source:
     """Its version is a checksum, since an edit can keep a file's size and its time."""
     if not path.exists():
         raise DataError(f"{path}: this link leads nowhere.")
@@ -147,10 +163,13 @@ def _file_source(path: Path, fields: Collection[str], domain: str | None = None)
         return Source(
             name, lambda: [files.checksum(file) for file in mds.files_of(folder)], partial(mds.read, folder, domain)
         )
-    return Source(str(path), partial(files.checksum, path), partial(records.read, path, fields))
+    read = partial(records.read, path, reading.fields, reading.legacy)
+    if records.format_of(path) == ".tsv" and not reading.legacy:  # Its cached tokens may be from the old reading.
+        return Source(str(path), lambda: [files.checksum(path), "tsv"], read)
+    return Source(str(path), partial(files.checksum, path), read)
 
 
-def _hub_domain(data_local: str) -> Domain:
+def _hub_domain(data_local: str, reading: _Reading) -> Domain:
     stack.require("datasets", "data_local")
     import datasets
 
@@ -172,7 +191,7 @@ def _hub_domain(data_local: str) -> Domain:
         source = Source(
             f"{data_local}, split {split}", partial(getattr, splits[split], "cache_files"), partial(rows, split)
         )
-        if split.lower().startswith(_HELD_OUT):
+        if reading.is_held_out(split):
             domain.held_out.append(source)
         else:
             domain.train.append(source)

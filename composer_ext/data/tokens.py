@@ -130,10 +130,16 @@ def prepare(
     def read(source: Source, _: Counter[str]) -> Iterator[Ids]:
         return _documents(source, tokenizer)
 
-    file = cached(domain.train, tokenizer, read)
+    def tokenized(sources: list[Source]) -> TokenFile:
+        file = cached(sources, tokenizer, read)
+        if not file.documents:
+            raise DataError(f"{sources[0].name}, line 1: there is no text in it. Fill it or remove it.")
+        return file
+
+    file = tokenized(domain.train)
     if domain.held_out:
         train = Windows(file, length, bos=bos)
-        held_out = Windows(cached(domain.held_out, tokenizer, read), length, bos=bos)
+        held_out = Windows(tokenized(domain.held_out), length, bos=bos)
     else:
         if file.documents < 2:
             raise DataError(
@@ -203,9 +209,21 @@ def cached(
             log.info("Tokenizing %s%s", sources[0].name, others)
             with files.atomic(folder) as scratch:
                 counts: Counter[str] = Counter()
-                _write(scratch, (ids for source in sources for ids in read(source, counts)), counts)
+                _write(scratch, _of_all_sources(sources, read, counts), counts)
                 inventory.write(scratch)
     return TokenFile(folder)
+
+
+def _of_all_sources(
+    sources: list[Source], read: Callable[[Source, Counter[str]], Iterable[Ids]], counts: Counter[str]
+) -> Iterator[Ids]:
+    for source in sources:
+        is_empty = True
+        for ids in read(source, counts):
+            is_empty = False
+            yield ids
+        if is_empty:
+            counts["empty_files"] += 1
 
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -214,14 +232,9 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _documents(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Ids]:
-    empty = True
     for already_tokenized, records in itertools.groupby(source.read(), _is_tokenized):
         to_ids = _checked if already_tokenized else _tokenized
-        for ids in to_ids(records, tokenizer):
-            empty = False
-            yield ids
-    if empty:
-        raise DataError(f"{source.name}, line 1: there is no text in it. Fill it or remove it.")
+        yield from to_ids(records, tokenizer)
 
 
 def _is_tokenized(record: Record) -> bool:

@@ -19,7 +19,7 @@ from composer_ext.planning.budget import choose_plan
 from composer_ext.planning.plan import WEIGHTS_DTYPE
 from composer_ext.planning.search import next_step
 from composer_ext.report import history, page
-from composer_ext.training import builders, config_file, identity, inputs, names, resuming
+from composer_ext.training import builders, config_file, data_notes, identity, inputs, names, resuming
 from composer_ext.training.earlier import Earlier
 from composer_ext.training.frozen import FrozenModels
 from composer_ext.training.record import FsdpRecord, MemoryRecord, PlanRecord, RunRecord
@@ -91,15 +91,11 @@ def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord,
 
 def _record_start(run: Run) -> None:
     job, record = run.job, run.record
+    counts = run.data.counts()
+    data_notes.log_split(job.domains, run.data.domains)
+    data_notes.log_counts(counts)
     if job.reads_examples:
-        record.examples = counts = run.data.example_counts()
-        log.log(
-            logging.WARNING if counts.truncated or counts.dropped else logging.INFO,
-            "Of %d examples, %d were truncated to max_seq_len, and %d dropped for having no answer within it.",
-            counts.read,
-            counts.truncated,
-            counts.dropped,
-        )
+        record.examples = data_notes.example_counts(counts)
     if job.pruning is not None:
         record.source_shape = job.pruning.source.shape
     record.running = True

@@ -28,6 +28,9 @@ class ExampleCounts(_Entry):
     read: int
     truncated: int
     dropped: int
+    marked_bad: int = 0
+    empty_answers: int = 0
+    damaged_answers: int = 0  # The template discards some of their text.
 
 
 class FsdpRecord(_Entry):

@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,14 +15,13 @@ from transformers import PreTrainedTokenizerBase
 
 from composer_ext import files, machine
 from composer_ext.config.job import Job
-from composer_ext.data import batching, examples, loaders, tokens
+from composer_ext.data import batching, examples, loaders, templating, tokens
 from composer_ext.data.order import SampleOrder
 from composer_ext.errors import ConfigError, first_line
 from composer_ext.parallel import collectives
 from composer_ext.stack import tokenizers
 from composer_ext.training.builders import building
 from composer_ext.training.model import LanguageCrossEntropy
-from composer_ext.training.record import ExampleCounts
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
             "Use the model's own tokenizer, or first save the model after resize_token_embeddings."
         )
     if job.reads_examples:
-        examples.ensure_template(tokenizer)
+        templating.ensure_template(tokenizer)
     return tokenizer
 
 
@@ -58,7 +57,9 @@ class Data:
         self.config = config = job.config
         self.reads_examples = job.reads_examples
         self.tokenizer = load_tokenizer(job)
-        prepare = examples.prepare if job.reads_examples else functools.partial(tokens.prepare, with_bos=not job.legacy)
+        prepare: Callable[..., tokens.TokenizedDomain] = functools.partial(tokens.prepare, with_bos=not job.legacy)
+        if job.reads_examples:
+            prepare = functools.partial(examples.prepare, legacy=job.legacy)
 
         def tokenize() -> dict[str, tokens.TokenizedDomain]:
             return {
@@ -73,16 +74,18 @@ class Data:
                 "data_local: the machines read different data. Give each the same files, or share a folder."
             )
 
-    def example_counts(self) -> ExampleCounts:
+    def counts(self) -> Counter[str]:
+        """Return what was counted while the data was read, in all domains."""
         token_files = {part.file for domain in self.domains.values() for part in (domain.train, domain.held_out)}
         totals: Counter[str] = Counter()
         for file in token_files:
             totals.update(file.counts)
-        return ExampleCounts(read=totals["read"], truncated=totals["truncated"], dropped=totals["dropped"])
+        return totals
 
     @functools.cached_property
     def closing_tokens(self) -> set[int]:
-        return examples.closing_tokens(self.tokenizer)
+        """The tokens at which a generated answer ends: the one that closes a real answer, and the end of text."""
+        return {self.tokenizer.eos_token_id, templating.closing_token(self.tokenizer)}
 
     def layout(self, microbatch_size: int) -> batching.Layout:
         config = self.config

@@ -15,6 +15,7 @@ from composer_ext.models import hub, lora
 from composer_ext.models.saving import save_model
 from composer_ext.parallel import collectives
 from composer_ext.tensors.dtypes import DTYPES
+from composer_ext.training import stopping
 from composer_ext.training.builders import building
 from composer_ext.training.loading import convert, load_model
 from composer_ext.training.model import metadata_of
@@ -71,6 +72,10 @@ def _ready_to_train(run: Run, model: PreTrainedModel, dtype: torch.dtype) -> Pre
     )  # FSDP moves only each rank's shard.
     convert(model.parameters(), device, dtype)
     setattr(model.config, stack.DTYPE, dtype)
+    if run.job.reads_examples:
+        stopping.stop_at(model, run.data.closing_tokens)
+        if run.config.model.adapters:
+            stopping.warn_if_lora_cannot_stop(model, run.data.tokenizer)
     if run.config.model.adapters:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(run.config.seed)  # The same on every rank.

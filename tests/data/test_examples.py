@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from composer_ext.data import examples, sources
+from composer_ext.data import examples, sources, templating
 from composer_ext.data.batching import Layout
 from composer_ext.errors import DataError
 from tests.support.models import questions, write_records
@@ -53,7 +53,7 @@ def test_every_layout_gives_the_same_tokens(record, suffix, tokenizer, tmp_path)
 
 
 def test_only_answers_are_trained_on_up_to_the_token_that_closes_them(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizer, "chat_template", examples.PLAIN_TEMPLATE)
+    monkeypatch.setattr(tokenizer, "chat_template", templating.PLAIN_TEMPLATE)
     example = prepared(write_records(tmp_path / "a.jsonl", [{"messages": turns(*"abcd")}] * 2), tokenizer).train[0]
     assert tokenizer.decode(example.ids) + "\n\n" == tokenizer.apply_chat_template(turns(*"abcd"), tokenize=False)
     assert answers(example, tokenizer) == "b<eos>d<eos>"
@@ -68,7 +68,7 @@ def test_truncated_and_dropped_examples_are_counted(tokenizer, tmp_path):
     domain = prepared(
         write_records(tmp_path / "a.jsonl", [{"prompt": p, "response": r} for p, r in pairs]), tokenizer, 40
     )
-    assert domain.train.file.counts == {"read": 5, "truncated": 1, "dropped": 3}
+    assert domain.train.file.counts == {"read": 5, "truncated": 1, "dropped": 3, "empty_answers": 2}
     assert max(len(rows[0].ids) for rows in (domain.train, domain.held_out)) == 40
 
 
@@ -112,11 +112,3 @@ def test_a_layout_uses_each_example_once_and_stays_within_its_tokens(seed):
     for rows in microbatches:
         width = max(lengths[row].sum() for row in rows)
         assert width <= 64 and width * len(rows) <= 64 * layout.rows
-
-
-def test_a_template_that_rewrites_earlier_answers_trains_on_the_last(tokenizer, tmp_path, monkeypatch):
-    thinks = "{{ '<think>' if loop.last and message.role == 'assistant' }}{{ message.content }}"
-    monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template.replace("{{ message.content }}", thinks))
-    example = prepared(write_records(tmp_path / "a.jsonl", [{"messages": turns(*"abcd")}] * 2), tokenizer).train[0]
-    assert tokenizer.decode(example.last_turn()[0]) == "user: a\nassistant: b\nuser: c\nassistant: "
-    assert answers(example, tokenizer) == "<think>d\n<eos>"

@@ -231,3 +231,52 @@ def test_bad_shards_are_named(tmp_path, tokenizer):
 def test_fences_comments_and_spaced_separators_are_passed_over(name, text, tmp_path):
     (tmp_path / name).write_text(text)
     assert [record.text() for record in records.read(tmp_path / name)] == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('id\ttext\n1\t"Go," he said\n2\t"Stop\n3\tnow"\n', ['"Go," he said', '"Stop', 'now"']),
+        ('text\tid\n"Stop\t1\nnow"\t2\n"Whole"\t3\n', ['"Stop', 'now"', '"Whole"']),
+        ("text\nRed, green, blue.\nOne; two|three\n", ["Red, green, blue.", "One; two|three"]),
+        ('id\ttext\n1\t"say ""hi"""\n2\tplain\n', ['say "hi"', "plain"]),
+        ('"id"\t"text"\n"1"\t"all quoted"\n', ["all quoted"]),
+        ('id\ttext\n1\t"two\nlines"\n', ["two\nlines"]),
+        ("id,text\n1,misnamed\n", ["misnamed"]),
+    ],
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_tsv_file_is_plain_unless_a_csv_writer_made_it(text, expected, line_end, tmp_path):
+    (tmp_path / "a.TSV").write_bytes(text.replace("\n", line_end).encode())
+    assert texts(tmp_path / "a.TSV") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "now", "as_released"),
+    [
+        ("chat_test.jsonl", True, False),
+        ("dev.jsonl", True, False),
+        ("myTestSet.jsonl", True, False),
+        ("val0.jsonl", True, True),
+        ("EVAL-00001-of-00002.jsonl", True, True),
+        ("testimonials.jsonl", False, True),
+        ("valves.jsonl", False, True),
+        ("devices.jsonl", False, False),
+        ("train_val.jsonl", False, False),
+    ],
+)
+def test_whole_words_decide_what_is_held_out(name, now, as_released, tmp_path):
+    for file in ("a.jsonl", name):
+        write_jsonl(tmp_path / file, ["text"])
+    for legacy, expected in ((False, now), (True, as_released)):
+        [domain] = sources.find_domains(str(tmp_path), legacy=legacy)
+        assert bool(domain.held_out) == expected
+
+
+def test_an_empty_file_among_others_is_skipped_and_counted(tmp_path, tokenizer):
+    write_jsonl(tmp_path / "a.jsonl", documents("pets", 30))
+    expected = tokens.prepare(sources.find_domains(str(tmp_path))[0], tokenizer, 16, 0).train.file
+    for name in ("b.jsonl", "c.txt", "d.csv", "e.tsv"):
+        (tmp_path / name).touch()
+    file = tokens.prepare(sources.find_domains(str(tmp_path))[0], tokenizer, 16, 0).train.file
+    assert (file.digest, file.counts) == (expected.digest, {"empty_files": 4})
