@@ -48,7 +48,7 @@ def test_commands_run(source, corpus, examples, tmp_path):
             ranks = int(arguments[1]) if arguments[0] == "-n" else 1
             recipe, *overrides = arguments[arguments.index("train" if "-m" in arguments else "train.py") + 1 :]
             arguments, folder = ["train", Path(recipe).stem, *overrides], number
-        if arguments[0] in ("train", "check", "plan"):
+        if arguments[0] in ("train", "check", "plan", "prepare"):
             data = examples if arguments[1] in ("finetune", "spin") else corpus
             small = tiny(arguments[1], source, data, f"runs/{folder or arguments[1]}")[2:]
             own = [item for item in arguments[2:] if not item.startswith("data_local=")]

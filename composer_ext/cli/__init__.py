@@ -72,6 +72,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add("train", commands.train, recipe=True)
     add("check", commands.check, recipe=True, json=True).add_argument("--world-size", type=int, default=1, metavar="N")
+    prepare = add("prepare", commands.prepare, recipe=True, json=True)
+    prepare.add_argument("--show", type=int, default=0, metavar="N", help="print the first N samples of the run")
     plan = add("plan", commands.plan, recipe=True, json=True)
     plan.add_argument("--world-size", type=int, default=1, metavar="N")
     plan.add_argument("--device-memory", type=_size, metavar="24GiB", help="plan for GPUs with this much each")

@@ -14,6 +14,7 @@ from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.load import load, load_for_eval
 from composer_ext.config.unused import warnings_for
+from composer_ext.data import first_records, sources
 from composer_ext.errors import ConfigError
 from composer_ext.report import tables
 from composer_ext.training import names
@@ -28,14 +29,14 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _checked(arguments: Namespace, world_size: int, with_remote_folder: bool = False) -> Job:
+def _checked(arguments: Namespace, world_size: int, with_remote_folder: bool = False, download: bool = True) -> Job:
     """Check the recipe, and hold it against what its save_folder has, before anything is written there."""
     config = load(arguments.recipe, arguments.items)
     if "://" in config.folder and not with_remote_folder:
-        return recipes.check(config, world_size)
+        return recipes.check(config, world_size, download=download)
     folder = open_folder(config.folder)
     earlier = Earlier.read(folder)
-    job = recipes.check(config, world_size, earlier.commits, earlier.is_legacy)
+    job = recipes.check(config, world_size, earlier.commits, earlier.is_legacy, download)
     earlier.refuse_conflicts(job, folder)
     return job
 
@@ -60,7 +61,11 @@ def train(arguments: Namespace) -> None:
 
 def check(arguments: Namespace) -> None:
     """Check a recipe and show what would run, without loading weights."""
-    job = _checked(arguments, arguments.world_size)
+    job = _checked(arguments, arguments.world_size, download=False)
+    if sources.is_remote(job.config.data_local):
+        log.info("data_local: it is remote, so it was not read. `composer-ext prepare` downloads and reads it.")
+    elif job.config.data_local and not job.legacy:
+        first_records.check(job.domains, job.reads_examples)
     for warning in warnings_for(job):
         log.warning("%s", warning)
     models = []
@@ -91,9 +96,18 @@ def _print_list(title: str, lines: list[str], if_empty: str) -> None:
     print("\n  ".join([f"{title}:", *lines]) if lines else f"{title}: {if_empty}")
 
 
+def prepare(arguments: Namespace) -> None:
+    """Tokenize a recipe's data ahead of its run, and show what will be trained on. No model and no GPU is needed."""
+    job = _checked(arguments, 1)
+    from composer_ext.training import preview
+
+    prepared = preview.prepare(job, arguments.show)
+    print(json.dumps(prepared, indent=2) if arguments.json else preview.as_text(prepared))
+
+
 def plan(arguments: Namespace) -> None:
     """Itemise the memory that a recipe needs, and find the fastest settings that fit. No weights are loaded."""
-    job = recipes.check(load(arguments.recipe, arguments.items), arguments.world_size)
+    job = recipes.check(load(arguments.recipe, arguments.items), arguments.world_size, download=False)
 
     from composer_ext.planning.search import planner_for
 

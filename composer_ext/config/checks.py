@@ -33,7 +33,9 @@ _UNSUPPORTED_FSDP = {
 }
 
 
-def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, str], legacy: bool) -> Job:
+def check(
+    config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, str], legacy: bool, download: bool
+) -> Job:
     """`pinned` has the hub commits that a resumed run started with."""
     check_components(config)
     fsdp = resolve(config.fsdp_config, world_size)
@@ -81,7 +83,7 @@ def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, 
 
     domains = []
     if not config.train_loader:
-        domains = sources.find_domains(config.data_local, recipe.reads_examples, config.folder, legacy)
+        domains = sources.find_domains(config.data_local, recipe.reads_examples, config.folder, legacy, download)
     _check_mixture(config.mixture, [domain.name for domain in domains])
     family = FAMILIES.get(model_config.get("model_type", ""))
     needs_float32 = family is not None and family.needs_float32

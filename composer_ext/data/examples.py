@@ -65,6 +65,9 @@ class Examples:
             return len(self._only)
         return self.file.documents - len(self._excluded)
 
+    def documents(self) -> np.ndarray:
+        return self._only if self._only is not None else np.delete(np.arange(self.file.documents), self._excluded)
+
     def __getitem__(self, index: int) -> Example:
         if self._only is not None:
             document = self._only[index]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from composer_ext import files
+from composer_ext.data import mds
 from composer_ext.data.run_folders import is_run_folder
 from composer_ext.errors import ConfigError
 from composer_ext.storage import checked, locks
@@ -12,15 +13,16 @@ from composer_ext.storage import checked, locks
 log = logging.getLogger(__name__)
 
 
-def mirror(uri: str) -> Path:
+def mirror(uri: str, download: bool = True) -> Path:
     """Return a local copy of a remote file or folder.
 
     An object is fetched again if its ETag has changed or its copy is damaged, and always from a store that has no tags.
+    Without `download`, the copy is in another place, and its files are empty apart from the indexes of MDS folders.
     """
     from composer_ext.storage.object_store import ObjectStore, key_of
 
     prefix = key_of(uri)
-    root = files.cache_folder("data") / files.fingerprint(uri.rstrip("/"))
+    root = files.cache_folder("data") / (files.fingerprint(uri.rstrip("/")) + ("" if download else "-names"))
     try:
         store = ObjectStore(uri)
         listing = store.list(prefix)
@@ -33,6 +35,10 @@ def mirror(uri: str) -> Path:
     with locks.waiting_for(root):
         for key, tag in tags.items():
             copy, note = root / key, root / ".notes" / files.fingerprint(key)
+            if not download and copy.name != mds.INDEX:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.touch()
+                continue
             fetched = checked.read(note)
             is_current = tag is not None and fetched is not None and fetched["tag"] == tag
             if not (is_current and fetched and copy.is_file() and files.checksum(copy) == fetched["copy"]):

@@ -32,6 +32,11 @@ class Record(NamedTuple):
     where: str
     value: Any
 
+    @property
+    def is_tokenized(self) -> bool:
+        """Whether it has an array of ids under `tokens`, as MDS files may."""
+        return isinstance(self.value, dict) and hasattr(self.value.get("tokens"), "dtype")
+
     def text(self) -> str:
         """Return the document that this record holds."""
         value = self.value

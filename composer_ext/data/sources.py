@@ -55,10 +55,21 @@ def is_hub_name(data_local: str) -> bool:
     return bool(_HUB_NAME.fullmatch(data_local)) and not path.parent.exists() and not records.format_of(path)
 
 
+def is_remote(data_local: str | None) -> bool:
+    return data_local is not None and ("://" in data_local or is_hub_name(data_local))
+
+
 def find_domains(
-    data_local: str | None, examples: bool = False, save_folder: str | None = None, legacy: bool = False
+    data_local: str | None,
+    examples: bool = False,
+    save_folder: str | None = None,
+    legacy: bool = False,
+    download: bool = True,
 ) -> list[Domain]:
-    """List the domains, sorted by name. Remote data is downloaded. What runs have written among it is left out."""
+    """List the domains, sorted by name. What runs have written among them is left out.
+
+    Without `download`, those of remote data have the right names, but cannot be read.
+    """
     reading = _Reading(chats.FIELDS if examples else records.TEXT_FIELDS, legacy)
     if data_local is None:
         readers = builtin.EXAMPLES if examples else builtin.DOMAINS
@@ -67,8 +78,8 @@ def find_domains(
             for name, read in readers.items()
         ]
     if is_hub_name(data_local):
-        return [_hub_domain(data_local, reading)]
-    root = mirror(data_local) if "://" in data_local else Path(data_local).expanduser().resolve()
+        return [_hub_domain(data_local, reading) if download else Domain(_hub_domain_name(data_local), [], [])]
+    root = mirror(data_local, download) if "://" in data_local else Path(data_local).expanduser().resolve()
     if not root.exists():
         raise ConfigError(f"data_local: there is no file or folder {data_local}.")
     if root.is_file():
@@ -169,6 +180,11 @@ def _file_source(path: Path, reading: _Reading, domain: str | None = None) -> So
     return Source(str(path), partial(files.checksum, path), read)
 
 
+def _hub_domain_name(data_local: str) -> str:
+    """Return the subset, or else the repository without its owner."""
+    return re.split("[/:]", data_local)[-1]
+
+
 def _hub_domain(data_local: str, reading: _Reading) -> Domain:
     stack.require("datasets", "data_local")
     import datasets
@@ -185,8 +201,7 @@ def _hub_domain(data_local: str, reading: _Reading) -> Domain:
         for number, row in enumerate(splits[split], 1):
             yield records.Record(f"{data_local}, split {split}, row {number}", row)
 
-    _owner, repository = name.split("/")
-    domain = Domain(subset or repository, train=[], held_out=[])
+    domain = Domain(_hub_domain_name(data_local), train=[], held_out=[])
     for split in sorted(splits):
         source = Source(
             f"{data_local}, split {split}", partial(getattr, splits[split], "cache_files"), partial(rows, split)

@@ -57,6 +57,9 @@ class TokenFile:
     def read(self, start: int, count: int) -> np.ndarray:
         return np.fromfile(self.folder / "tokens", _TOKEN, count, offset=start * _TOKEN.itemsize)
 
+    def offsets(self) -> np.ndarray:
+        return np.fromfile(self.folder / "offsets", _OFFSET)
+
     def span(self, document: int) -> Span:
         start, stop = np.fromfile(self.folder / "offsets", _OFFSET, 2, offset=document * _OFFSET.itemsize)
         return Span(int(start), int(stop))
@@ -91,6 +94,11 @@ class Windows:
             window[0] = self.bos
         return window
 
+    def documents(self) -> np.ndarray:
+        """Return the numbers of the documents in the spans."""
+        bounds = np.searchsorted(self.file.offsets(), self.spans)
+        return np.concatenate([np.arange(first, stop) for first, stop in bounds])
+
     def _read(self, position: int) -> np.ndarray:
         stop = position + self.length
         parts = []
@@ -110,6 +118,8 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Any: ...
+
+    def documents(self) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -232,13 +242,9 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _documents(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Ids]:
-    for already_tokenized, records in itertools.groupby(source.read(), _is_tokenized):
+    for already_tokenized, records in itertools.groupby(source.read(), lambda record: record.is_tokenized):
         to_ids = _checked if already_tokenized else _tokenized
         yield from to_ids(records, tokenizer)
-
-
-def _is_tokenized(record: Record) -> bool:
-    return isinstance(record.value, dict) and isinstance(record.value.get("tokens"), np.ndarray)
 
 
 def _checked(records: Iterable[Record], tokenizer: PreTrainedTokenizerBase) -> Iterator[Ids]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from composer_ext.data import statistics
 from composer_ext.data.sources import Domain, Source
 from composer_ext.data.tokens import TokenizedDomain
 from composer_ext.training.record import ExampleCounts
@@ -33,6 +34,17 @@ def log_split(domains: Sequence[Domain], tokenized: Mapping[str, TokenizedDomain
             len(samples.held_out),
             f"from {_names(domain.held_out)}" if domain.held_out else "drawn by the seed",
         )
+
+
+def warn_of_overlap(tokenized: Mapping[str, TokenizedDomain]) -> dict[str, int]:
+    """Return, by domain, how many held-out documents are trained on too."""
+    overlaps = {name: statistics.held_out_also_trained(domain) for name, domain in tokenized.items()}
+    for name, count in overlaps.items():
+        if count:
+            log.warning(
+                "Domain %s: %d held-out document(s) also occur in training, which flatters its loss.", name, count
+            )
+    return overlaps
 
 
 def _names(sources: Sequence[Source]) -> str:

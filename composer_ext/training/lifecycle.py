@@ -85,6 +85,8 @@ def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord,
     plan = choose_plan(given, runtime.precision, folder.scratch(given.config), resumed, weights_dtype)
     data = Data(plan.job)
     identity.require_same(record.identity, {identity.DATA: data.identity()}, folder.location)
+    if not resumed:
+        collectives.on_first_rank(lambda: data_notes.warn_of_overlap(data.domains))
     inputs.fetch_models(plan.job, with_references=record.reference_losses is None, check_weights=not resumed)
     return Run(given, plan, runtime, data, FrozenModels(plan.job, runtime), folder, record)
 

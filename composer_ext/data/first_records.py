@@ -1,0 +1,33 @@
+"""Read the first records of some data, which finds most mistakes in a moment, and needs no tokenizer."""
+
+import itertools
+from collections.abc import Sequence
+
+from composer_ext.data.chats import chat_of
+from composer_ext.data.records import Record
+from composer_ext.data.sources import Domain
+from composer_ext.errors import DataError
+
+_RECORDS = 20  # Of each file.
+_FILES = 20  # With any records, for training and for holding out, in each domain.
+
+
+def check(domains: Sequence[Domain], examples: bool) -> None:
+    for sources in (part for domain in domains for part in (domain.train, domain.held_out) if part):
+        filled = 0
+        for source in sources:
+            records = list(itertools.islice(source.read(), _RECORDS))
+            has_data = [_holds_data(record, examples) for record in records]
+            filled += any(has_data) or len(records) == _RECORDS
+            if filled == _FILES:
+                break
+        if not filled:
+            raise DataError(f"{sources[0].name}, line 1: there is nothing to train on in it. Fill it or remove it.")
+
+
+def _holds_data(record: Record, examples: bool) -> bool:
+    if not examples:
+        return record.is_tokenized or bool(record.text().strip())
+    chat = chat_of(record)
+    answers = [turn for turn in chat.turns if turn.is_answer and not (turn.is_context or turn.is_empty)]
+    return not chat.is_marked_bad and bool(answers or chat.segments)
