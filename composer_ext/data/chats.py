@@ -105,8 +105,8 @@ def _chat(fields: _Fields) -> Chat:
         chat.tools = tools_of(fields.take(name), name)
     if fields.filled("chat_template_kwargs"):
         chat.template_options = from_json(fields.take("chat_template_kwargs"))
-        if not isinstance(chat.template_options, dict):
-            raise ValueError("chat_template_kwargs must hold keys and values.")
+        if not isinstance(chat.template_options, dict) or "chat_template" in chat.template_options:
+            raise ValueError("chat_template_kwargs must hold keys and values for the template, and no template.")
     if chat.turns and chat.turns[-1].is_answer and fields.filled(*_REASONING_FIELDS):
         chat.turns[-1].message.setdefault("reasoning_content", fields.text(*_REASONING_FIELDS))
     for name in _LABEL_FIELDS:

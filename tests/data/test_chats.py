@@ -181,6 +181,7 @@ def test_every_layout_of_a_pair(record, rich, tmp_path):
         ({"messages": [say("user", "a"), say("assistant", "b", weight=0.5)]}, "weight must be 0 or 1"),
         ({"messages": [say("user", "a"), say("assistant", "b", train_detail=[{}])]}, "train_detail"),
         ({"messages": share(("human", "a"), ("function_call", "add(1)"))}, "a tool call must have a name"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "and no template"),
         ({"tools": "add"}, "tools must be a list"),
     ],
 )
