@@ -60,7 +60,7 @@ def torch_pruning(running, stored, shapes, calibration, *_):
     layers = activation.score_units(running, calibration).layers
     layers = activation.layers_by_loss(running, calibration.for_measuring(), layers, shape)
     parts = Parts(hub.load_model(stored.model.name_or_path).float())
-    for ids in calibration.for_ranking().batches:
+    for ids, *_ in calibration.for_ranking().batches:
         parts.model.zero_grad()
         with torch.autocast("cpu", running.model.dtype):
             loss = parts.model(ids, labels=ids).loss
@@ -76,7 +76,7 @@ def torch_pruning(running, stored, shapes, calibration, *_):
         selection = select_by_heads(replace(_scores(parts, measure), layers=layers), parts.shape, shape)
         student = cut(stored.model, selection)
         with torch.no_grad():
-            loss = sum(float(student(ids, labels=ids).loss) for ids in calibration.batches[-2:]) / 2
+            loss = sum(float(student(ids, labels=ids).loss) for ids, *_ in calibration.batches[-2:]) / 2
         print(f"torch-pruning, {name}: calibration loss {loss:.2f}", flush=True)
         results.append((loss, student, selection))
     return min(results, key=lambda result: result[0])[1:]
@@ -90,7 +90,7 @@ def fmchisel(python, scratch, running, stored, shapes, calibration, *_):
     shape = replace(shape, num_attention_heads=shape.num_key_value_heads * source.group_size)
     while stored.architecture.resized(shape).parameters > budget:
         shape = replace(shape, intermediate_size=shape.intermediate_size - 1)
-    torch.save(torch.cat(calibration.batches), f"{scratch}/calibration.pt")
+    torch.save(torch.cat([batch.ids for batch in calibration.batches]), f"{scratch}/calibration.pt")
     neurons = str(source.intermediate_size - shape.intermediate_size)
     subprocess.run([python, "benchmarks/osscar.py", stored.model.name_or_path, neurons, scratch], check=True)
     unknown = torch.empty(0)

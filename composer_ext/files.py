@@ -16,6 +16,8 @@ import xxhash
 
 
 def cache_root() -> Path:
+    if chosen := os.environ.get("COMPOSER_EXT_CACHE"):
+        return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "composer-ext"
 
 

@@ -42,7 +42,7 @@ def train(run):
 
 
 def with_our_recipe(command):
-    with patch.object(recipes, "RECIPES", [Recipe("measure", __name__, section="finetune", reads_examples=True)]):
+    with patch.object(recipes, "RECIPES", [Recipe("measure", __name__, section="finetune", reads="chats")]):
         run_all(command)
 
 

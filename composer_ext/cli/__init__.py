@@ -52,7 +52,11 @@ def _let_rank_0_finish() -> None:
 
 
 def _with_cache_hint(problem: str) -> str:
-    hint = "\nSet XDG_CACHE_HOME to keep the cache elsewhere." if str(cache_root().parent) in problem else ""
+    hint = (
+        "\nSet COMPOSER_EXT_CACHE or XDG_CACHE_HOME to keep the cache elsewhere."
+        if str(cache_root().parent) in problem
+        else ""
+    )
     return f"A file cannot be used: {problem}.{hint}"
 
 

@@ -65,7 +65,7 @@ def check(arguments: Namespace) -> None:
     if sources.is_remote(job.config.data_local):
         log.info("data_local: it is remote, so it was not read. `composer-ext prepare` downloads and reads it.")
     elif job.config.data_local and not job.legacy:
-        first_records.check(job.domains, job.reads_examples)
+        first_records.check(job.domains, job.recipe.reads)
     for warning in warnings_for(job):
         log.warning("%s", warning)
     models = []

@@ -76,14 +76,14 @@ def check(
     if config.prune:
         source = Architecture.of(model_config)
         pruning = Pruning(config.prune, source, shapes_for(source, config.prune.target.model_dump()))
-    if hf_checkpointer.settings_of(config) and (recipe.rounds_key or (pruning and pruning.method.learned)):
+    if hf_checkpointer.settings_of(config) and (recipe.has_rounds or (pruning and pruning.method.learned)):
         raise ConfigError(
             f"callbacks.{hf_checkpointer.NAME}: remove this callback: this recipe makes its models after it trains."
         )
 
     domains = []
     if not config.train_loader:
-        domains = sources.find_domains(config.data_local, recipe.reads_examples, config.folder, legacy, download)
+        domains = sources.find_domains(config.data_local, recipe.reads, config.folder, legacy, download)
     _check_mixture(config.mixture, [domain.name for domain in domains])
     family = FAMILIES.get(model_config.get("model_type", ""))
     needs_float32 = family is not None and family.needs_float32

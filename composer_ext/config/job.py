@@ -48,10 +48,6 @@ class Job:
         return any(key == unused or key.startswith(f"{unused}.") for unused in self.unused)
 
     @property
-    def reads_examples(self) -> bool:
-        return self.recipe.reads_examples and not self.config.train_loader
-
-    @property
     def built_by_foundry(self) -> bool:
         """Whether llm-foundry builds the model: MPT, or an altered one in a recipe that is llm-foundry's anyway."""
         model = self.config.model

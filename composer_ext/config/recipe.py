@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from composer_ext.data.sources import Reads
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -17,8 +19,9 @@ class Recipe:
     needs_pretrained: bool = False  # It cannot take a model that llm-foundry builds.
 
     # For training.
-    reads_examples: bool = False  # `data_local` holds conversations, and not plain text.
+    reads: Reads = "anything"  # In `data_local`.
     fixed_keys: tuple[str, ...] = ()  # Keys that a resume may not change, besides those in `training/identity.py`.
+    has_rounds: bool = False  # It trains in a folder for each round, and copies one round's model as its result.
     rounds_key: str | None = None  # The key that says how many times it trains, if that can be more than once.
 
     # For the memory plan.

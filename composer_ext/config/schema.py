@@ -170,6 +170,7 @@ class Distill(Section):
     teacher: ModelName | None = None
     weight: Share = 1.0
     hidden_weight: NonNegativeFloat = 0.0
+    temperature: PositiveFloat = 1.0
 
 
 class Mixture(Section):
@@ -186,12 +187,15 @@ class Finetune(Section):
     packing: bool = False
 
 
-class Spin(Section):
-    rounds: Count = 3
-    prompts: Count | None = None
+class Dpo(Section):
     beta: PositiveFloat = 0.1
     loss: Literal["sigmoid", "hinge"] = "sigmoid"
     supervised_weight: NonNegativeFloat = 0.0
+
+
+class Spin(Dpo):
+    rounds: Count = 3
+    prompts: Count | None = None
     mix_previous: bool = False
     max_new_tokens: Count = 256
     temperature: NonNegativeFloat = 1.0
@@ -225,6 +229,7 @@ class Config(Section):
     distill: Distill | None = None
     finetune: Finetune | None = None
     spin: Spin | None = None
+    dpo: Dpo | None = None
     memory: Memory = Memory()
 
     data_local: Text | None = None

@@ -24,7 +24,7 @@ def unused_keys(config: Config, pruning: Pruning | None) -> dict[str, str]:
         keys = ("reference_losses", "reference_models", "eta", "floor", "cap")
         add("mixture.dynamic is false", *(f"mixture.{key}" for key in keys))
     if config.distill is not None and config.distill.weight == 0:
-        add("distill.weight is 0", "distill.teacher", "distill.hidden_weight")
+        add("distill.weight is 0", "distill.teacher", "distill.hidden_weight", "distill.temperature")
     if config.memory.offload != "disk" and config.memory.budget is None:
         add("memory.offload is not disk", "memory.offload_folder")
     if not config.icl_tasks:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from composer import DataSpec
 from torch import Tensor
@@ -16,7 +17,6 @@ from composer_ext.data.order import SampleOrder
 from composer_ext.models.labels import IGNORE, predicting
 from composer_ext.parallel import collectives
 
-Row = list[Example]
 _MOST_PADDING = 0.15  # Of a microbatch's tokens, when it is filled by tokens and not by rows.
 # On a GPU, one more microbatch costs about as much as this many tokens, in launches and in passes over the weights.
 FREE_PADDING_ON_GPU = 1024
@@ -68,12 +68,13 @@ class Layout:
         return padded <= self.rows * self.length and is_dense
 
 
-def collate(rows: Sequence[Row]) -> Batch:
+def collate(samples: Sequence[Sequence[Example | np.ndarray]]) -> Batch:
     """Pad on the right, where a causal model cannot see it, so that no mask is needed.
 
     The batch's `lengths` lists the lengths of each row's examples, padded with zeros. Given no rows, the batch has one
     row without labels, which adds nothing to the loss.
     """
+    rows = [[Example.from_sample(sample) for sample in row] for row in samples]
     width = max((sum(len(example.ids) for example in row) for row in rows), default=2)
     ids = torch.zeros(max(1, len(rows)), width, dtype=torch.long)
     labels = torch.full_like(ids, IGNORE)
@@ -110,7 +111,7 @@ class TrainingExamples(TrainingRows):
         order: SampleOrder,
         batch_size: int,
         layout: Layout,
-        length_of: Callable[[Any], int] = lambda example: len(example.ids),
+        length_of: Callable[[Any], int] = lambda sample: len(Example.from_sample(sample).ids),
         join: Callable[[Sequence[list[Any]]], Batch] = collate,
     ) -> None:
         super().__init__(order, batch_size, whole_batches=False)
@@ -144,7 +145,7 @@ class HeldOutExamples(HeldOutRows):
 
     def __iter__(self) -> Iterator[Any]:
         local_samples = self.samples[collectives.rank() :: collectives.world_size()]
-        examples = [rows[index] for rows, index in local_samples]
+        examples = [Example.from_sample(rows[index]) for rows, index in local_samples]
         examples.sort(key=lambda example: len(example.ids), reverse=True)
         size = self.device_batch_size
         for number in range(len(self)):

@@ -1,6 +1,7 @@
 """Data that every Python installation holds: the language reference, the library's source, and its docstrings."""
 
 import ast
+import itertools
 import sys
 import sysconfig
 import tokenize
@@ -10,6 +11,7 @@ from pathlib import Path
 from composer_ext.data.records import Record, passages
 
 VERSION = sys.version
+SIZE = 1 << 20  # Of a domain, very roughly.
 
 
 def _modules() -> list[Path]:
@@ -50,5 +52,15 @@ def _docs() -> Iterator[Record]:
             yield from passages(name, text.splitlines(keepends=True))
 
 
-DOMAINS = {"code": _code, "docs": _docs}
-EXAMPLES = {"docstrings": _questions}
+def _pairs() -> Iterator[Record]:
+    """The rejected answer is that to the next question."""
+    for (where, this), (_, following) in itertools.pairwise(_questions()):
+        yield Record(where, {"prompt": this["prompt"], "chosen": this["response"], "rejected": following["response"]})
+
+
+# By what a recipe reads.
+DOMAINS = {
+    "anything": {"code": _code, "docs": _docs},
+    "chats": {"docstrings": _questions},
+    "pairs": {"docstring_pairs": _pairs},
+}

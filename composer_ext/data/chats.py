@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from composer_ext.data.messages import Turn, from_json, is_blank, is_false, text_of, tools_of, turns_of, turns_or_text
-from composer_ext.data.records import Record
+from composer_ext.data.records import TEXT_FIELDS, Record
 from composer_ext.errors import DataError
 
 _LAYOUTS = "messages, prompt and response, instruction and output, real and generated, or chosen and rejected"
@@ -83,6 +83,23 @@ def chat_of(record: Record) -> Chat:
     chat.unused = [name for name, value in fields.left.items() if name not in FIELDS or not is_blank(value)]
     chat.unused += [f"{name} (of a turn)" for turn in chat.turns for name in turn.unknown]
     return chat
+
+
+def is_chat(record: Record) -> bool:
+    """For a recipe that also takes plain text. A record that has both is text."""
+    names = {str(key).strip().lower() for key in record.value} if isinstance(record.value, dict) else set()
+    is_text = record.is_tokenized or not names.isdisjoint(TEXT_FIELDS)
+    return not is_text and not names.isdisjoint((*_CONVERSATION_FIELDS, *_ANSWER_FIELDS, "segments"))
+
+
+def require_pair(record: Record, chat: Chat) -> None:
+    """A record whose rejected answer is there, but blank, passes."""
+    names = [str(key).strip().lower() for key in record.value]
+    if chat.rejected is None and set(names).isdisjoint(_PAIRS.values()):
+        raise DataError(
+            f"{record.where}: dpo needs a chosen and a rejected answer. Found: {', '.join(names)}.\n"
+            "The recipes finetune and spin need only the good answers."
+        )
 
 
 def _chat(fields: _Fields) -> Chat:

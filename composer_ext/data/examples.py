@@ -1,4 +1,4 @@
-"""Fine-tuning examples as tokens: one document of the token cache each, with its answers marked."""
+"""Chats as tokens: an example is one document of the token cache, with its answers marked."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from composer_ext.data import legacy_chats, templating, tokens
-from composer_ext.data.chats import chat_of
+from composer_ext.data import legacy_chats, templating
+from composer_ext.data.cache import Encoder, Ids
+from composer_ext.data.chats import Chat, chat_of, require_pair
 from composer_ext.data.records import Record
-from composer_ext.data.sources import Domain, Source
+from composer_ext.data.samples import HELD_OUT_SHARE, held_out_candidates
 from composer_ext.data.templating import ANSWER, Formatter
+from composer_ext.data.token_file import TokenFile
 from composer_ext.errors import DataError, first_line
 
 if TYPE_CHECKING:
@@ -42,6 +44,11 @@ class Example(NamedTuple):
         ids = np.concatenate([prompt, answer]).astype(np.int64)
         return cls(ids, is_answer=np.arange(len(ids)) >= len(prompt), rejected=np.zeros(0, np.int64))
 
+    @classmethod
+    def from_sample(cls, sample: Example | np.ndarray) -> Example:
+        """All of a window of text is trained on."""
+        return sample if isinstance(sample, Example) else cls.of(sample[:1], sample[1:])
+
     def last_turn(self) -> tuple[np.ndarray, np.ndarray]:
         """Return all that comes before the last answer, and that answer."""
         start = np.flatnonzero(~self.is_answer)[-1] + 1
@@ -51,9 +58,7 @@ class Example(NamedTuple):
 class Examples:
     """The documents of a token file: all of them, `only` some, or all but the `excluded`. Both arrays are sorted."""
 
-    def __init__(
-        self, file: tokens.TokenFile, *, only: np.ndarray | None = None, excluded: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, file: TokenFile, *, only: np.ndarray | None = None, excluded: np.ndarray | None = None) -> None:
         self.file = file
         self._only = only
         self._excluded = np.zeros(0, int) if excluded is None else excluded
@@ -82,37 +87,27 @@ class Examples:
         return Example(ids[~is_rejected], is_answer[~is_rejected], rejected=ids[is_rejected])
 
 
-def prepare(
-    domain: Domain, tokenizer: PreTrainedTokenizerBase, length: int, seed: int, legacy: bool = False
-) -> tokens.TokenizedDomain:
-    """Tokenize a domain unless it is cached, and divide it into training and held-out examples."""
+def encoder(tokenizer: PreTrainedTokenizerBase, length: int, legacy: bool = False, pairs: bool = False) -> Encoder:
+    """With `pairs`, every record must have a rejected answer, and gives one example at most."""
     formatter = Formatter(tokenizer, length)
-
-    def read(source: Source, counts: Counter[str]) -> Iterator[tokens.Ids]:
-        return _documents(source, formatter, _format_as_released if legacy else _format, counts)
-
-    def cached(sources: list[Source]) -> tokens.TokenFile:
-        settings = ["examples" if legacy else "whole chats", length, tokenizer.chat_template]
-        file = tokens.cached(sources, tokenizer, read, settings)
-        if not file.documents:
-            bad = f", and {file.counts['marked_bad']} are marked bad" if file.counts.get("marked_bad") else ""
-            raise DataError(
-                f"{sources[0].name}, line 1: none of its {file.counts.get('read', 0)} examples has an answer to train "
-                f"on within {length} tokens{bad}.\nFill it or remove it, or raise max_seq_len."
-            )
-        return file
-
-    file = cached(domain.train)
-    if domain.held_out:
-        return tokens.TokenizedDomain(Examples(file), Examples(cached(domain.held_out)))
-    count = int(np.ceil(tokens.HELD_OUT_SHARE * file.documents))
-    held_out = _with_their_chats(file, tokens.held_out_candidates(file, seed)[:count])
-    if not 0 < len(held_out) < file.documents:
-        raise DataError(f"{domain.train[0].name}: one example cannot be split into training and held-out data.")
-    return tokens.TokenizedDomain(Examples(file, excluded=held_out), Examples(file, only=held_out))
+    name, format_ = ("examples", _format_as_released) if legacy else ("whole chats", _format)
+    if pairs:
+        name, format_ = "pairs", _format_pair
+    return Encoder(
+        read=lambda source: source.read(chats=True),
+        encode=lambda records, counts: _documents(records, formatter, format_, pairs, counts),
+        settings=[name, length, tokenizer.chat_template],
+    )
 
 
-def _with_their_chats(file: tokens.TokenFile, documents: np.ndarray) -> np.ndarray:
+def split(file: TokenFile, seed: int) -> tuple[Examples, Examples]:
+    """Return the examples to train on, and those to hold out."""
+    count = int(np.ceil(HELD_OUT_SHARE * file.documents))
+    held_out = _with_their_chats(file, held_out_candidates(file, seed)[:count])
+    return Examples(file, excluded=held_out), Examples(file, only=held_out)
+
+
+def _with_their_chats(file: TokenFile, documents: np.ndarray) -> np.ndarray:
     """Add the other examples of the same conversations, which hold their answers, and sort."""
 
     def continues(document: int) -> bool:
@@ -130,14 +125,23 @@ def _with_their_chats(file: tokens.TokenFile, documents: np.ndarray) -> np.ndarr
 
 
 def _format(record: Record, formatter: Formatter, counts: Counter[str]) -> _Formatted | None:
-    """Return None for a record that is not to be trained on."""
+    return _format_chat(chat_of(record), record.where, formatter, counts)
+
+
+def _format_pair(record: Record, formatter: Formatter, counts: Counter[str]) -> _Formatted | None:
     chat = chat_of(record)
+    require_pair(record, chat)
+    return _format_chat(chat, record.where, formatter, counts)
+
+
+def _format_chat(chat: Chat, where: str, formatter: Formatter, counts: Counter[str]) -> _Formatted | None:
+    """Return None for a record that is not to be trained on."""
     counts.update({f"unused/{name}" for name in chat.unused})
     if chat.is_marked_bad:
         counts["marked_bad"] += 1
         return None
     if len(chat.turns) > _MOST_MESSAGES:
-        raise DataError(f"{record.where}: this conversation has over {_MOST_MESSAGES:,} messages. Split it.")
+        raise DataError(f"{where}: this conversation has over {_MOST_MESSAGES:,} messages. Split it.")
     sequences = list(formatter.sequences(chat, counts))
     if chat.rejected is None or chat.rejected.is_empty or chat.turns[-1].is_empty or chat.turns[-1].is_context:
         return _Formatted(sequences)
@@ -157,13 +161,14 @@ def _format_as_released(record: Record, formatter: Formatter, counts: Counter[st
 
 
 def _documents(
-    source: Source,
+    records: list[Record],
     formatter: Formatter,
     format_: Callable[[Record, Formatter, Counter[str]], _Formatted | None],
+    only_pairs: bool,
     counts: Counter[str],
-) -> Iterator[tokens.Ids]:
+) -> Iterator[Ids]:
     length = formatter.length
-    for record in source.read():
+    for record in records:
         counts["read"] += 1
         try:
             formatted = format_(record, formatter, counts)
@@ -176,15 +181,19 @@ def _documents(
         if formatted is None:
             continue
         kept = [templating.up_to_last_answer(whole[:length]) for whole in formatted.sequences]
-        if not any(kept):
-            counts["dropped"] += 1
-            continue
         truncated = kept != formatted.sequences
+        is_pair = False
         if formatted.worse is not None and kept[-1]:
             start = _start_of_last_answer(kept[-1])
             if start == _start_of_last_answer(formatted.sequences[-1]):
                 kept[-1] += [id_ % ANSWER + _REJECTED for id_ in formatted.worse[start:length]]
                 truncated = truncated or len(formatted.worse) > length
+                is_pair = bool(kept[-1][-1] & _REJECTED)
+        if only_pairs:
+            kept = kept[-1:] if is_pair else []
+        if not any(kept):
+            counts["dropped"] += 1
+            continue
         counts["truncated"] += 1 if truncated else 0  # Adding 0 still puts the key in the stored counts.
         for number, ids in enumerate(filter(None, kept)):
             yield [ids[0] + _SAME_CHAT, *ids[1:]] if number else ids

@@ -9,7 +9,7 @@ from composer import DataSpec
 from torch.utils.data import DataLoader, IterableDataset
 
 from composer_ext.data.order import SampleOrder
-from composer_ext.data.tokens import Samples
+from composer_ext.data.samples import Samples
 from composer_ext.errors import CheckpointError
 from composer_ext.models.labels import IGNORE, predicting
 from composer_ext.parallel import collectives

@@ -6,13 +6,18 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from composer_ext import files, stack
-from composer_ext.data import builtin, chats, mds, records
+from composer_ext.data import builtin, mds, records
+from composer_ext.data.chats import FIELDS as CHAT_FIELDS
+from composer_ext.data.chats import is_chat
 from composer_ext.data.mirror import mirror
 from composer_ext.data.run_folders import is_run_folder
 from composer_ext.errors import ConfigError, DataError, first_line
+
+# What a recipe takes: text and chats, only chats, or only chats that have a rejected answer.
+Reads = Literal["anything", "chats", "pairs"]
 
 _HELD_OUT = ("val", "test", "eval")
 _HELD_OUT_WORD = re.compile("(val|valid|validation|test|tests|testing|eval|evaluation|dev|heldout|holdout)(set)?")
@@ -26,7 +31,15 @@ class Source:
 
     name: str
     version: Callable[[], Any]  # What it returns changes when the contents do. It may read them all.
-    read: Callable[[], Iterator[records.Record]]
+    reader: Callable[[Collection[str]], Iterator[records.Record]]  # It may leave blank all but the fields it is given.
+    size: int  # About how many bytes it has.
+
+    def read(self, chats: bool = False) -> Iterator[records.Record]:
+        return self.reader(CHAT_FIELDS if chats else records.TEXT_FIELDS)
+
+    def holds_chats(self) -> bool | None:
+        """Go by its first record. Return None if it has none."""
+        return next(map(is_chat, self.read()), None)
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,6 @@ class Domain:
 
 @dataclass(frozen=True)
 class _Reading:
-    fields: Collection[str]
     legacy: bool  # See `Job.legacy`.
 
     def is_held_out(self, name: str) -> bool:
@@ -61,7 +73,7 @@ def is_remote(data_local: str | None) -> bool:
 
 def find_domains(
     data_local: str | None,
-    examples: bool = False,
+    reads: Reads = "anything",
     save_folder: str | None = None,
     legacy: bool = False,
     download: bool = True,
@@ -70,13 +82,9 @@ def find_domains(
 
     Without `download`, those of remote data have the right names, but cannot be read.
     """
-    reading = _Reading(chats.FIELDS if examples else records.TEXT_FIELDS, legacy)
+    reading = _Reading(legacy)
     if data_local is None:
-        readers = builtin.EXAMPLES if examples else builtin.DOMAINS
-        return [
-            Domain(name, train=[Source(f"the built-in {name} corpus", lambda: builtin.VERSION, read)], held_out=[])
-            for name, read in readers.items()
-        ]
+        return [Domain(name, [_builtin_source(name, read)], []) for name, read in builtin.DOMAINS[reads].items()]
     if is_hub_name(data_local):
         return [_hub_domain(data_local, reading) if download else Domain(_hub_domain_name(data_local), [], [])]
     root = mirror(data_local, download) if "://" in data_local else Path(data_local).expanduser().resolve()
@@ -107,6 +115,10 @@ def find_domains(
         only_set = None if domain.name == files.printable(root.name) else domain.name
         domain.held_out.extend(_file_source(path, reading, only_set) for path in merged)
     return domains
+
+
+def _builtin_source(name: str, read: Callable[[], Iterator[records.Record]]) -> Source:
+    return Source(f"the built-in {name} corpus", lambda: builtin.VERSION, lambda fields: read(), builtin.SIZE)
 
 
 def _refuse_to_save_among_data(save_folder: str, data_local: str, root: Path) -> None:
@@ -172,12 +184,15 @@ def _file_source(path: Path, reading: _Reading, domain: str | None = None) -> So
         folder = path.parent
         name = f"{folder}, set {domain}" if domain else str(folder)
         return Source(
-            name, lambda: [files.checksum(file) for file in mds.files_of(folder)], partial(mds.read, folder, domain)
+            name,
+            version=lambda: [files.checksum(file) for file in mds.files_of(folder)],
+            reader=lambda fields: mds.read(folder, domain),
+            size=sum(file.stat().st_size for file in mds.files_of(folder)),
         )
-    read = partial(records.read, path, reading.fields, reading.legacy)
+    read, size = partial(records.read, path, legacy=reading.legacy), path.stat().st_size
     if records.format_of(path) == ".tsv" and not reading.legacy:  # Its cached tokens may be from the old reading.
-        return Source(str(path), lambda: [files.checksum(path), "tsv"], read)
-    return Source(str(path), partial(files.checksum, path), read)
+        return Source(str(path), lambda: [files.checksum(path), "tsv"], read, size)
+    return Source(str(path), partial(files.checksum, path), read, size)
 
 
 def _hub_domain_name(data_local: str) -> str:
@@ -197,14 +212,17 @@ def _hub_domain(data_local: str, reading: _Reading) -> Domain:
             f"data_local: {data_local} is not a file or folder, nor a data set that loads: {first_line(error)}"
         ) from error
 
-    def rows(split: str) -> Iterator[records.Record]:
+    def rows(split: str, fields: Collection[str]) -> Iterator[records.Record]:
         for number, row in enumerate(splits[split], 1):
             yield records.Record(f"{data_local}, split {split}, row {number}", row)
 
     domain = Domain(_hub_domain_name(data_local), train=[], held_out=[])
     for split in sorted(splits):
         source = Source(
-            f"{data_local}, split {split}", partial(getattr, splits[split], "cache_files"), partial(rows, split)
+            f"{data_local}, split {split}",
+            version=partial(getattr, splits[split], "cache_files"),
+            reader=partial(rows, split),
+            size=splits[split].data.nbytes,
         )
         if reading.is_held_out(split):
             domain.held_out.append(source)

@@ -3,12 +3,13 @@
 import numpy as np
 import xxhash
 
-from composer_ext.data.tokens import Samples, TokenizedDomain
+from composer_ext.data.domains import Joined, TokenizedDomain
+from composer_ext.data.samples import StoredSamples
 
 
-def sizes(samples: Samples) -> dict[str, int]:
+def sizes(samples: Joined) -> dict[str, int]:
     """Count the documents, their tokens and the sequences that they make. The rest are documents' lengths."""
-    lengths = _lengths(samples)
+    lengths = np.concatenate([_lengths(part) for part in samples.parts])
     quantiles = np.quantile(lengths, [0, 0.5, 0.95, 1], method="nearest").tolist()
     counts = {"documents": len(lengths), "tokens": int(lengths.sum()), "sequences": len(samples)}
     return {**counts, **dict(zip(("shortest", "median", "95%", "longest"), quantiles, strict=True))}
@@ -16,16 +17,19 @@ def sizes(samples: Samples) -> dict[str, int]:
 
 def held_out_also_trained(domain: TokenizedDomain) -> int:
     """Return how many held-out documents have the very tokens of one that is trained on."""
-    shared_lengths = np.intersect1d(_lengths(domain.train), _lengths(domain.held_out))  # No others need be read.
-    trained = _digests(domain.train, shared_lengths)
-    return int(np.isin(_digests(domain.held_out, shared_lengths), trained).sum())
+    return sum(_shared(train, held_out) for train in domain.train.parts for held_out in domain.held_out.parts)
 
 
-def _lengths(samples: Samples) -> np.ndarray:
+def _shared(train: StoredSamples, held_out: StoredSamples) -> int:
+    shared_lengths = np.intersect1d(_lengths(train), _lengths(held_out))  # No others need be read.
+    return int(np.isin(_digests(held_out, shared_lengths), _digests(train, shared_lengths)).sum())
+
+
+def _lengths(samples: StoredSamples) -> np.ndarray:
     return np.diff(samples.file.offsets())[samples.documents()]
 
 
-def _digests(samples: Samples, of_lengths: np.ndarray) -> np.ndarray:
+def _digests(samples: StoredSamples, of_lengths: np.ndarray) -> np.ndarray:
     lengths, starts = _lengths(samples), samples.file.offsets()[samples.documents()]
     wanted = np.isin(lengths, of_lengths)
     documents = (

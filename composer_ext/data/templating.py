@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from composer_ext.data import long_text, tokens
+from composer_ext.data import encoding, long_text
 from composer_ext.data.chats import Chat
 from composer_ext.data.messages import Message, Turn
 
@@ -38,7 +38,7 @@ _THINK_TAGS = re.compile("</?think>")
 def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
     if not tokenizer.chat_template:
         log.info("The tokenizer has no chat template, so turns are headed '### User:' and '### Assistant:'.")
-        prefix = "" if tokens.leading_bos(tokenizer) is None else "{{ bos_token }}"
+        prefix = "" if encoding.leading_bos(tokenizer) is None else "{{ bos_token }}"
         tokenizer.chat_template = prefix + PLAIN_TEMPLATE
 
 
@@ -118,7 +118,7 @@ class Formatter:
             yield up_to_last_answer(flagged)
 
     def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return encoding.encode([text], self.tokenizer, add_special_tokens=False)[0]
 
     def _from_segments(self, segments: list[tuple[str, bool]]) -> list[int]:
         flagged = [id_ + ANSWER * is_trained for text, is_trained in segments for id_ in self._encode(text)]

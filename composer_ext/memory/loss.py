@@ -42,17 +42,21 @@ def token_loss(
     teacher: Logits | None = None,
     teacher_weight: float = 0.0,
     labelled: Tensor | None = None,
+    temperature: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Return the sums over labelled tokens of the loss to train on, and of the plain cross-entropy.
 
     The loss is `(1 - teacher_weight) * cross-entropy + teacher_weight * KL(teacher, student)`. If their tables are
     padded to different sizes, both distributions in the KL are over the ids that they share. `labelled` lists the rows
     that have a label, and spares a GPU the search.
+
+    The KL is of logits divided by `temperature`, and is multiplied by its square (Hinton et al., arXiv 1503.02531).
     """
     wants_gradient = torch.is_grad_enabled()
     if teacher is None:
         teacher_weight = 0.0
-    return _TokenLoss.apply(*student, labels, _labelled(labels, labelled), teacher, teacher_weight, wants_gradient)
+    rows = _labelled(labels, labelled)
+    return _TokenLoss.apply(*student, labels, rows, teacher, teacher_weight, temperature, wants_gradient)
 
 
 class _TokenLoss(torch.autograd.Function):
@@ -68,6 +72,7 @@ class _TokenLoss(torch.autograd.Function):
         labelled: Tensor,
         teacher: Logits | None,
         teacher_weight: float,
+        temperature: float,
         wants_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
         dtype = _compute_dtype(hidden)
@@ -75,6 +80,7 @@ class _TokenLoss(torch.autograd.Function):
         if teacher is not None:
             teacher = teacher.to(dtype)
             shared = min(student.vocabulary, teacher.vocabulary)
+            kl_is_of_p = shared == student.vocabulary and temperature == 1
         needed = [wants_gradient and needs_grad for needs_grad in ctx.needs_input_grad]
         ctx.gradients = _zero_gradients(Logits(hidden, weight, bias), needed)
         cross_entropy, divergence = torch.zeros(2, device=hidden.device)
@@ -84,21 +90,22 @@ class _TokenLoss(torch.autograd.Function):
                 log_p = student.rows(rows).log_softmax(-1, dtype=torch.float32)
                 cross_entropy -= log_p.gather(1, answers).sum()
                 if teacher is not None:
-                    log_q = teacher.rows(rows)[:, :shared].log_softmax(-1, dtype=torch.float32)
+                    log_q = _softened(teacher.rows(rows)[:, :shared], temperature)
                     q = log_q.exp()
-                    log_shared_p = log_p if shared == student.vocabulary else log_p[:, :shared].log_softmax(-1)
-                    divergence += log_q.sub_(log_shared_p).mul_(q).sum()
+                    log_soft_p = log_p if kl_is_of_p else _softened(log_p[:, :shared], temperature)
+                    divergence += log_q.sub_(log_soft_p).mul_(q).sum()
                 if not wants_gradient:
                     continue
-                # The loss's gradient is p - teacher_weight * q - (1 - teacher_weight) * one_hot(answers).
+                # The gradient is (1 - teacher_weight) * (p - one_hot) + teacher_weight * temperature * (soft_p - q).
                 d_logits = log_p.exp_()
                 if teacher is not None:
-                    if shared < student.vocabulary:  # The teacher's share of p is that among the shared ids.
-                        d_logits.mul_(1 - teacher_weight)[:, :shared].add_(log_shared_p.exp_(), alpha=teacher_weight)
-                    d_logits[:, :shared].sub_(q, alpha=teacher_weight)
+                    scale = teacher_weight * temperature
+                    if not kl_is_of_p:
+                        d_logits.mul_(1 - teacher_weight)[:, :shared].add_(log_soft_p.exp_(), alpha=scale)
+                    d_logits[:, :shared].sub_(q, alpha=scale)
                 d_logits.scatter_add_(1, answers, d_logits.new_full(answers.shape, teacher_weight - 1))
                 _add_gradients(ctx.gradients, student, rows, d_logits)
-        loss = (1 - teacher_weight) * cross_entropy + teacher_weight * divergence
+        loss = (1 - teacher_weight) * cross_entropy + teacher_weight * temperature**2 * divergence
         reported_cross_entropy = cross_entropy.clone()
         ctx.mark_non_differentiable(reported_cross_entropy)
         return loss, reported_cross_entropy
@@ -107,7 +114,11 @@ class _TokenLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         d_hidden, d_weight, d_bias = (None if gradient is None else gradient.mul_(scale) for gradient in gradients)
-        return d_hidden, d_weight, d_bias, None, None, None, None, None
+        return d_hidden, d_weight, d_bias, None, None, None, None, None, None
+
+
+def _softened(logits: Tensor, temperature: float) -> Tensor:
+    return (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, dtype=torch.float32)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -1,31 +1,50 @@
 """Sample text for ranking and refitting, and a way to run it through a model one layer at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from composer_ext import stack
 from composer_ext.errors import DataError
+from composer_ext.models.labels import IGNORE, next_tokens
 from composer_ext.parallel import collectives
 from composer_ext.pruning.parts import Parts
 
 _BATCH_TOKENS = 1024
 
 
-class WeightedBatch(NamedTuple):
+class Batch(NamedTuple):
+    """Rows that are padded on the right, where a causal model cannot see it. All three are [rows, length]."""
+
     ids: Tensor
-    weight: float
+    present: Tensor  # 1.0 for a token, and 0.0 for padding.
+    labels: Tensor  # The token that follows, if it counts in the loss.
+
+    @classmethod
+    def of_text(cls, ids: Tensor) -> "Batch":
+        return cls(ids, torch.ones(ids.shape), next_tokens(ids).view_as(ids))
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(tensor.to(device) for tensor in self))
+
+    def as_padding(self) -> "Batch":
+        ids = self.ids[:1]
+        return Batch(ids, torch.zeros(ids.shape), torch.full_like(ids, IGNORE))
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Rows of token ids, in batches that do not depend on the number of ranks, so that no result does either."""
+    """Its batches do not depend on the number of ranks, so that no result does either."""
 
-    batches: list[Tensor]
+    batches: list[Batch]
     shared: bool  # Whether the ranks divide the batches between them.
 
     @classmethod
@@ -43,7 +62,27 @@ class Calibration:
         if length < 2:
             raise DataError("calibration: it needs sequences of at least two tokens.")
         rows = tokens[: len(tokens) // length * length].view(-1, length).long()
-        return cls(list(rows.split(max(1, _BATCH_TOKENS // length))), shared)
+        return cls([Batch.of_text(ids) for ids in rows.split(max(1, _BATCH_TOKENS // length))], shared)
+
+    @classmethod
+    def of_examples(cls, examples: Sequence[tuple[Tensor, Tensor]], shared: bool = False) -> "Calibration":
+        """Take each example's ids, and which of them are answers. It gets a row of its own, among others as long."""
+        groups: list[list[int]] = []
+        for number in sorted(range(len(examples)), key=lambda number: -len(examples[number][0])):
+            if not groups or (len(groups[-1]) + 1) * len(examples[groups[-1][0]][0]) > _BATCH_TOKENS:
+                groups.append([])
+            groups[-1].append(number)
+        batches = []
+        for group in sorted(groups, key=lambda group: group[0]):  # So that the first few are of any length.
+            rows = [examples[number] for number in group]
+            ids, is_answer = (pad_sequence(list(column), batch_first=True) for column in zip(*rows, strict=True))
+            present = pad_sequence([torch.ones(len(row)) for row, _ in rows], batch_first=True)
+            batches.append(Batch(ids, present, next_tokens(ids.where(is_answer, IGNORE)).view_as(ids)))
+        return cls(batches, shared)
+
+    @property
+    def labelled_tokens(self) -> int:
+        return sum(int((batch.labels != IGNORE).sum()) for batch in self.batches)
 
     # Ranking and comparing settle on a small part of the text. Only the refit gains from all of it.
     def for_ranking(self) -> "Calibration":
@@ -55,32 +94,34 @@ class Calibration:
     def _first(self, batches: int) -> "Calibration":
         return Calibration(self.batches[: max(1, batches)], self.shared)
 
-    def on_this_rank(self, device: torch.device) -> list[WeightedBatch]:
-        """Return this rank's batches. A sharded model needs as many calls on every rank, so a rank that is one short
-        repeats a row, with weight 0."""
+    def on_this_rank(self, device: torch.device) -> list[Batch]:
+        """A sharded model needs as many calls on every rank, so a rank that is one batch short gets one of padding."""
         rank, ranks = (collectives.rank(), collectives.world_size()) if self.shared else (0, 1)
-        batches = [WeightedBatch(ids.to(device), 1.0) for ids in self.batches[rank::ranks]]
+        batches = self.batches[rank::ranks]
         if len(batches) < math.ceil(len(self.batches) / ranks):
-            batches.append(WeightedBatch(self.batches[0][:1].to(device), 0.0))
-        return batches
+            batches.append(self.batches[0].as_padding())
+        return [batch.to(device) for batch in batches]
 
     def total(self, tensor: Tensor) -> Tensor:
         return collectives.sum_over_ranks(tensor) if self.shared else tensor
 
 
-def layer_arguments(parts: Parts, ids: Tensor) -> list[dict[str, Any]]:
-    """Return what the model passes to each layer besides the hidden states, in a form that fits any batch size.
+def layer_arguments(parts: Parts, calibration: Calibration) -> list[dict[int, dict[str, Any]]]:
+    """Return what the model passes to each layer besides the hidden states, by the length of a batch's rows.
 
-    Layers that differ in their window get different masks.
+    Layers that differ in their window get different masks. The layers themselves are not run.
     """
-    arguments: list[dict[str, Any]] = []
-    with ExitStack() as hooks:
-        for layer in parts.layers:
-            hook = layer.module.register_forward_pre_hook(
-                lambda _, __, given: arguments.append(given), with_kwargs=True
-            )
-            hooks.enter_context(hook)
-        parts.model.base_model(ids[:1], use_cache=False)
+    arguments: list[dict[int, dict[str, Any]]] = [{} for _ in parts.layers]
+
+    def note(index: int, hidden: Tensor, **given: Any) -> Any:
+        arguments[index][hidden.shape[1]] = given
+        return stack.as_layer_output(hidden)
+
+    with ExitStack() as patches:
+        for index, layer in enumerate(parts.layers):
+            patches.enter_context(patch.object(layer.module, "forward", partial(note, index)))
+        for row in {batch.ids.shape[1]: batch.ids[:1] for batch in calibration.batches}.values():
+            parts.model.base_model(row.to(parts.embedding.weight.device), use_cache=False)
     return arguments
 
 

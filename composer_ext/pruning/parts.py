@@ -39,8 +39,9 @@ class Layer:
             linear(family.mlp_out),
         )
 
-    def run(self, hidden: Tensor, arguments: Mapping[str, Any]) -> Tensor:
-        return stack.hidden_states(self.module(hidden, **arguments))
+    def run(self, hidden: Tensor, arguments: Mapping[int, Mapping[str, Any]]) -> Tensor:
+        """`arguments` are this layer's from `layer_arguments`."""
+        return stack.hidden_states(self.module(hidden, **arguments[hidden.shape[1]]))
 
 
 class Parts:

@@ -30,9 +30,9 @@ class _Reached(Exception):
 def refit(student: Parts, running: Parts, stored: Parts, selection: Selection, calibration: Calibration) -> None:
     """Update `student` in place. The source is run as `running`, which may be sharded, and read as `stored`."""
     device, dtype = running.embedding.weight.device, running.embedding.weight.dtype
-    batches, weights = zip(*calibration.on_this_rank(device), strict=True)
-    arguments = layer_arguments(running, batches[0])
-    fitter = _Fitter(calibration, weights, selection.hidden.to(device))
+    batches, present, _ = zip(*calibration.on_this_rank(device), strict=True)
+    arguments = layer_arguments(running, calibration)
+    fitter = _Fitter(calibration, present, selection.hidden.to(device))
     narrower = student.shape.hidden_size < running.shape.hidden_size
     source_streams = [running.embedding(ids) for ids in batches]
     student_streams = [fitter.kept(hidden) for hidden in source_streams]
@@ -87,14 +87,14 @@ def _fitted(layer: Layer, narrower: bool) -> list[nn.Linear]:
 
 
 class _Fitter:
-    def __init__(self, calibration: Calibration, weights: Iterable[float], channels: Tensor) -> None:
-        self.calibration, self.weights, self.channels = calibration, list(weights), channels
+    def __init__(self, calibration: Calibration, present: Iterable[Tensor], channels: Tensor) -> None:
+        self.calibration, self.present, self.channels = calibration, list(present), channels
 
     def kept(self, hidden: Tensor) -> Tensor:
         return hidden if hidden.shape[-1] == len(self.channels) else hidden[..., self.channels]
 
     def inputs_of(
-        self, linear: nn.Linear, layer: Layer, streams: list[Tensor], arguments: dict[str, Any]
+        self, linear: nn.Linear, layer: Layer, streams: list[Tensor], arguments: dict[int, dict[str, Any]]
     ) -> list[Tensor]:
         found: list[Tensor] = []
 
@@ -105,20 +105,20 @@ class _Fitter:
         with linear.register_forward_pre_hook(stop):
             for hidden in streams:
                 with suppress(_Reached):
-                    layer.module(hidden, **arguments)
+                    layer.run(hidden, arguments)
         return found
 
     def moments(self, pair: Callable[[int], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """Return X'X and X'Y over all batches of all ranks."""
-        for number, weight in enumerate(self.weights):
-            x, y = (tensor.flatten(0, 1) for tensor in pair(number))
+        for number, present in enumerate(self.present):
+            x, y = (tensor[present > 0] for tensor in pair(number))
             if x.dtype == torch.float16:  # The products would overflow.
                 x, y = x.float(), y.float()
             if number == 0:
                 gram = x.new_zeros(x.shape[1], x.shape[1], dtype=torch.float64)
                 cross = x.new_zeros(x.shape[1], y.shape[1], dtype=torch.float64)
-            gram.add_(x.T @ x, alpha=weight)
-            cross.add_(x.T @ y, alpha=weight)
+            gram.add_(x.T @ x)
+            cross.add_(x.T @ y)
         return self.calibration.total(gram), self.calibration.total(cross)
 
     def fit_output(

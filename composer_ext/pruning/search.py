@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from composer_ext.models.architecture import Shape
+from composer_ext.models.labels import IGNORE
 from composer_ext.pruning import gating
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.parts import Parts
@@ -28,16 +29,17 @@ def best_shape(running: Parts, scores: Units, shapes: list[Shape], calibration: 
     for number, shape in enumerate(shapes):
         gates = select_by_heads(scores, running.shape, shape).gates(running.shape)
         with gating.gated(running, partial(gates.to, device)):
-            for ids, weight in calibration.on_this_rank(device):
+            for ids, _, labels in calibration.on_this_rank(device):
                 hidden = running.model.base_model(ids, use_cache=False).last_hidden_state
-                losses[number] += weight * summed_loss(running, hidden, ids)
-    calibration.total(losses).div_(sum(batch[:, 1:].numel() for batch in calibration.batches))
+                losses[number] += summed_loss(running, hidden, labels)
+    calibration.total(losses).div_(calibration.labelled_tokens)
     for shape, loss in zip(shapes, losses, strict=True):
         log.info("Candidate: %s: loss %.2f", shape, loss)
     return shapes[int(losses.nan_to_num(torch.inf).argmin())]
 
 
-def summed_loss(parts: Parts, hidden: Tensor, ids: Tensor) -> float:
+def summed_loss(parts: Parts, hidden: Tensor, labels: Tensor) -> float:
     """Return the next-token loss from the final norm's output, summed, a few rows of logits at a time."""
-    rows = zip(hidden[:, :-1].flatten(0, 1).split(128), ids[:, 1:].flatten().split(128), strict=True)
-    return float(sum(F.cross_entropy(parts.head(part).float(), labels, reduction="sum") for part, labels in rows))
+    labelled = labels != IGNORE
+    rows = zip(hidden[labelled].split(128), labels[labelled].split(128), strict=True)
+    return float(sum(F.cross_entropy(parts.head(part).float(), wanted, reduction="sum") for part, wanted in rows))

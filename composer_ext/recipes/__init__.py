@@ -10,6 +10,16 @@ from composer_ext.config.schema import Config
 from composer_ext.errors import ConfigError
 from composer_ext.training.record import RunRecord
 
+_NOT_WITH_PAIRS = {
+    **dict.fromkeys(
+        ("distill", "train_loader", "eval_loader", "icl_tasks", "eval_gauntlet", "load_path"),
+        "it does not go with spin or dpo in one run. Set it to null.",
+    ),
+    **dict.fromkeys(
+        ("mixture.dynamic", "eval_interval", "eval_first"),
+        "spin and dpo evaluate at the start and after each round. Remove this key.",
+    ),
+}
 RECIPES = [
     Recipe(
         "prune",
@@ -24,18 +34,9 @@ RECIPES = [
         "spin",
         "composer_ext.recipes.spin",
         section="spin",
-        refused={
-            **dict.fromkeys(
-                ("distill", "train_loader", "eval_loader", "icl_tasks", "eval_gauntlet", "load_path"),
-                "it does not go with spin in one run. Set one of them to null.",
-            ),
-            **dict.fromkeys(
-                ("mixture.dynamic", "eval_interval", "eval_first"),
-                "self-play evaluates at the start and after each round. Remove this key.",
-            ),
-        },
+        refused=_NOT_WITH_PAIRS,
         needs_pretrained=True,
-        reads_examples=True,
+        reads="chats",
         fixed_keys=(
             "spin.prompts",
             "spin.beta",
@@ -47,12 +48,25 @@ RECIPES = [
             "spin.top_p",
             "max_duration",  # A round that is done cannot be trained on.
         ),
+        has_rounds=True,
         rounds_key="spin.rounds",
         sequences_per_sample=2,
         generation_batch_key="spin.generation_batch_size",
         extra_exports=1,  # The copy of the best round.
     ),
-    Recipe("finetune", "composer_ext.recipes.finetune", section="finetune", reads_examples=True),
+    Recipe(
+        "dpo",
+        "composer_ext.recipes.dpo",
+        section="dpo",
+        refused=_NOT_WITH_PAIRS,
+        needs_pretrained=True,
+        reads="pairs",
+        fixed_keys=("dpo", "max_duration"),
+        has_rounds=True,
+        sequences_per_sample=2,
+        extra_exports=1,
+    ),
+    Recipe("finetune", "composer_ext.recipes.finetune", section="finetune", reads="chats"),
 ]
 # For a config with none of those sections.
 CONTINUE_PRETRAIN = Recipe("continue_pretrain", "composer_ext.recipes.continue_pretrain")

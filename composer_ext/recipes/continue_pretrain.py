@@ -1,4 +1,4 @@
-"""Continued pretraining: next-token loss on plain text."""
+"""Continued pretraining: next-token loss on plain text, and on the answers of chats."""
 
 from composer_ext.training.next_token import train_and_export
 from composer_ext.training.run import Run

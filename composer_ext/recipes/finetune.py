@@ -1,8 +1,4 @@
-"""Supervised fine-tuning.
-
-The steps are those of continued pretraining. The difference is `reads_examples` in the table, with which the data is
-read as conversations and only their answers are labelled.
-"""
+"""Supervised fine-tuning: the steps of continued pretraining, on chats alone."""
 
 from composer_ext.training.next_token import train_and_export
 from composer_ext.training.run import Run

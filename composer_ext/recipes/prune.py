@@ -9,6 +9,8 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from composer_ext import files
 from composer_ext.checkpoint.export import export
 from composer_ext.config.job import Pruning
@@ -118,7 +120,12 @@ def _cut_checkpoint(run: Run, checkpoint: Path, selection: Selection, gate_value
 
 
 def _calibration(run: Run, pruning: Pruning) -> Calibration:
-    return Calibration.of(run.data.calibration(pruning.settings.calibration_sequences), shared=True)
+    sequences = pruning.settings.calibration_sequences
+    if not run.data.has_chats:
+        return Calibration.of(run.data.calibration(sequences), shared=True)
+    examples = run.data.calibration_examples(sequences * run.config.max_seq_len)
+    pairs = [(torch.from_numpy(example.ids), torch.from_numpy(example.is_answer)) for example in examples]
+    return Calibration.of_examples(pairs, shared=True)
 
 
 def _record_cut(run: Run, selection: Selection, shape: Shape) -> None:

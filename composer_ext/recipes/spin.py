@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -18,7 +19,7 @@ from composer_ext.parallel import collectives
 from composer_ext.report.tables import mean
 from composer_ext.spin.journal import Journal, Row
 from composer_ext.spin.loss import margins
-from composer_ext.training import evaluation
+from composer_ext.training import evaluation, names
 from composer_ext.training.names import RESULT
 from composer_ext.training.opponent import Opponent
 from composer_ext.training.pairs import Pairs, Policy, collate_pairs, pair_length
@@ -58,18 +59,21 @@ class SelfPlay:
                 with self._training(number) as trainer:
                     measures = self._evaluate(number)
                     trainer.logger.log_metrics({f"held_out/{name}": value for name, value in measures.items()})
-        self._export_best()
+        self.export()
 
     @contextmanager
     def _training(self, number: int) -> Iterator[Trainer]:
         """Train a round and export its model. Then yield its Trainer, whose loggers are still open."""
-        log.info("Round %d of %d.", number, self.settings.rounds)
+        if self.run.job.recipe.rounds_key:
+            log.info("Round %d of %d.", number, self.settings.rounds)
         folder = self.run.folder.of_round(number)
         trainer = self._build_trainer(number, self._training_pairs(number))
         try:
             fit(self.run, trainer, folder)
             free_memory(trainer)
-            folder.export(folder.checkpoint_of(int(trainer.state.timestamp.batch)))
+            checkpoint = folder.checkpoint_of(int(trainer.state.timestamp.batch))
+            for name in names.results(self.run.job):
+                folder.export(checkpoint, name)
             self._model_paths[number] = folder.fetch_model(RESULT)
             self._update_round(number, trained=True)
             yield trainer
@@ -79,9 +83,9 @@ class SelfPlay:
     def _stored_model(self, number: int) -> str | Path | None:
         """Return a round's model if it was trained and is whole."""
         if number not in self._model_paths and self.rounds.get(number, Round()).trained:
-            path = self.run.folder.of_round(number).model(RESULT)
-            if path is not None:
-                self._model_paths[number] = path
+            folder = self.run.folder.of_round(number)
+            if all(folder.model(name) for name in names.results(self.run.job)):
+                self._model_paths[number] = folder.root / RESULT
         return self._model_paths.get(number)
 
     def _model_path(self, number: int) -> str | Path:
@@ -120,7 +124,8 @@ class SelfPlay:
     def _training_pairs(self, number: int) -> Pairs:
         rows = self._answers(number)
         cut_off = sum(row["cut_off"] for row in rows)
-        log.info("Of %d answers, %d were cut off by spin.max_new_tokens or max_seq_len.", len(rows), cut_off)
+        if self.run.job.generation_batch_size:
+            log.info("Of %d answers, %d were cut off by spin.max_new_tokens or max_seq_len.", len(rows), cut_off)
         self._update_round(number, answers=len(rows), cut_off=cut_off)
         if self.settings.mix_previous and number > 1:
             rows += self._answers(number - 1)
@@ -157,18 +162,30 @@ class SelfPlay:
         latest = Opponent(run, self.settings, self._model_path(number))
         pairs = latest.score(self._journal(number, "held-out-pairs"), at_start)
         measured = evaluation.measure(latest.model, run.data.held_out, run.runtime, run.config.eval_subset_num_batches)
-        row = f"round {number}" if number else "start"
+        row = self.name_of(number)
         evaluation.require_finite_losses(f"The model '{row}'", measured.loss)
 
         scores = pairs.scores()  # [pairs, 2]: real, then generated.
+        margin = margins(scores, at_start.scores())
         per_token = scores / pairs.answer_lengths()
         measures = {
             "loss": mean(measured.loss),
-            "margin": float(margins(scores, at_start.scores()).mean()),
+            "margin": float(margin.mean()),
+            "accuracy": fmean((margin > 0).tolist()),
             "real": float(scores[:, 0].mean()),
             "generated": float(scores[:, 1].mean()),
             "prefers_real": fmean(torch.gt(per_token[:, 0], per_token[:, 1]).tolist()),
         }
+        self.log_measures(number, measures)
+        run.record.models[row] = measured
+        self._update_round(number, **measures)
+        return measures
+
+    def name_of(self, number: int) -> str:
+        """Return a round's row of the closing table."""
+        return f"round {number}" if number else "start"
+
+    def log_measures(self, number: int, measures: dict[str, float]) -> None:
         log.info(
             "Round %d, held out: loss %.3f, margin %.2f, log-probability %.1f real and %.1f generated, "
             "real preferred in %.0f%%.",
@@ -187,23 +204,22 @@ class SelfPlay:
                 self._loss(number - 1),
                 measures["loss"],
             )
-        run.record.models[row] = measured
-        self._update_round(number, **measures)
-        return measures
 
     def _loss(self, number: int) -> float:
         loss = self.rounds[number].loss
         assert loss is not None
         return loss
 
-    def _export_best(self) -> None:
-        run = self.run
-        best = min(range(1, self.settings.rounds + 1), key=self._loss)
-        source = self._model_path(best)
-
-        run.folder.write_model(RESULT, lambda path: _copy_model(Path(source), path))
-        run.record.best_round = best
+    def make_result_of(self, number: int) -> None:
+        run, folder = self.run, Path(self._model_path(number)).parent
+        for name in names.results(run.job):
+            run.folder.write_model(name, partial(_copy_model, folder / name))
+        run.record.best_round = number
         run.save_record()
+
+    def export(self) -> None:
+        best = min(range(1, self.settings.rounds + 1), key=self._loss)
+        self.make_result_of(best)
         log.info("Round %d has the lowest held-out loss of the rounds, and is the result.", best)
         if self._loss(best) > self._loss(0):
             log.warning("Even that round has a higher held-out loss than the model that the run started from.")

@@ -52,3 +52,8 @@ def without_loading_bar() -> AbstractContextManager[Any]:
 def hidden_states(layer_output: Any) -> Any:
     """A decoder layer returns them in a tuple in transformers 4, and alone in 5."""
     return layer_output[0] if isinstance(layer_output, tuple) else layer_output
+
+
+def as_layer_output(hidden: Any) -> Any:
+    """The reverse of `hidden_states`."""
+    return hidden if IS_CURRENT else (hidden,)

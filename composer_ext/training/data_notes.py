@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from composer_ext.data import statistics
+from composer_ext.data.domains import TokenizedDomain
 from composer_ext.data.sources import Domain, Source
-from composer_ext.data.tokens import TokenizedDomain
 from composer_ext.training.record import ExampleCounts
 
 log = logging.getLogger(__name__)

@@ -30,6 +30,8 @@ _KEYS = (
     "eval_subset_num_batches",
     "eval_loader",
 )
+# Keys that the first release lacked, with the value that does what it did.
+_ADDED_KEYS = {"distill.temperature": 1.0}
 _OPTIONAL_SECTIONS = ("eval_loader", "model.peft_config")
 # Users can add keys to these sections. A new key anywhere else comes from a later release, and is no change.
 _FREE_FORM = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")
@@ -46,7 +48,7 @@ def of_settings(job: Job) -> dict[str, Any]:
     }
     keys = [*job.recipe.fixed_keys, *_KEYS]
     if config.distill is not None:
-        keys += ["distill.weight", "distill.hidden_weight"]
+        keys += ["distill.weight", "distill.hidden_weight", "distill.temperature"]
     if config.mixture.dynamic:  # Each evaluation changes the mixture.
         keys.append("eval_interval")
     values = config.model_dump(mode="json")
@@ -75,6 +77,8 @@ def _flattened(key: str, value: Any) -> dict[str, Any]:
 
 
 def refuse_changes(started_with: dict[str, Any], settings: dict[str, Any], job: Job, folder: str) -> None:
+    added = {key: value for key, value in _ADDED_KEYS.items() if key in settings and key not in started_with}
+    started_with = {**started_with, **added}
     free_form_keys = [key for key in settings if key.startswith(_FREE_FORM)]
     for key in (*started_with, *free_form_keys):
         # Version 1 also recorded the keys that had no effect. `distill.teacher` says whether there is a teacher.

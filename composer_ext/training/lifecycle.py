@@ -96,7 +96,7 @@ def _record_start(run: Run) -> None:
     counts = run.data.counts()
     data_notes.log_split(job.domains, run.data.domains)
     data_notes.log_counts(counts)
-    if job.reads_examples:
+    if run.data.has_chats:
         record.examples = data_notes.example_counts(counts)
     if job.pruning is not None:
         record.source_shape = job.pruning.source.shape

@@ -54,6 +54,7 @@ class Teacher:
     model: PreTrainedModel
     weight: float
     hidden_weight: float = 0.0
+    temperature: float = 1.0
     channels: Tensor | None = None  # Those of its hidden channels that the student kept, if not all.
 
 
@@ -79,9 +80,8 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
         teacher_logits = None if teacher is None else logits_of(teacher.model, inputs_of(teacher.model, batch))
 
     def losses(logits: Logits) -> Tensor:
-        total, cross_entropy = token_loss(
-            logits, labels, teacher_logits, teacher.weight if teacher else 0.0, batch.get("predicting")
-        )
+        weight, temperature = (teacher.weight, teacher.temperature) if teacher else (0.0, 1.0)
+        total, cross_entropy = token_loss(logits, labels, teacher_logits, weight, batch.get("predicting"), temperature)
         if teacher is not None and teacher_logits is not None and teacher.hidden_weight:
             distances = _hidden_distances(logits, teacher_logits, teacher.channels)
             total = total + teacher.hidden_weight * (distances * labelled).sum()

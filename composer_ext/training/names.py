@@ -18,7 +18,7 @@ def of_round(number: int) -> str:
 
 
 def results(job: Job) -> list[str]:
-    """Return the models that a finished run leaves. In a run of rounds, each round merges its adapter."""
+    """Return the models that a finished run leaves. Of several rounds, each merges its adapter."""
     keeps_adapter = job.config.model.peft_config is not None and job.recipe.rounds_key is None
     return [RESULT, ADAPTER] if keeps_adapter else [RESULT]
 
@@ -28,6 +28,6 @@ def written_by(job: Job) -> list[str]:
     names = [*OF_EVERY_RUN, *results(job)]
     if job.pruning is not None and not job.pruning.method.learned:
         names.append(CUT)
-    if job.recipe.rounds_key is not None:
+    if job.recipe.has_rounds:
         names += [of_round(number) for number in range(job.rounds + 1)]
     return names

@@ -116,5 +116,6 @@ def _teacher(run: Run, channels: Sequence[int] | None) -> Teacher | None:
         model=run.frozen.load(config.teacher, "distill.teacher"),
         weight=config.distill.weight,
         hidden_weight=config.hidden_weight,
+        temperature=config.distill.temperature,
         channels=None if channels is None else torch.tensor(channels, device=run.runtime.device),
     )

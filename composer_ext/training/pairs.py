@@ -1,6 +1,6 @@
 """Pairs of a real answer and a generated one, and the model that trains on them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from composer_ext.config.schema import Spin
 from composer_ext.data import batching
 from composer_ext.data.examples import Example
-from composer_ext.data.tokens import Samples
+from composer_ext.data.samples import Samples
 from composer_ext.memory.head import at_head
 from composer_ext.memory.loss import log_probabilities
 from composer_ext.models.labels import IGNORE, next_tokens
@@ -36,7 +36,7 @@ class Pairs:
     """
 
     rows: Sequence[Row]
-    domains: dict[str, Samples]
+    domains: Mapping[str, Samples]
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -29,11 +29,10 @@ def prepare(job: Job, shown: int) -> dict[str, Any]:
     domains = {}
     for domain in job.domains:
         tokenized = data.domains[domain.name]
-        token_files = {tokenized.train.file, tokenized.held_out.file}
         domains[domain.name] = {
             "train": {"files": [source.name for source in domain.train], **statistics.sizes(tokenized.train)},
             "held_out": {"files": [source.name for source in domain.held_out], **statistics.sizes(tokenized.held_out)},
-            "counts": dict(sum((Counter(file.counts) for file in token_files), Counter())),
+            "counts": dict(sum((Counter(file.counts) for file in tokenized.files), Counter())),
             "held_out_also_trained": overlaps[domain.name],
         }
     assert data.order is not None
@@ -44,11 +43,14 @@ def prepare(job: Job, shown: int) -> dict[str, Any]:
 
 def _parts(sample: Example | np.ndarray, data: Data) -> list[dict[str, Any]]:
     """Divide a sample into runs of tokens that are trained on, and runs that are not."""
-    ids, trained = (
-        (sample.ids, sample.is_answer) if isinstance(sample, Example) else (sample, np.arange(len(sample)) > 0)
-    )
+    ids, trained, rejected = Example.from_sample(sample)
     runs = itertools.groupby(zip(ids.tolist(), trained.tolist(), strict=True), key=lambda pair: pair[1])
-    return [{"text": data.tokenizer.decode([id_ for id_, _ in run]), "trained": is_trained} for is_trained, run in runs]
+    parts = [
+        {"text": data.tokenizer.decode([id_ for id_, _ in run]), "trained": is_trained} for is_trained, run in runs
+    ]
+    if len(rejected) and data.reads_pairs:
+        parts.append({"text": data.tokenizer.decode(rejected), "trained": True, "rejected": True})
+    return parts
 
 
 def as_text(prepared: dict[str, Any]) -> str:
@@ -67,13 +69,18 @@ def as_text(prepared: dict[str, Any]) -> str:
             lines.append(", ".join(f"{key.replace('_', ' ')}: {count:,}" for key, count in counts.items()))
         lines.append("")
     for number, sample in enumerate(prepared["samples"], 1):
-        text = "".join(_OPEN + part["text"] + _CLOSE if part["trained"] else part["text"] for part in sample["parts"])
+        text = "".join(map(_marked, sample["parts"]))
         lines += [
             f"Sample {number}, from {sample['domain']}. What is in {_OPEN} {_CLOSE} is trained on.",
             _harmless(text),
             "",
         ]
     return printable("\n".join(lines).rstrip())
+
+
+def _marked(part: dict[str, Any]) -> str:
+    heading = "\nRejected in place of the last answer:\n" if part.get("rejected") else ""
+    return heading + (_OPEN + part["text"] + _CLOSE if part["trained"] else part["text"])
 
 
 def _harmless(text: str) -> str:

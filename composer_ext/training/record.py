@@ -75,6 +75,7 @@ class Round(_Entry):
     trained: bool = False
     loss: float | None = None
     margin: float | None = None
+    accuracy: float | None = None
     real: float | None = None
     generated: float | None = None
     prefers_real: float | None = None

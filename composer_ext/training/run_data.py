@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from transformers import PreTrainedTokenizerBase
 
 from composer_ext import files, machine
 from composer_ext.config.job import Job
-from composer_ext.data import batching, examples, loaders, templating, tokens
+from composer_ext.data import batching, domains, loaders, templating
+from composer_ext.data.examples import Example
 from composer_ext.data.order import SampleOrder
+from composer_ext.data.samples import Samples
 from composer_ext.errors import ConfigError, first_line
 from composer_ext.parallel import collectives
 from composer_ext.stack import tokenizers
@@ -45,8 +47,6 @@ def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
             f"tokenizer.name: it has {len(tokenizer)} tokens, but the model embeds {job.vocabulary}.\n"
             "Use the model's own tokenizer, or first save the model after resize_token_embeddings."
         )
-    if job.reads_examples:
-        templating.ensure_template(tokenizer)
     return tokenizer
 
 
@@ -55,19 +55,21 @@ class Data:
 
     def __init__(self, job: Job) -> None:
         self.config = config = job.config
-        self.reads_examples = job.reads_examples
         self.tokenizer = load_tokenizer(job)
-        prepare: Callable[..., tokens.TokenizedDomain] = functools.partial(tokens.prepare, with_bos=not job.legacy)
-        if job.reads_examples:
-            prepare = functools.partial(examples.prepare, legacy=job.legacy)
+        self.reads_pairs = job.recipe.reads == "pairs"
 
-        def tokenize() -> dict[str, tokens.TokenizedDomain]:
-            return {
-                domain.name: prepare(domain, self.tokenizer, config.max_seq_len, config.seed) for domain in job.domains
-            }
+        def tokenize() -> tuple[bool, dict[str, domains.TokenizedDomain]]:
+            groups = domains.groups_of(job.domains, job.recipe.reads)
+            has_chats = any(group.holds_chats for group in groups)
+            if has_chats:
+                templating.ensure_template(self.tokenizer)
+            settings = config.max_seq_len, config.seed, job.legacy, self.reads_pairs
+            return has_chats, domains.prepare(groups, self.tokenizer, *settings)
 
         sources = [source.name for domain in job.domains for source in (*domain.train, *domain.held_out)]
-        self.domains = collectives.once_per_machine(tokenize, inputs=(sources, files.cache_root()))
+        self.has_chats, self.domains = collectives.once_per_machine(tokenize, inputs=(sources, files.cache_root()))
+        if self.has_chats:  # For the ranks that did not tokenize.
+            templating.ensure_template(self.tokenizer)
         self.order = self.new_order(config.seed) if self.domains else None
         if any(other != self.identity() for other in collectives.gather(self.identity())):
             raise ConfigError(
@@ -76,10 +78,10 @@ class Data:
 
     def counts(self) -> Counter[str]:
         """Return what was counted while the data was read, in all domains."""
-        token_files = {part.file for domain in self.domains.values() for part in (domain.train, domain.held_out)}
         totals: Counter[str] = Counter()
-        for file in token_files:
-            totals.update(file.counts)
+        for domain in self.domains.values():
+            for file in domain.files:
+                totals.update(file.counts)
         return totals
 
     @functools.cached_property
@@ -106,11 +108,11 @@ class Data:
         """Return something that changes when the data does, but not when it moves."""
         if not self.domains:
             return self.config.train_loader
-        return {name: [domain.train.file.digest, domain.held_out.file.digest] for name, domain in self.domains.items()}
+        return {name: [domain.train.digest, domain.held_out.digest] for name, domain in self.domains.items()}
 
     def training(self, microbatch_size: int = 1) -> DataSpec:
         size, ranks = self.config.global_train_batch_size, collectives.world_size()
-        if self.order is not None and self.reads_examples:
+        if self.order is not None and self.has_chats:
             return batching.data_spec(batching.TrainingExamples(self.order, size, self.layout(microbatch_size)))
         if self.order is not None:
             if size % ranks:
@@ -132,6 +134,16 @@ class Data:
         by_step = zip(*collectives.gather(on_this_rank), strict=False)
         return [batch for step in by_step for batch in step]
 
+    def calibration_examples(self, tokens: int) -> list[Example]:
+        """The same for data with chats: whole examples, up to about so many tokens."""
+        order = self.new_order(f"calibration/{self.config.seed}")
+        examples: list[Example] = []
+        while tokens > 0 and len(examples) < sum(map(len, order.domains.values())):
+            name, index = order.draw(quietly=True)
+            examples.append(Example.from_sample(order.domains[name][index]))
+            tokens -= len(examples[-1].ids)
+        return examples
+
     @functools.cached_property
     def held_out(self) -> dict[str, Evaluator]:
         """The evaluators of held-out loss, by domain."""
@@ -145,8 +157,8 @@ class Data:
                 evaluator.metric_names = metrics
             return {evaluator.label.removeprefix("eval/"): evaluator for evaluator in evaluators}
 
-        def batches(rows: tokens.Samples) -> DataSpec:
-            if self.reads_examples:
+        def batches(rows: Samples) -> DataSpec:
+            if self.has_chats:
                 return batching.data_spec(batching.HeldOutExamples(rows, self.config.eval_sequences, size))
             return loaders.data_spec(loaders.HeldOutRows(rows, self.config.eval_sequences, size))
 

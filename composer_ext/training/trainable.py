@@ -72,7 +72,7 @@ def _ready_to_train(run: Run, model: PreTrainedModel, dtype: torch.dtype) -> Pre
     )  # FSDP moves only each rank's shard.
     convert(model.parameters(), device, dtype)
     setattr(model.config, stack.DTYPE, dtype)
-    if run.job.reads_examples:
+    if run.data.has_chats:
         stopping.stop_at(model, run.data.closing_tokens)
         if run.config.model.adapters:
             stopping.warn_if_lora_cannot_stop(model, run.data.tokenizer)

@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 
-from composer_ext.data import examples, sources
 from composer_ext.errors import DataError
 from tests.data.test_examples import answers, prepared, turns
+from tests.support.data import file_of, first_domain
 from tests.support.models import questions, save_model, tiny_model, tiny_tokenizer, write_records
 from tests.support.ranks import on_ranks
 from tests.support.recipes import said_by, summary, tiny
@@ -65,8 +65,7 @@ def read(record, tokenizer, folder, suffix="jsonl", legacy=False):
             row = [value if isinstance(value, str) else json.dumps(value) for value in record.values()]
             with path.open("w", newline="") as file:
                 csv.writer(file, delimiter="\t" if suffix == "tsv" else ";").writerows([map(str.upper, record), row])
-    [domain] = sources.find_domains(str(folder), examples=True, legacy=legacy)
-    return examples.prepare(domain, tokenizer, 400, 0, legacy).train
+    return first_domain(folder, tokenizer, 400, 0, "chats", legacy).train
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "tsv"])
@@ -197,7 +196,7 @@ def test_a_template_without_tools_or_reasoning_gets_them_as_text(tokenizer, tmp_
         answers(rows[0], tokenizer) == f"<think>\nr\n</think>\n\n<tool_call>\n{json.dumps(CALL)}\n</tool_call>\n<eos>"
     )
     assert tokenizer.decode(rows[0].ids).startswith('system: <tools>\n{"type": "function", "function": {"name": "add"')
-    assert {"written_out/tools", "written_out/tool calls", "written_out/reasoning"} <= rows.file.counts.keys()
+    assert {"written_out/tools", "written_out/tool calls", "written_out/reasoning"} <= file_of(rows).counts.keys()
 
 
 def reasoned(number):
@@ -227,7 +226,7 @@ def test_a_template_that_ends_its_prompt_in_think_and_discards_reasoning(rich, t
     )
     rows = read({"messages": turns("a", "<b>", "c", "<think>r</think>d")}, rich, tmp_path)
     assert marked(rows[0], rich) == "user: a<eos>assistant: [<b><eos>]user: c<eos>assistant: [d<eos>]"
-    assert rows.file.counts["damaged_answers"] == 1
+    assert file_of(rows).counts["damaged_answers"] == 1
 
 
 def test_a_run_from_the_first_release_keeps_its_own_reading(tokenizer, tmp_path):

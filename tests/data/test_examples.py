@@ -7,9 +7,10 @@ import random
 import numpy as np
 import pytest
 
-from composer_ext.data import examples, sources, templating
+from composer_ext.data import sources, templating
 from composer_ext.data.batching import Layout
 from composer_ext.errors import DataError
+from tests.support.data import file_of, first_domain
 from tests.support.models import questions, write_records
 
 
@@ -18,7 +19,7 @@ def turns(*contents):
 
 
 def prepared(path, tokenizer, length=200):
-    return examples.prepare(sources.find_domains(str(path))[0], tokenizer, length, 17)
+    return first_domain(path, tokenizer, length, 17, "chats")
 
 
 def answers(example, tokenizer):
@@ -68,7 +69,7 @@ def test_truncated_and_dropped_examples_are_counted(tokenizer, tmp_path):
     domain = prepared(
         write_records(tmp_path / "a.jsonl", [{"prompt": p, "response": r} for p, r in pairs]), tokenizer, 40
     )
-    assert domain.train.file.counts == {"read": 5, "truncated": 1, "dropped": 3, "empty_answers": 2}
+    assert file_of(domain.train).counts == {"read": 5, "truncated": 1, "dropped": 3, "empty_answers": 2}
     assert max(len(rows[0].ids) for rows in (domain.train, domain.held_out)) == 40
 
 
@@ -97,7 +98,7 @@ def test_a_bad_record_is_named_by_its_line(record, words, tokenizer, tmp_path):
 
 
 def test_the_built_in_questions_need_no_download(tokenizer):
-    [domain] = sources.find_domains(None, examples=True)
+    [domain] = sources.find_domains(None, "chats")
     records = [record.value for record in domain.train[0].read()]
     assert len({record["response"] for record in records}) == len(records) > 300
 

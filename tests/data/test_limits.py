@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from unittest.mock import patch
 
 import pyarrow
 import pyarrow.parquet
@@ -13,7 +14,8 @@ from transformers import PreTrainedTokenizerFast
 from composer_ext import machine
 from composer_ext.cli import main
 from composer_ext.config.load import load
-from composer_ext.data import examples, long_text, records, sources, tokens
+from composer_ext.data import long_text, records
+from tests.support.data import file_of, first_domain
 from tests.support.models import documents, tiny_tokenizer, write_jsonl, write_records
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, summary, tiny
@@ -80,8 +82,9 @@ def test_a_long_text_gives_the_tokens_that_it_gives_whole(make, seed, monkeypatc
     assert long_text.tokenize(text, tokenizer).tolist() == tokenizer(text)["input_ids"]
 
 
-def documents_in(prepare, path):
-    return prepare(sources.find_domains(str(path))[0], tiny_tokenizer(), 64, 0).train.file.documents
+def documents_in(path):
+    with patch.object(machine, "cores", return_value=1):  # Or a worker would take the memory.
+        return file_of(first_domain(path, tiny_tokenizer(), 64).train).documents
 
 
 @pytest.mark.slow
@@ -89,10 +92,10 @@ def documents_in(prepare, path):
 def test_a_long_record_takes_flat_memory(kind, tmp_path):
     long = " ".join(documents("sums", 100)) * 400  # 3M characters, which take 600 MiB if tokenized whole.
     if kind == "text":
-        path, prepare = write_jsonl(tmp_path / "a.jsonl", [long, long[:500]]), tokens.prepare
+        path = write_jsonl(tmp_path / "a.jsonl", [long, long[:500]])
     else:
-        path, prepare = write_records(tmp_path / "a.jsonl", [{"prompt": "a", "response": long}] * 2), examples.prepare
-    [(grown, count)] = on_ranks(1, growth, documents_in, prepare, path)
+        path = write_records(tmp_path / "a.jsonl", [{"prompt": "a", "response": long}] * 2)
+    [(grown, count)] = on_ranks(1, growth, documents_in, path)
     assert count == 2 and grown < 250
 
 

@@ -7,7 +7,7 @@ from unittest.mock import Mock, patch
 import pytest
 
 from composer_ext.cli import main
-from composer_ext.data import tokens
+from composer_ext.data import token_file
 from composer_ext.storage.object_store import ObjectStore
 from tests.support.models import documents, save_model, write_jsonl, write_records
 from tests.support.recipes import said_by, tiny
@@ -36,7 +36,7 @@ def test_prepare_needs_no_weights_and_counts_what_the_files_hold(tokenizer, tmp_
     assert (pets["held_out_also_trained"], sums["held_out_also_trained"]) == (2, 0)
     assert "Domain pets: 2 held-out document(s) also occur in training" in output.err
 
-    with patch.object(tokens, "_write", side_effect=AssertionError("The tokens are not in the cache.")):
+    with patch.object(token_file, "write", side_effect=AssertionError("The tokens are not in the cache.")):
         assert main([*arguments, "--show", "1"]) == 0
     assert "held out: documents drawn by the seed" in capsys.readouterr().out and not (tmp_path / "run").exists()
 

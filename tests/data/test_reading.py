@@ -11,8 +11,9 @@ import pyarrow.parquet
 import pytest
 from streaming import MDSWriter
 
-from composer_ext.data import records, sources, tokens
+from composer_ext.data import cache, records, shards, sources
 from composer_ext.errors import InputError
+from tests.support.data import file_of, first_domain, tokenized
 from tests.support.models import documents, write_jsonl
 
 TEXTS = ['a "quoted", café', "two\nlines; here", "third"]
@@ -92,7 +93,7 @@ def test_json_records_may_span_the_read_buffer(tmp_path):
 def test_bad_data_is_refused_by_file_and_line(name, data, message, tmp_path, tokenizer):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(InputError, match=message) as error:
-        tokens.prepare(sources.find_domains(str(tmp_path / name))[0], tokenizer, 16, 0)
+        first_domain(tmp_path / name, tokenizer, 16, 0)
     assert str(error.value).startswith(str(tmp_path / name))
 
 
@@ -115,10 +116,10 @@ def test_folders_are_domains_and_names_decide_what_is_held_out(tmp_path):
 
 def test_the_split_is_by_document_and_seeded(tmp_path, tokenizer):
     written = [f"{number} {text}" for number, text in enumerate(documents("sums", 100))]
-    [domain] = sources.find_domains(str(write_jsonl(tmp_path / "a.jsonl", written)))
+    write_jsonl(tmp_path / "a.jsonl", written)
 
     def split(seed):
-        prepared = tokens.prepare(domain, tokenizer, 1, seed)
+        prepared = first_domain(tmp_path / "a.jsonl", tokenizer, 1, seed)
         streams = (np.concatenate([rows[i] for i in range(len(rows))]) for rows in (prepared.train, prepared.held_out))
         return [tokenizer.decode(stream).split("<eos>")[:-1] for stream in streams]
 
@@ -130,7 +131,7 @@ def test_the_split_is_by_document_and_seeded(tmp_path, tokenizer):
 
 def test_tokens_are_cached_until_the_file_changes(tmp_path, tokenizer):
     def prepared():
-        return tokens.prepare(sources.find_domains(str(tmp_path / "a.jsonl"))[0], tokenizer, 8, 0).train.file
+        return file_of(first_domain(tmp_path / "a.jsonl", tokenizer, 8, 0).train)
 
     write_jsonl(tmp_path / "a.jsonl", documents("pets", 30))
     written = (prepared().folder / "tokens").stat().st_mtime_ns
@@ -140,12 +141,13 @@ def test_tokens_are_cached_until_the_file_changes(tmp_path, tokenizer):
 
 
 def test_memory_stays_flat_as_the_corpus_grows(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(tokens, "_BATCH_CHARACTERS", 10_000)
+    monkeypatch.setattr(cache, "BATCH_BYTES", 5_000)
+    monkeypatch.setattr(shards, "PIECE_TOKENS", 5_000)
     peaks = []
     for count in (30, 300):
         (tmp_path / f"{count}.txt").write_text(("\n".join(documents("pets", 40)) + "\n\n") * count)
         tracemalloc.start()
-        tokens.prepare(sources.find_domains(str(tmp_path / f"{count}.txt"))[0], tokenizer, 16, 0)
+        first_domain(tmp_path / f"{count}.txt", tokenizer, 16, 0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
@@ -169,9 +171,8 @@ def test_a_data_set_by_name_goes_through_the_datasets_library(tmp_path, tokenize
 
     monkeypatch.setattr(datasets, "load_dataset", from_files)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    [domain] = sources.find_domains("owner/stories:pets")
-    prepared = tokens.prepare(domain, tokenizer, 8, 0)
-    assert prepared.train.file.documents == prepared.held_out.file.documents == 9
+    prepared = first_domain("owner/stories:pets", tokenizer, 8)
+    assert file_of(prepared.train).documents == file_of(prepared.held_out).documents == 9
 
 
 def write_mds(folder, columns, samples, **options):
@@ -191,8 +192,7 @@ def test_llm_foundrys_shards(encoding, convert, tmp_path, tokenizer):
         write_mds(
             tmp_path / split, {"tokens": encoding}, ({"tokens": convert(row)} for row in rows), compression="zstd"
         )
-    [domain] = sources.find_domains(str(tmp_path))
-    prepared = tokens.prepare(domain, tokenizer, 16, 0)
+    prepared = first_domain(tmp_path, tokenizer, 16)
     assert np.array_equal([prepared.train[i] for i in range(30)] + [prepared.held_out[i] for i in range(10)], ROWS)
 
 
@@ -207,7 +207,7 @@ def test_llm_shearings_shards_in_a_bucket(bucket, tmp_path, tokenizer):
     for path in tmp_path.glob("*/*"):
         bucket.upload_file(str(path), f"for_prune/{path.relative_to(tmp_path)}")
     for location in (str(tmp_path), f"s3://{bucket.name}/for_prune"):
-        _, wiki = (tokens.prepare(domain, tokenizer, 16, 0) for domain in sources.find_domains(location))
+        _, wiki = tokenized(location, tokenizer, 16).values()
         assert np.array_equal([wiki.train[i] for i in range(len(wiki.train))], ROWS[15:30])
         assert np.array_equal([wiki.held_out[i] for i in range(len(wiki.held_out))], ROWS[31::2])
 
@@ -215,10 +215,10 @@ def test_llm_shearings_shards_in_a_bucket(bucket, tmp_path, tokenizer):
 def test_bad_shards_are_named(tmp_path, tokenizer):
     write_mds(tmp_path, {"tokens": "bytes"}, ({"tokens": (row + 1000).tobytes()} for row in ROWS))
     with pytest.raises(InputError, match="shard.00000.mds, sample 1: its token ids do not fit"):
-        tokens.prepare(sources.find_domains(str(tmp_path))[0], tokenizer, 16, 0)
+        first_domain(tmp_path, tokenizer, 16, 0)
     (tmp_path / "shard.00000.mds").write_bytes(b"cut short")
     with pytest.raises(InputError, match="shard.00000.mds: this shard cannot be read"):
-        tokens.prepare(sources.find_domains(str(tmp_path))[0], tokenizer, 16, 0)
+        first_domain(tmp_path, tokenizer, 16, 0)
 
 
 @pytest.mark.parametrize(
@@ -275,8 +275,8 @@ def test_whole_words_decide_what_is_held_out(name, now, as_released, tmp_path):
 
 def test_an_empty_file_among_others_is_skipped_and_counted(tmp_path, tokenizer):
     write_jsonl(tmp_path / "a.jsonl", documents("pets", 30))
-    expected = tokens.prepare(sources.find_domains(str(tmp_path))[0], tokenizer, 16, 0).train.file
+    expected = file_of(first_domain(tmp_path, tokenizer, 16, 0).train)
     for name in ("b.jsonl", "c.txt", "d.csv", "e.tsv"):
         (tmp_path / name).touch()
-    file = tokens.prepare(sources.find_domains(str(tmp_path))[0], tokenizer, 16, 0).train.file
+    file = file_of(first_domain(tmp_path, tokenizer, 16, 0).train)
     assert (file.digest, file.counts) == (expected.digest, {"empty_files": 4})

@@ -10,7 +10,8 @@ from tests.support.models import tiny_model, token_ids
 @pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("whole", [False, True])
 @pytest.mark.parametrize("teachers_table", [11, 9, 14])
-def test_the_loss_and_its_gradients_equal_the_plain_formula(share, whole, teachers_table, monkeypatch):
+@pytest.mark.parametrize("temperature", [1.0, 2.5])
+def test_the_loss_and_its_gradients_equal_the_plain_formula(share, whole, teachers_table, temperature, monkeypatch):
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 33)
     torch.manual_seed(0)
     inputs = [torch.randn(*size, requires_grad=True) for size in ((10, 4), (11, 4), (11,))]
@@ -20,12 +21,11 @@ def test_the_loss_and_its_gradients_equal_the_plain_formula(share, whole, teache
     logits, wanted = F.linear(*inputs), F.linear(*teacher)
     entropy = F.cross_entropy(logits, labels, reduction="sum")
     shared = min(11, teachers_table)
-    divergence = F.kl_div(logits[:, :shared].log_softmax(1), wanted[:, :shared].softmax(1), reduction="none")[
-        labels >= 0
-    ].sum()
+    log_p, log_q = ((each[labels >= 0, :shared] / temperature).log_softmax(1) for each in (logits, wanted))
+    divergence = temperature**2 * F.kl_div(log_p, log_q, reduction="sum", log_target=True)
     expected = (1 - share) * entropy + share * divergence
     student = loss.Logits(F.linear(*inputs)) if whole else loss.Logits(*inputs)
-    total, cross_entropy = loss.token_loss(student, labels, teacher, share)
+    total, cross_entropy = loss.token_loss(student, labels, teacher, share, temperature=temperature)
     torch.testing.assert_close((total, cross_entropy), (expected, entropy))
     torch.testing.assert_close(torch.autograd.grad(total / 3, inputs), torch.autograd.grad(expected / 3, inputs))
 

@@ -5,10 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from composer_ext.data import examples as examples_module
-from composer_ext.data import sources
 from composer_ext.models import lora
 from composer_ext.tensors.streaming import LazyTensor
+from tests.support.data import first_domain
 from tests.support.models import largest_difference, save_model, token_ids
 from tests.support.ranks import on_ranks
 from tests.support.recipes import assert_trained, run_all, said_by, summary, tiny, weights
@@ -53,7 +52,7 @@ def test_any_family_learns_and_stock_transformers_gives_the_reported_loss(family
         tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False, add_generation_prompt=True)
         == "### User:\nHi\n\n### Assistant:\n"
     )
-    held_out = examples_module.prepare(sources.find_domains(str(examples))[0], tokenizer, 60, 17).held_out
+    held_out = first_domain(examples, tokenizer, 60, 17, "chats").held_out
     total = tokens = 0
     for example in (held_out[index] for index in range(5)):
         ids, count = torch.from_numpy(example.ids)[None], int(example.is_answer.sum())

@@ -5,9 +5,10 @@ import pytest
 import torch
 from tokenizers import processors
 
-from composer_ext.data import batching, sources, tokens
+from composer_ext.data import batching
 from composer_ext.data.examples import Example
 from composer_ext.training.model import summed_losses
+from tests.support.data import file_of, first_domain
 from tests.support.models import largest_difference, save_model, tiny_model, tiny_tokenizer, token_ids
 from tests.support.ranks import on_ranks
 from tests.support.recipes import assert_trained, run_all, tiny, weights
@@ -23,17 +24,16 @@ def test_every_window_begins_with_one_bos_and_no_token_is_skipped(length, corpus
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
         "<bos> $A", special_tokens=[("<bos>", bos)]
     )
-    domain = sources.find_domains(str(corpus))[0]
     for part in ("train", "held_out"):
-        windows = getattr(tokens.prepare(domain, tokenizer, length, 0), part)
+        windows = getattr(first_domain(corpus, tokenizer, length), part)
         rows = np.stack([windows[index] for index in range(len(windows))])
         assert rows.shape[1] == length and (rows[:, 0] == bos).all() and (rows[:, 1] != bos).all()
-        stream = windows.file.read(0, windows.file.size)[1:]
+        stream = file_of(windows).read(0, file_of(windows).size)[1:]
         for number, row in enumerate(rows):
             text = stream[number * (length - 1) :]
             assert (row[1:] == text[int(text[0] == bos) :][: length - 1]).all()
-    as_released = tokens.prepare(domain, tokenizer, length, 0, with_bos=False).train
-    assert (as_released[1] == as_released.file.read(length, length)).all()
+    as_released = first_domain(corpus, tokenizer, length, legacy=True).train
+    assert (as_released[1] == file_of(as_released).read(length, length)).all()
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"])

@@ -17,11 +17,12 @@ from streaming import MDSWriter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from composer_ext.cli import main
-from composer_ext.data import mixture, sources, tokens
+from composer_ext.data import mixture
 from composer_ext.recipes import prune
 from composer_ext.report.history import read_lines
 from composer_ext.report.progress import Progress
 from composer_ext.training import run_folder
+from tests.support.data import tokenized
 from tests.support.models import documents, largest_difference, save_model, write_jsonl
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import loaded_batches, run_all, said_by, summary, tiny, weights
@@ -48,7 +49,7 @@ def loss_in_stock_transformers(folder, held_out):
 
 @pytest.fixture(scope="module")
 def held_out(corpus, tokenizer):
-    rows = {d.name: tokens.prepare(d, tokenizer, 16, 17).held_out for d in sources.find_domains(str(corpus))}
+    rows = {name: domain.held_out for name, domain in tokenized(corpus, tokenizer, 16, 17).items()}
     return {name: [w[i * len(w) // 5].tolist() for i in range(5)] for name, w in rows.items()}
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from composer_ext.cli import main
 from composer_ext.config.load import load
-from composer_ext.data import sources, tokens
+from tests.support.data import file_of, first_domain
 from tests.support.models import documents, largest_difference, save_model, write_jsonl
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny, weights
@@ -73,7 +73,7 @@ def edit_in_place(path, old, new):
 
 
 def digest(location, tokenizer):
-    return tokens.prepare(sources.find_domains(str(location))[0], tokenizer, 8, 0).train.file.digest
+    return file_of(first_domain(location, tokenizer, 8, 0).train).digest
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen(bucket, tokenizer, tmp_path):

@@ -89,6 +89,7 @@ def test_the_report_of_a_killed_run_is_rebuilt(source, examples, tmp_path, capsy
 
 
 @pytest.mark.slow
+@pytest.mark.foundry  # It brings wandb and mlflow.
 def test_composers_loggers_get_the_same_metrics(source, corpus, tmp_path, monkeypatch):
     for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}.items():
         monkeypatch.setenv(name, value)

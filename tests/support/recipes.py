@@ -30,7 +30,7 @@ def tiny(recipe, model, corpus, folder, *overrides):
     ]
     if recipe in ("prune", "shear"):
         settings += [f"prune.target.{size}" for size in TINY_TARGET]
-    if recipe in ("finetune", "spin"):
+    if recipe in ("finetune", "spin", "dpo"):
         settings += ["max_seq_len=64"]
     if recipe == "spin":
         settings += ["spin.prompts=10", "spin.max_new_tokens=8", "max_duration=4ba"]

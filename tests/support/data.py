@@ -1,0 +1,18 @@
+"""Tokenize data as a run does."""
+
+from composer_ext.data import domains, sources
+
+
+def tokenized(location, tokenizer, length, seed=0, reads="anything", legacy=False):
+    """Return the domains by name."""
+    groups = domains.groups_of(sources.find_domains(location and str(location), reads, legacy=legacy), reads)
+    return domains.prepare(groups, tokenizer, length, seed, legacy, pairs=reads == "pairs")
+
+
+def first_domain(*arguments, **options):
+    return next(iter(tokenized(*arguments, **options).values()))
+
+
+def file_of(samples):
+    [part] = samples.parts
+    return part.file
