@@ -17,6 +17,11 @@ _REASONING = ("reasoning_content", "reasoning", "thinking")
 _WEIGHTS = ("weight", "train", "training", "loss")
 _PASSED_ON = ("name", "tool_call_id")
 _KNOWN = ("role", "from", "tool_calls", "function_call", *_CONTENT, *_REASONING, *_WEIGHTS, *_PASSED_ON)
+_PART_TYPES = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
+    "tool_call": "tool_call",
+}
 _REFUSED = dict.fromkeys(("train_detail", "training_detail"), "a turn is trained whole or not at all")
 
 
@@ -116,11 +121,15 @@ def _turn(fields: dict[str, Any], field: str) -> Turn:
     ):
         content = json.dumps(content, ensure_ascii=False)
 
-    message: Message = {"role": _ROLES[name], "content": _content(content, field)}
-    if calls is not None:
-        message["tool_calls"] = _calls(calls)
-    if reasoning := next((fields[key] for key in _REASONING if key in fields), None):
-        message["reasoning_content"] = text_of(reasoning, "reasoning")
+    parts = _parts(content, field)
+    parts["tool_call"] += [] if calls is None else [calls]
+    parts["reasoning"] += [fields[key] for key in _REASONING if key in fields][:1]
+
+    message: Message = {"role": _ROLES[name], "content": "".join(text_of(text, field) for text in parts["text"])}
+    if parts["tool_call"]:
+        message["tool_calls"] = [call for value in parts["tool_call"] for call in _calls(value)]
+    if reasoning := "".join(text_of(text, "reasoning") for text in parts["reasoning"]):
+        message["reasoning_content"] = reasoning
     message.update({key: text_of(fields[key], key) for key in _PASSED_ON if key in fields})
     return Turn(message, _is_context(fields), tuple(key for key in fields if key not in _KNOWN))
 
@@ -137,13 +146,20 @@ def _are_parts(content: list[Any]) -> bool:
     return all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _content(content: Any, field: str) -> str:
+def _parts(content: Any, field: str) -> dict[str, list[Any]]:
+    """Sort what a content holds into `text`, `reasoning` and `tool_call`."""
+    parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "tool_call": []}
     if not (isinstance(content, list) and _are_parts(content)):
-        return text_of(content, field)
+        return {**parts, "text": [content]}
     for part in content:
-        if part["type"] not in ("text", "input_text", "output_text"):
-            raise ValueError(f"{field} has a part of type {part['type']!r}, and only text can be trained on.")
-    return "".join(text_of(part.get("text"), field) for part in content)
+        kind = str(part["type"])
+        if kind not in _PART_TYPES:
+            raise ValueError(f"{field} has a part of type {kind!r}, and only text can be trained on.")
+        values = [part[key] for key in ("text", "value", "content", kind) if part.get(key) is not None]
+        if not values:
+            raise ValueError(f"{field} has a part with no text or value; found {part!r:.60}.")
+        parts[_PART_TYPES[kind]].append(values[0])
+    return parts
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:

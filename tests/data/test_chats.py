@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from composer_ext.data.messages import turns_of
 from composer_ext.errors import DataError
 from tests.data.test_examples import answers, prepared, turns
 from tests.support.data import file_of, first_domain
@@ -271,3 +272,14 @@ def test_a_run_says_what_became_of_the_data_and_its_model_stops(tmp_path):
     }
     settings = json.loads((tmp_path / "run" / "huggingface" / "generation_config.json").read_text())
     assert {end, tokenizer.eos_token_id} <= set(settings["eos_token_id"])
+
+
+def test_typed_parts_read_like_the_fields_of_a_turn():
+    """LLaMA-Factory's newer layout."""
+    call = {"name": "add", "arguments": {"a": 1}}
+    parts = [("reasoning", "r"), ("text", "b"), ("tool_call", json.dumps(call)), ("tool_call", json.dumps(call))]
+    typed = [say("assistant", [{"type": kind, "value": value} for kind, value in parts])]
+    plain = [say("assistant", "b", reasoning_content="r", tool_calls=[call, call])]
+    assert turns_of(typed, "messages") == turns_of(plain, "messages")
+    with pytest.raises(ValueError, match="a part with no text or value"):
+        turns_of([say("user", [{"type": "text", "words": "a"}])], "messages")
