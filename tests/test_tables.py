@@ -67,7 +67,7 @@ def test_the_keys_in_the_recipe_table_exist(recipe):
         ("prune", "spin.rounds=1", "spin: it does not go with prune"),
         ("prune", "model.peft_config.r=4", "model.peft_config: pruning trains all weights"),
         ("spin", "finetune.packing=false", "finetune: it does not go with spin"),
-        ("spin", "eval_first=false", "eval_first: self-play evaluates"),
+        ("spin", "eval_first=false", "eval_first: spin and dpo evaluate"),
         ("spin", "model.pretrained=false", "spin: it needs a pretrained"),
     ],
 )

@@ -23,7 +23,7 @@ seed: 17
 
 optimizer:
   name: adam_mini
-  lr: 1.0e-4
+  lr: auto
   betas: [0.9, 0.95]
 
 scheduler:

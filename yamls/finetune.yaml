@@ -2,7 +2,7 @@
 #
 #   composer train.py yamls/finetune.yaml model.pretrained_model_name_or_path=MODEL data_local=FILE
 #
-# Add memory.budget=auto to fit the device, and model.peft_config.r=16 optimizer.lr=3e-4 to train LoRA adapters.
+# Add memory.budget=auto to fit the device, and model.peft_config.r=16 to train LoRA adapters.
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -26,7 +26,7 @@ memory:
 
 optimizer:
   name: adam_mini
-  lr: 5.0e-5
+  lr: auto
   betas: [0.9, 0.95]
 
 scheduler:

@@ -9,12 +9,8 @@ model:
 
 prune:
   method: activation
-  target:  # null keeps the source's size
-    num_hidden_layers: 26
-    num_attention_heads: 6
-    num_key_value_heads: 3
-    intermediate_size: 1024
-    hidden_size: null
+  target:
+    parameters: null  # such as 90M or 70%; or name sizes, such as num_hidden_layers; with neither it is 68%
 
 distill:
   weight: 1.0  # the teacher's share of the loss; the text has the rest
@@ -33,7 +29,7 @@ seed: 17
 
 optimizer:
   name: adam_mini
-  lr: 4.0e-4
+  lr: auto
   betas: [0.9, 0.95]
 
 scheduler:

@@ -10,12 +10,8 @@ model:
 
 prune:
   method: shear
-  target:  # null keeps the source's size
-    num_hidden_layers: 26
-    num_attention_heads: 6
-    num_key_value_heads: 3
-    intermediate_size: 1024
-    hidden_size: null
+  target:
+    parameters: null  # such as 90M or 70%; or name sizes, such as num_hidden_layers; with neither it is 68%
   shear:
     start: activation  # or published: all gates open
     lr: 1.0

@@ -12,9 +12,9 @@ from pathlib import Path
 from composer_ext import recipes
 from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
-from composer_ext.config.load import load, load_for_eval
+from composer_ext.config.load import load, load_as_released, load_for_eval
 from composer_ext.config.unused import warnings_for
-from composer_ext.data import first_records, sources
+from composer_ext.data import first_records, sources, tasks
 from composer_ext.errors import ConfigError
 from composer_ext.report import tables
 from composer_ext.training import names
@@ -22,6 +22,7 @@ from composer_ext.training.earlier import Earlier
 
 log = logging.getLogger(__name__)
 
+_MOST_CANDIDATES = 10
 LIBRARIES = ("composer", "llmfoundry", "streaming", "huggingface_hub")
 
 
@@ -36,6 +37,8 @@ def _checked(arguments: Namespace, world_size: int, with_remote_folder: bool = F
         return recipes.check(config, world_size, download=download)
     folder = open_folder(config.folder)
     earlier = Earlier.read(folder)
+    if earlier.is_legacy:
+        config = load_as_released(arguments.recipe, arguments.items)
     job = recipes.check(config, world_size, earlier.commits, earlier.is_legacy, download)
     earlier.refuse_conflicts(job, folder)
     return job
@@ -55,7 +58,7 @@ def train(arguments: Namespace) -> None:
     finished = recipes.train(job)
     if _is_first_rank():
         folder = job.config.folder.rstrip("/")
-        print(f"\n{tables.closing_table(finished.as_json()['models'])}\n")
+        print(f"\n{tables.closing_tables(finished.as_json())}\n")
         print(f"The report is in {folder}/report.html\nThe model is in {folder}/{names.RESULT}")
 
 
@@ -84,9 +87,11 @@ def check(arguments: Namespace) -> None:
         return
     print(f"The recipe is valid on {arguments.world_size} rank(s).")
     has_candidates = job.pruning is not None and len(job.pruning.targets) > 1
-    for role, model in models:
+    for role, model in models[: 1 + _MOST_CANDIDATES]:
         label = "candidate" if role == "target" and has_candidates else role
         print(f"{label}: {model.shape}; {model.parameters:,} parameters")
+    if len(models) > 1 + _MOST_CANDIDATES:
+        print(f"and {len(models) - 1 - _MOST_CANDIDATES} more, which --json lists")
     print(f"domains: {', '.join(domain.name for domain in job.domains) or 'those of train_loader'}")
     _print_list("fsdp_config", [f"{key}: {value}" for key, value in (job.fsdp.config or {}).items()], if_empty="null")
     _print_list("changes", [str(change) for change in job.fsdp.changes], if_empty="none")
@@ -153,22 +158,29 @@ def export(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    """Compare models on held-out data, domain by domain."""
+    """Compare models on held-out data, domain by domain, and on tasks and prompts."""
     overrides = [item for item in arguments.items if re.match(r"[\w.]+=", item)]
     models = [item for item in arguments.items if item not in overrides]
     if not models:
         raise ConfigError("eval: name at least one model.")
     jobs = [recipes.check(load_for_eval(name, overrides), 1) for name in models]
+    for entry in jobs[0].foundry_tasks:
+        if reason := tasks.why_not_ours(entry):
+            raise ConfigError(f"icl_tasks: {entry.get('label')}: {reason}, so it is scored only during training.")
 
-    from composer_ext.training.evaluation import measure_job, require_finite_losses
+    from composer_ext.training import evidence
+    from composer_ext.training.evaluation import require_finite_losses
 
-    results = [{"model": name, **measure_job(job)} for name, job in zip(models, jobs, strict=True)]
+    measured = zip(models, evidence.of_jobs(jobs), strict=True)
+    results = [{"model": name, **model.model_dump(), "tokens_per_second": speed} for name, (model, speed) in measured]
     for result in results:
         result["perplexity"] = {domain: tables.perplexity(loss) for domain, loss in result["loss"].items()}
     if _is_first_rank() and arguments.json:
         print(json.dumps(json.loads(json.dumps(results), parse_constant=lambda not_finite: None), indent=2))
     elif _is_first_rank():
-        print(tables.comparison_table(results))
+        print(
+            "\n\n".join([tables.comparison_table(results), *tables.evidence({each["model"]: each for each in results})])
+        )
     for result in results:
         require_finite_losses(result["model"], result["loss"])
 

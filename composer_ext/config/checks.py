@@ -14,6 +14,7 @@ from composer_ext.config.job import Job, Pruning
 from composer_ext.config.load import overridden
 from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config, Mixture
+from composer_ext.config.tasks import check_tasks
 from composer_ext.config.teacher import check_teacher
 from composer_ext.config.unused import unused_keys
 from composer_ext.data import sources
@@ -22,6 +23,7 @@ from composer_ext.models import hub
 from composer_ext.models.architecture import Architecture
 from composer_ext.models.families import FAMILIES
 from composer_ext.parallel.shim import Resolution, resolve
+from composer_ext.pruning.methods import METHODS
 from composer_ext.pruning.target import shapes_for
 
 _UNSUPPORTED_FSDP = {
@@ -50,6 +52,7 @@ def check(
 
     _check_paths(config)
     _require_libraries(config)
+    tasks, foundry_tasks = check_tasks(config)
     if not config.model.use_auth_token:
         hub.send_no_login()
     commits = _hub_commits(config, pinned)
@@ -75,7 +78,9 @@ def check(
     pruning = None
     if config.prune:
         source = Architecture.of(model_config)
-        pruning = Pruning(config.prune, source, shapes_for(source, config.prune.target.model_dump()))
+        wanted = config.prune.target.model_dump() if legacy else config.prune.wanted
+        search = config.prune.search
+        pruning = Pruning(config.prune, source, shapes_for(source, wanted, search.keep, search.multiple_of))
     if hf_checkpointer.settings_of(config) and (recipe.has_rounds or (pruning and pruning.method.learned)):
         raise ConfigError(
             f"callbacks.{hf_checkpointer.NAME}: remove this callback: this recipe makes its models after it trains."
@@ -95,6 +100,8 @@ def check(
         precision="fp32" if config.precision == "auto" and needs_float32 else config.precision,
         pruning=pruning,
         domains=domains,
+        tasks=tasks,
+        foundry_tasks=foundry_tasks,
         vocabulary=None if config.model.is_mpt else model_config.get("vocab_size"),
         commits=commits,
         unused=unused_keys(config, pruning),
@@ -127,7 +134,7 @@ def _hub_commits(config: Config, pinned: Mapping[str, str]) -> dict[str, str]:
 
 
 def _require_libraries(config: Config) -> None:
-    for key in ("train_loader", "eval_loader", "icl_tasks", "eval_gauntlet"):
+    for key in ("train_loader", "eval_loader", "eval_gauntlet"):
         if config.is_set(key):
             stack.require("llmfoundry", key)
     if config.model.is_mpt:
@@ -231,6 +238,10 @@ def _check_fsdp(config: Config, fsdp: Resolution) -> None:
 
 
 def _check_keys_together(config: Config) -> None:
+    if not config.trains and (config.prune is None or METHODS[config.prune.method].learned):
+        raise ConfigError("max_duration: 0ba cuts a model without training it, so it needs a one-shot prune.method.")
+    if config.finds_learning_rate and (config.spin or config.dpo):
+        raise ConfigError("optimizer.lr: auto probes the next-token loss, which spin and dpo lack. Give a number.")
     if config.train_loader:
         if config.data_local:
             raise ConfigError("data_local: train_loader takes its place. Set one of them to null.")

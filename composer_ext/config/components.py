@@ -97,7 +97,8 @@ _REFUSED_CALLBACKS = {
 def check_components(config: Config) -> None:
     _check_named("optimizer", config.optimizer, always_allowed=("param_groups", "disable_grad"))
     for name in ("lr", "eps", "weight_decay"):
-        _check_number(f"optimizer.{name}", config.optimizer.get(name) or 0)
+        if not (name == "lr" and config.finds_learning_rate):
+            _check_number(f"optimizer.{name}", config.optimizer.get(name) or 0)
     _check_finite("optimizer", config.optimizer)
     _check_finite("scheduler", config.scheduler)
     if config.scheduler is not None:

@@ -8,6 +8,7 @@ from composer_ext import stack
 from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config, Prune
 from composer_ext.data.sources import Domain
+from composer_ext.data.tasks import Task
 from composer_ext.models.architecture import Architecture, Shape
 from composer_ext.parallel.shim import Resolution
 from composer_ext.pruning.methods import METHODS, Method
@@ -33,6 +34,8 @@ class Job:
     precision: str  # It may still be `auto`, which `Runtime.start` resolves.
     pruning: Pruning | None
     domains: list[Domain]  # Empty with a `train_loader`.
+    tasks: list[Task]  # Those of `icl_tasks` that need no llm-foundry.
+    foundry_tasks: list[dict[str, Any]]  # The entries that llm-foundry scores during training.
     vocabulary: int | None
     commits: dict[str, str]  # Of each hub repository, by `Config.hub_request`.
     unused: dict[str, str]  # Keys and sections that have no effect, with the reason.

@@ -25,10 +25,20 @@ _REFUSED = {
     "code_paths": "install your components as llm-foundry plug-ins.",
     "tp_config": "tensor parallelism is not supported.",
 }
+_RELEASED_TARGET = (
+    "prune.target={num_hidden_layers: 26, num_attention_heads: 6, num_key_value_heads: 3, intermediate_size: 1024}"
+)
+_AS_RELEASED = {
+    "prune": (_RELEASED_TARGET, "optimizer.lr=4e-4", "max_duration=80ba"),
+    "shear": (_RELEASED_TARGET,),
+    "continue_pretrain": ("optimizer.lr=1e-4",),
+    "finetune": ("optimizer.lr=5e-5",),
+}
 _MOST_BYTES = 1 << 20
 _MOST_VALUES = 20_000
 _DEEPEST = 32
-_EVAL_KEYS = "data_local max_seq_len eval_sequences device_eval_batch_size precision seed model tokenizer".split()
+_EVAL_KEYS = """data_local max_seq_len eval_sequences device_eval_batch_size precision seed model tokenizer eval_prompts
+    icl_tasks icl_seq_len icl_subset_num_batches""".split()
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -42,6 +52,13 @@ def load(recipe: str, overrides: Sequence[str] = ()) -> Config:
     return _validated(*_read(recipe), overrides)
 
 
+def load_as_released(recipe: str, overrides: Sequence[str]) -> Config:
+    """The same, with the values that a bundled recipe had in the first release. Its runs resume with those."""
+    path = Path(recipe).resolve() if Path(recipe).is_file() else bundled_recipes().get(recipe)
+    name = next((name for name, bundled in bundled_recipes().items() if bundled.resolve() == path), "")
+    return load(recipe, [*_AS_RELEASED.get(name, ()), *overrides])
+
+
 def load_for_eval(model: str, overrides: Sequence[str]) -> Config:
     """Return a config that measures `model` as the bundled recipes do."""
     for override in overrides:
@@ -52,6 +69,7 @@ def load_for_eval(model: str, overrides: Sequence[str]) -> Config:
     both = _read("continue_pretrain")
     for recipe in both:
         recipe.model.pretrained_model_name_or_path = interpolation.escaped(model)
+        del recipe.eval_interval
     return _validated(*both, overrides)
 
 

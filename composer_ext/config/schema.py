@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from composer_ext.machine import parse_size
+from composer_ext.models.architecture import AXES
 from composer_ext.pruning.methods import METHODS
 
 
-def _time(*units: str, bare: str | None = None) -> BeforeValidator:
+def _time(*units: str, bare: str | None = None, may_be_zero: bool = False) -> BeforeValidator:
     def check(value: Any) -> str:
         if type(value) is int and bare:
             return f"{value}{bare}"
@@ -18,6 +19,8 @@ def _time(*units: str, bare: str | None = None) -> BeforeValidator:
         match = re.fullmatch(r"(\d*\.?\d+(?:e\d+)?)([a-z]+)", text)
         if match and match[2] in units:
             number, unit = float(match[1]), match[2]
+            if may_be_zero and number == 0:
+                return "0ba"
             if unit == "dur" and 0 < number <= 1:
                 return text
             if unit != "dur" and number > 0 and number.is_integer():
@@ -35,6 +38,10 @@ def _not_a_flag(value: Any) -> Any:
 
 def _as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 def _unquoted(value: Any) -> Any:
@@ -70,13 +77,15 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 # A folder, or a name on the hub.
 ModelName = Annotated[Text, AfterValidator(os.path.expanduser)]
-Duration = Annotated[str, _time("ba", "ep", "sp", "tok")]
+Duration = Annotated[str, _time("ba", "ep", "sp", "tok", may_be_zero=True)]
 Interval = Annotated[str, _time("ba", "ep", "sp", "tok", "dur", "sec", bare="ep")]
 Components = Annotated[dict[str, dict[str, Any] | None], BeforeValidator(_switched)]
 if TYPE_CHECKING:
     MethodName = str
+    AxisName = str
 else:
     MethodName = Literal[tuple(METHODS)]
+    AxisName = Literal[AXES]
 
 
 class Section(BaseModel):
@@ -152,6 +161,11 @@ class Target(Section):
     parameters: Text | None = None
 
 
+class Search(Section):
+    keep: Annotated[list[AxisName], BeforeValidator(_listed)] = []
+    multiple_of: Count | None = None
+
+
 class Shear(Section):
     lr: PositiveFloat = 1.0
     warmup: Share = 0.2
@@ -161,9 +175,15 @@ class Shear(Section):
 class Prune(Section):
     method: MethodName = "activation"
     target: Target = Target()
+    search: Search = Search()
     calibration_sequences: Count = 96
     refit: bool = True
     shear: Shear = Shear()
+
+    @property
+    def wanted(self) -> dict[str, Any]:
+        """The target, which is a share of the parameters if it names nothing."""
+        return self.target.model_dump(exclude_none=True) or {"parameters": "68%"}
 
 
 class Distill(Section):
@@ -257,6 +277,7 @@ class Config(Section):
     eval_interval: Interval = "1dur"
     eval_first: bool = True
     eval_sequences: Count = 8
+    eval_prompts: Annotated[list[Text], BeforeValidator(_listed)] = []
     eval_subset_num_batches: Count | Literal[-1] = -1
     device_eval_batch_size: Count = 4
     icl_tasks: list[dict[str, Any]] | None = None
@@ -298,6 +319,14 @@ class Config(Section):
         if self.distill is None or self.distill.weight == 0:
             return None
         return self.distill.teacher or (self.source if self.prune else None)
+
+    @property
+    def trains(self) -> bool:
+        return self.max_duration != "0ba"
+
+    @property
+    def finds_learning_rate(self) -> bool:
+        return str(self.optimizer.get("lr")).lower() == "auto"
 
     @property
     def packs(self) -> bool:

@@ -16,6 +16,8 @@ def unused_keys(config: Config, pruning: Pruning | None) -> dict[str, str]:
     if pruning is not None:
         method, reason = pruning.method, f"prune.method is {pruning.settings.method}"
         add(reason, *(f"prune.{name}" for name, other in METHODS.items() if other.learned and other is not method))
+        if "parameters" not in pruning.settings.wanted:
+            add("prune.target names the sizes", "prune.search")
         if not method.refits:
             add(reason, "prune.refit")
         if not (method.needs_calibration or method.learned or len(pruning.targets) > 1):
@@ -39,6 +41,9 @@ def warnings_for(job: Job) -> list[str]:
         if job.config.is_given(key):
             by_reason.setdefault(reason, []).append(key)
     lines = [f"{', '.join(keys)}: ignored, since {reason}." for reason, keys in by_reason.items()]
+    if job.pruning is not None and "parameters" in (wanted := job.pruning.settings.wanted) and len(wanted) > 1:
+        keys = ", ".join(f"prune.target.{axis}" for axis in wanted if axis != "parameters")
+        lines.append(f"{keys}: ignored, since prune.target.parameters is set. prune.search.keep leaves an axis alone.")
     if job.pruning is not None and (warning := loading_warning(job.pruning.source, job.pruning.targets[0])):
         lines.append(warning)
     return lines

@@ -73,8 +73,7 @@ def token_files(requests: Sequence[Request], tokenizer: PreTrainedTokenizerBase)
         if not _is_whole(folder):
             others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
             log.info("Tokenizing %s%s", sources[0].name, others)
-            pieces = folder.with_suffix(".pieces")
-            pieces.mkdir(exist_ok=True)
+            pieces = files.cache_folder(f"unfinished/{folder.name}")
             unfinished[folder] = [_Task(shard, encoder, folder) for shard in shards.divide(sources, pieces)]
 
     tasks = [task for of_one_file in unfinished.values() for task in of_one_file]

@@ -53,6 +53,13 @@ def closing_token(tokenizer: PreTrainedTokenizerBase) -> int:
     return flagged[-1] - ANSWER
 
 
+def as_prompt(text: str, tokenizer: PreTrainedTokenizerBase) -> str:
+    messages = [{"role": "user", "content": text}]
+    return str(
+        tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, date_string=TEMPLATE_DATE)
+    )
+
+
 def flag_answer(answer: list[int], tokenizer: PreTrainedTokenizerBase, closers: set[int]) -> list[int]:
     """Mark an answer up to and with the token that closes it, one of `closers`, so that a model learns to stop."""
     end = max((position + 1 for position, id_ in enumerate(answer) if id_ in closers), default=0)

@@ -85,7 +85,7 @@ class _TokenLoss(torch.autograd.Function):
         ctx.gradients = _zero_gradients(Logits(hidden, weight, bias), needed)
         cross_entropy, divergence = torch.zeros(2, device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _chunks(student, labelled):
+            for rows in chunks(student, labelled):
                 answers = labels[rows, None]
                 log_p = student.rows(rows).log_softmax(-1, dtype=torch.float32)
                 cross_entropy -= log_p.gather(1, answers).sum()
@@ -148,7 +148,7 @@ class _LogProbabilities(torch.autograd.Function):
         logits = Logits(hidden, weight, bias).to(ctx.dtype)
         result = torch.zeros(len(labels), device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _chunks(logits, labelled):
+            for rows in chunks(logits, labelled):
                 log_p = logits.rows(rows).log_softmax(-1, dtype=torch.float32)
                 result[rows] = log_p.gather(1, labels[rows, None])[:, 0]
                 del log_p  # Or it would still be in memory while the next chunk is computed.
@@ -159,7 +159,7 @@ class _LogProbabilities(torch.autograd.Function):
         hidden, weight, bias, labels, labelled = ctx.saved_tensors
         logits = Logits(hidden, weight, bias).to(ctx.dtype)
         gradients = _zero_gradients(Logits(hidden, weight, bias), ctx.needs_input_grad)
-        for rows in _chunks(logits, labelled):
+        for rows in chunks(logits, labelled):
             # A log-probability's gradient is one_hot(label) - softmax(logits).
             d_logits = logits.rows(rows).softmax(-1, dtype=torch.float32).mul_(-scales[rows, None])
             d_logits.scatter_add_(1, labels[rows, None], scales[rows, None])
@@ -176,7 +176,7 @@ def _labelled(labels: Tensor, known: Tensor | None) -> Tensor:
     return (labels != IGNORE).nonzero()[:, 0] if known is None else known
 
 
-def _chunks(logits: Logits, rows: Tensor) -> tuple[Tensor, ...]:
+def chunks(logits: Logits, rows: Tensor) -> tuple[Tensor, ...]:
     """Divide the indices of some rows into chunks of about `LOGITS_AT_ONCE` logits."""
     return rows.split(max(1, LOGITS_AT_ONCE[rows.device.type] // logits.vocabulary))
 

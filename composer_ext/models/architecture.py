@@ -66,6 +66,15 @@ class Architecture:
         return replace(self, shape=shape)
 
     @property
+    def loads_in_transformers_5(self) -> bool:
+        return not self.family.heads_divide_hidden or self.shape.hidden_size % self.shape.num_attention_heads == 0
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        """For each token, in 16 bits."""
+        return 2 * 2 * self.shape.num_hidden_layers * self.shape.num_key_value_heads * self.shape.head_dim
+
+    @property
     def parameters(self) -> int:
         """The number of weights, counting tied embeddings once."""
         family, shape = self.family, self.shape

@@ -50,6 +50,7 @@ class Family:
     head_norms: bool = False  # Queries and keys have a norm of their own, shared by all heads.
     derived_head_dim: bool = False  # The class ignores `head_dim` and takes hidden_size / heads.
     heads_divide_hidden: bool = False  # transformers 5 refuses a hidden_size that is no multiple of the heads.
+    served_with_derived_head_dim: bool = False  # The class takes any `head_dim`, but llama.cpp and vLLM do not.
     needs_float32: bool = False  # Its logits are too large for bfloat16, so `precision: auto` avoids that.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # For keys that config.json may omit.
 
@@ -63,7 +64,9 @@ class Family:
 FAMILIES = {
     "llama": Family(heads_divide_hidden=True),
     "mistral": Family(attention_in_bias=False, attention_out_bias=False, mlp_bias=False),
-    "qwen2": Family(attention_in_bias=True, attention_out_bias=False, mlp_bias=False),
+    "qwen2": Family(
+        attention_in_bias=True, attention_out_bias=False, mlp_bias=False, served_with_derived_head_dim=True
+    ),
     "qwen3": Family(mlp_bias=False, head_norms=True, defaults={"head_dim": 128}),
     "gpt_neox": Family(
         embedding="gpt_neox.embed_in",

@@ -2,6 +2,9 @@
 
 import copy
 import json
+import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -53,3 +56,15 @@ def problem_of_form(folder: Path) -> str | None:
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         return f"{file}: {first_line(error)}"
     return None
+
+
+def copy_model(source: Path, target: Path) -> None:
+    """Only weights are linked: people edit the other files, and a link would carry that into the other folder."""
+    target.mkdir()
+    for file in source.iterdir():
+        if file.suffix == ".safetensors":
+            with suppress(OSError):  # Not every file system has links.
+                os.link(file, target / file.name)
+                continue
+        if file.is_file():
+            shutil.copyfile(file, target / file.name)

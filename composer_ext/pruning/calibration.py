@@ -91,6 +91,16 @@ class Calibration:
     def for_measuring(self) -> "Calibration":
         return self._first(len(self.batches) // 24)
 
+    def for_searching(self) -> "Calibration":
+        """Return a few batches that have no labels, to fit on, and others that have only labels, to judge by."""
+        judging = max(1, len(self.batches) // 48)
+        fitting = self.batches[judging : 3 * judging] or self.batches
+        return Calibration(
+            [batch._replace(present=torch.zeros_like(batch.present)) for batch in self.batches[:judging]]
+            + [batch._replace(labels=torch.full_like(batch.labels, IGNORE)) for batch in fitting],
+            self.shared,
+        )
+
     def _first(self, batches: int) -> "Calibration":
         return Calibration(self.batches[: max(1, batches)], self.shared)
 

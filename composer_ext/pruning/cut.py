@@ -23,14 +23,36 @@ def cut(
     """Return a new model with the selected units, and gate `values` folded into its weights."""
     source = Parts(model)
     gates = selection.gates(source.shape, values)
-    with init_empty_weights():
-        result = type(model)(_config(source, selection, dtype or model.dtype))
+    result = empty(source, selection, dtype or model.dtype)
     result.generation_config = copy.deepcopy(model.generation_config)
 
     weights = dict(_weights(source, selection, gates, dtype or model.dtype))
     result.load_state_dict(weights, strict=True, assign=True)
     result.tie_weights()
     return result.to(model.device).train(model.training)
+
+
+def empty(source: Parts, selection: Selection, dtype: torch.dtype) -> PreTrainedModel:
+    """Return the cut model with its weights on the meta device."""
+    with init_empty_weights():
+        return type(source.model)(_config(source, selection, dtype))
+
+
+@torch.no_grad()
+def fill_layer(layer: nn.Module, source: Parts, selection: Selection, position: int, dtype: torch.dtype) -> None:
+    """Give one layer of an `empty` model its weights."""
+    weights = _layer_weights(source, selection, selection.gates(source.shape), position, dtype)
+    layer.load_state_dict(dict(weights), strict=True, assign=True)
+
+
+@torch.no_grad()
+def fill_ends(result: Parts, source: Parts, selection: Selection, dtype: torch.dtype) -> None:
+    """Give the final norm and the head of an `empty` model their weights."""
+    for module, original, part in (
+        (result.final_norm, source.final_norm, _Slice(rows=selection.hidden)),
+        (result.head, source.head, _Slice(columns=selection.hidden)),
+    ):
+        module.load_state_dict(dict(part.of(original, "", dtype)), strict=True, assign=True)
 
 
 def attention_rows(source: Parts, selection: Selection, position: int) -> list[Tensor]:
@@ -92,7 +114,7 @@ class _Slice:
                     tensor += self.offset * (gates - 1)
             if self.column_gates is not None and is_matrix:
                 tensor *= self.column_gates.to(tensor.device)
-            yield f"{path}.{name}", tensor.to(dtype)
+            yield f"{path}.{name}".lstrip("."), tensor.to(dtype)
 
 
 def _weights(source: Parts, selection: Selection, gates: Units, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -104,11 +126,18 @@ def _weights(source: Parts, selection: Selection, gates: Units, dtype: torch.dty
     yield from table.of(source.head, head_path, dtype)
     yield from _Slice(rows=selection.hidden).of(source.final_norm, family.final_norm, dtype)
 
-    for position, index in enumerate(selection.layers.tolist()):
-        slices = _layer_slices(source, selection, gates, position)
-        for path, module in source.layers[index].module.named_modules():
-            if list(module.parameters(recurse=False)):
-                yield from slices.get(path, _Slice()).of(module, f"{family.layers}.{position}.{path}", dtype)
+    for position in range(len(selection.layers)):
+        for name, weight in _layer_weights(source, selection, gates, position, dtype):
+            yield f"{family.layers}.{position}.{name}", weight
+
+
+def _layer_weights(
+    source: Parts, selection: Selection, gates: Units, position: int, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    slices = _layer_slices(source, selection, gates, position)
+    for path, module in source.layers[selection.layers[position]].module.named_modules():
+        if list(module.parameters(recurse=False)):
+            yield from slices.get(path, _Slice()).of(module, path, dtype)
 
 
 def _layer_slices(source: Parts, selection: Selection, gates: Units, position: int) -> dict[str, _Slice]:

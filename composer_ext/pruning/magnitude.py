@@ -13,7 +13,7 @@ from composer_ext.pruning.selection import Selection, Units, select_by_heads
 
 def choose_units(running: Parts, stored: Parts, shapes: list[Shape], calibration: Calibration | None) -> Selection:
     scores = score_units(stored)
-    return select_by_heads(scores, running.shape, best_shape(running, scores, shapes, calibration))
+    return select_by_heads(scores, running.shape, best_shape(running, stored, scores, shapes, calibration))
 
 
 @torch.no_grad()

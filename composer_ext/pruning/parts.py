@@ -16,9 +16,11 @@ from composer_ext.models.families import Family
 class Layer:
     module: nn.Module
     attention_norm: nn.Module
+    attention: nn.Module
     attention_in: list[nn.Linear]
     attention_out: nn.Linear
     mlp_norm: nn.Module
+    mlp: nn.Module
     mlp_in: list[nn.Linear]
     mlp_out: nn.Linear
 
@@ -32,9 +34,11 @@ class Layer:
         return cls(
             module,
             module.get_submodule(family.attention_norm),
+            module.get_submodule(family.attention_out.rpartition(".")[0]),
             [linear(path) for path in family.attention_in],
             linear(family.attention_out),
             module.get_submodule(family.mlp_norm),
+            module.get_submodule(family.mlp_out.rpartition(".")[0]),
             [linear(path) for path in family.mlp_in],
             linear(family.mlp_out),
         )

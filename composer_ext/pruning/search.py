@@ -1,45 +1,99 @@
-"""Choose among candidate shapes by the loss that each leaves."""
+"""Choose among candidate shapes by the loss that each leaves, once it is cut and refitted on a little text."""
 
 import logging
+import math
+import time
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from composer_ext.models.architecture import Shape
 from composer_ext.models.labels import IGNORE
-from composer_ext.pruning import gating
-from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning import candidates, cut, refit
+from composer_ext.pruning.calibration import Calibration, layer_arguments
+from composer_ext.pruning.least_squares import Fitter
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Units, select_by_heads
 
 log = logging.getLogger(__name__)
 
+_MOST_ROUNDS = 8
+_ROWS_OF_LOGITS = 128
+
+
+class Measured(NamedTuple):
+    loss: float
+    tokens_per_second: float
+
 
 @torch.no_grad()
-def best_shape(running: Parts, scores: Units, shapes: list[Shape], calibration: Calibration | None) -> Shape:
-    """Return the shape that leaves the lowest loss, measured by masking the source."""
+def best_shape(
+    running: Parts, stored: Parts, scores: Units, shapes: list[Shape], calibration: Calibration | None
+) -> Shape:
+    """Measure the neighbours of the best shape so far, until none is better."""
     if len(shapes) == 1:
         return shapes[0]
     assert calibration is not None
-    calibration = calibration.for_measuring()
-    device = running.embedding.weight.device
-    losses = torch.zeros(len(shapes), dtype=torch.float64)
-    for number, shape in enumerate(shapes):
-        gates = select_by_heads(scores, running.shape, shape).gates(running.shape)
-        with gating.gated(running, partial(gates.to, device)):
-            for ids, _, labels in calibration.on_this_rank(device):
-                hidden = running.model.base_model(ids, use_cache=False).last_hidden_state
-                losses[number] += summed_loss(running, hidden, labels)
-    calibration.total(losses).div_(calibration.labelled_tokens)
-    for shape, loss in zip(shapes, losses, strict=True):
-        log.info("Candidate: %s: loss %.2f", shape, loss)
-    return shapes[int(losses.nan_to_num(torch.inf).argmin())]
+    log.info("Searching among %d shapes.", len(shapes))
+    calibration = calibration.for_searching()
+    losses: dict[Shape, float] = {}
+    best = shapes[0]
+    for _ in range(_MOST_ROUNDS):
+        # The most even cut is a short cut, for when the best shape is far from the first.
+        near = [best, *candidates.neighbours(best, shapes), candidates.most_even(shapes, running.shape)]
+        new = [shape for shape in dict.fromkeys(near) if shape not in losses]
+        if not new:
+            break
+        for shape, (loss, speed) in zip(new, measure(running, stored, scores, new, calibration), strict=True):
+            model = stored.architecture.resized(shape)
+            log.info(
+                "Candidate: %s: %s parameters, loss %.3f, %s tokens/s, KV cache %.1f KiB a token",
+                *(shape, f"{model.parameters:,}", loss, f"{speed:,.0f}", model.kv_cache_bytes / 1024),
+            )
+            losses[shape] = loss if math.isfinite(loss) else math.inf
+        best = min(losses, key=losses.__getitem__)
+    return best
 
 
-def summed_loss(parts: Parts, hidden: Tensor, labels: Tensor) -> float:
+def measure(
+    running: Parts, stored: Parts, scores: Units, shapes: list[Shape], calibration: Calibration
+) -> list[Measured]:
+    students = [refit.Student(running, stored, select_by_heads(scores, running.shape, shape)) for shape in shapes]
+    source_streams = refit.fit_layers(students, calibration, f"trying {len(shapes)} shapes")
+    arguments = layer_arguments(running, calibration)[0]
+    results = []
+    while students:  # One head at a time is in memory.
+        student = students.pop(0)
+        ends = student.empty
+        cut.fill_ends(ends, stored, student.selection, student.dtype)
+        student.fit_ends(ends, source_streams, Fitter(calibration, student.channels))
+        final_norm, head = ends.final_norm.to(student.device), ends.head.to(student.device)
+        batches = zip(student.streams, calibration.on_this_rank(student.device), strict=True)
+        total = sum(summed_loss(head, final_norm(hidden), batch.labels) for hidden, batch in batches)
+        loss = float(calibration.total(torch.tensor(total, dtype=torch.float64))) / calibration.labelled_tokens
+
+        hidden = student.streams[0]
+        layer_seconds = _seconds_a_token(partial(student.layer(0).run, arguments=arguments), hidden)
+        seconds = ends.shape.num_hidden_layers * layer_seconds + _seconds_a_token(head, hidden[:1, :_ROWS_OF_LOGITS])
+        results.append(Measured(loss, 1 / seconds))
+    return results
+
+
+def _seconds_a_token(run: Callable[[Tensor], Tensor], hidden: Tensor) -> float:
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        run(hidden)[0, 0, 0].item()  # Waits for a GPU.
+        times.append(time.perf_counter() - started)
+    return min(times) / hidden[..., 0].numel()
+
+
+def summed_loss(head: nn.Module, hidden: Tensor, labels: Tensor) -> float:
     """Return the next-token loss from the final norm's output, summed, a few rows of logits at a time."""
     labelled = labels != IGNORE
-    rows = zip(hidden[labelled].split(128), labels[labelled].split(128), strict=True)
-    return float(sum(F.cross_entropy(parts.head(part).float(), wanted, reduction="sum") for part, wanted in rows))
+    rows = zip(hidden[labelled].split(_ROWS_OF_LOGITS), labels[labelled].split(_ROWS_OF_LOGITS), strict=True)
+    return float(sum(F.cross_entropy(head(part).float(), wanted, reduction="sum") for part, wanted in rows))

@@ -18,6 +18,7 @@ from composer_ext.models.architecture import AXES, Shape
 from composer_ext.parallel import collectives, compat, layout
 from composer_ext.pruning import activation, gating, search
 from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.candidates import LEAST_SHARE
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.gates import Gates
 from composer_ext.pruning.parts import Parts
@@ -25,7 +26,6 @@ from composer_ext.pruning.selection import Selection, Units, with_group_scores
 from composer_ext.pruning.target import shapes_for
 
 _VERSION = 1
-_SAME_SIZE = 0.03  # The candidates for one count of parameters differ by less than this share.
 # The gates are on the model only for a batch, an evaluation or a prediction, so a run that stops leaves none behind.
 _GATES_ON = (Event.BEFORE_TRAIN_BATCH, Event.EVAL_START, Event.PREDICT_START)
 _GATES_OFF = (Event.AFTER_TRAIN_BATCH, Event.EVAL_END, Event.PREDICT_END)
@@ -106,7 +106,7 @@ class Shearing(Algorithm):
             if calibration is None:
                 return start if isinstance(start, Units) else None, shapes[0]
             scores = activation.score_units(parts, calibration)
-            return scores, search.best_shape(parts, scores, shapes, calibration)
+            return scores, search.best_shape(parts, parts, scores, shapes, calibration)
 
         scores, shape = collectives.on_first_rank(measure)  # The ranks may have been given different text.
         self._gates = Gates(parts.shape, shape, self._lr)
@@ -162,7 +162,7 @@ class Shearing(Algorithm):
         if self._target.get("parameters") is None:
             return shape == self._gates.target
         saved, chosen = (self._parts.architecture.resized(each).parameters for each in (shape, self._gates.target))
-        return abs(saved - chosen) <= _SAME_SIZE * chosen
+        return min(saved, chosen) >= LEAST_SHARE * max(saved, chosen)
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": _VERSION, "target": asdict(self._gates.target), "gates": self._gates.state_dict()}

@@ -12,7 +12,7 @@ from composer_ext.training.record import RunRecord
 
 _NOT_WITH_PAIRS = {
     **dict.fromkeys(
-        ("distill", "train_loader", "eval_loader", "icl_tasks", "eval_gauntlet", "load_path"),
+        ("distill", "train_loader", "eval_loader", "icl_tasks", "eval_gauntlet", "eval_prompts", "load_path"),
         "it does not go with spin or dpo in one run. Set it to null.",
     ),
     **dict.fromkeys(

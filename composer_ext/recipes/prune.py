@@ -7,25 +7,31 @@ method trains and then cuts, and its rows are `source`, `gated` and `cut`.
 import functools
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from composer_ext import files
 from composer_ext.checkpoint.export import export
+from composer_ext.checkpoint.folder import batch_of
 from composer_ext.config.job import Pruning
 from composer_ext.models.architecture import Shape
-from composer_ext.models.saving import save_model
-from composer_ext.pruning import activation, one_shot, search
+from composer_ext.models.saving import copy_model, save_model
+from composer_ext.pruning import activation, gating, one_shot, search
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.selection import Selection, Units
+from composer_ext.pruning.selection import Selection, Units, select_by_heads
 from composer_ext.tensors.dtypes import DTYPES
+from composer_ext.training import evidence
+from composer_ext.training.evaluation import require_finite_losses
 from composer_ext.training.loading import load_model
 from composer_ext.training.names import CUT, RESULT
-from composer_ext.training.next_token import train_and_export, train_next_token
-from composer_ext.training.record import KeptUnits
+from composer_ext.training.next_token import log_tasks, train_next_token
+from composer_ext.training.record import KeptUnits, MeasuredModel
 from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -51,7 +57,35 @@ def _cut_then_train(run: Run, pruning: Pruning) -> None:
         _cut_source(run, pruning)
         cut_model = run.folder.fetch_model(CUT)
     assert run.record.kept is not None
-    train_and_export(run, cut_model, row_before="cut", row_after="recovered", teacher_channels=run.record.kept.hidden)
+    models, batch = run.record.models, 0
+    run.record.result_is_cut = not run.config.trains
+    if run.config.trains:
+        models.pop("discarded", None)
+        checkpoint = train_next_token(run, cut_model, "cut", "recovered", teacher_channels=run.record.kept.hidden)
+        batch = batch_of(checkpoint.name)
+    if "cut" not in models:
+        models["cut"] = run.measure(cut_model)
+        if "recovered" in models:
+            models["recovered"] = models.pop("recovered")  # Keeps it the last row.
+    if run.config.trains and not run.job.legacy and _total(models["recovered"]) > _total(models["cut"]):
+        log.warning("Training raised the held-out loss, so the result is the cut. Try a lower optimizer.lr.")
+        models["discarded"] = models.pop("recovered")
+        run.record.result_is_cut = True
+
+    compared: dict[str, str | Path] = {"source": run.config.source, "cut": cut_model}
+    if run.record.result_is_cut:
+        run.folder.write_model(RESULT, functools.partial(copy_model, cut_model))
+    else:
+        run.folder.export(checkpoint)
+        compared["recovered"] = run.folder.fetch_model(RESULT)
+    evidence.add_to_record(run, compared)
+    if run.record.result_is_cut:
+        run.record.models["recovered"] = run.record.models["cut"]
+    log_tasks(run, {"cut": 0} if run.record.result_is_cut else {"cut": 0, "recovered": batch})
+
+
+def _total(model: MeasuredModel) -> float:
+    return sum(model.loss.values())
 
 
 def _cut_source(run: Run, pruning: Pruning) -> None:
@@ -89,21 +123,34 @@ def _train_then_cut(run: Run, pruning: Pruning) -> None:
     options = pruning.settings.model_dump()[pruning.settings.method]
     gates_are_saved = bool(run.folder.checkpoints())
     algorithm = implementation.build_algorithm(shape, None if gates_are_saved else scores, options)
-    checkpoint = train_next_token(run, run.config.source, row_before=None, row_after="gated", algorithms=[algorithm])
+
+    def masked(model: PreTrainedModel) -> AbstractContextManager[Any]:
+        """Whole, the source has nothing to learn, and so no rate would seem to help."""
+        parts = Parts(model)
+        gates = select_by_heads(scores(), parts.shape, shape).gates(parts.shape).to(run.runtime.device)
+        return gating.gated(parts, lambda: gates)
+
+    if run.config.finds_learning_rate and run.record.learning_rate is None:
+        scores()  # While the source is loaded.
+    checkpoint = train_next_token(run, run.config.source, None, "gated", [algorithm], while_probing=masked)
 
     selection, gate_values = implementation.learned_units(algorithm)
     _cut_checkpoint(run, checkpoint, selection, gate_values)
     run.record.gates = algorithm.convergence()
     _log_gates(run.record.gates)
     _record_cut(run, selection, shape)
-    run.record_model("cut", run.measure(run.folder.fetch_model(RESULT)))
+    run.record.models.pop("cut", None)
+    evidence.add_to_record(run, {"source": run.config.source, "cut": run.folder.fetch_model(RESULT)})
+    require_finite_losses("The cut model", run.record.models["cut"].loss)
+    log_tasks(run, {"cut": batch_of(checkpoint.name)})
 
 
 def _choose_shape(run: Run, pruning: Pruning, scores: Callable[[], Units]) -> Shape:
     if len(pruning.targets) == 1:
         return pruning.targets[0]
     source = Parts(run.frozen.load(run.config.source))
-    return search.best_shape(source, scores(), pruning.targets, _calibration(run, pruning))
+    stored = Parts(load_model(run.job, run.config.source))
+    return search.best_shape(source, stored, scores(), pruning.targets, _calibration(run, pruning))
 
 
 def _cut_checkpoint(run: Run, checkpoint: Path, selection: Selection, gate_values: Units) -> None:

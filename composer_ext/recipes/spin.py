@@ -1,10 +1,8 @@
 """Self-play. Each round generates, scores, trains and evaluates, skipping what an earlier start finished."""
 
 import logging
-import os
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -15,6 +13,7 @@ from composer import Trainer
 from composer_ext.config.schema import Spin
 from composer_ext.data import batching, loaders
 from composer_ext.data.order import SampleOrder
+from composer_ext.models.saving import copy_model
 from composer_ext.parallel import collectives
 from composer_ext.report.tables import mean
 from composer_ext.spin.journal import Journal, Row
@@ -213,7 +212,7 @@ class SelfPlay:
     def make_result_of(self, number: int) -> None:
         run, folder = self.run, Path(self._model_path(number)).parent
         for name in names.results(run.job):
-            run.folder.write_model(name, partial(_copy_model, folder / name))
+            run.folder.write_model(name, partial(copy_model, folder / name))
         run.record.best_round = number
         run.save_record()
 
@@ -223,15 +222,3 @@ class SelfPlay:
         log.info("Round %d has the lowest held-out loss of the rounds, and is the result.", best)
         if self._loss(best) > self._loss(0):
             log.warning("Even that round has a higher held-out loss than the model that the run started from.")
-
-
-def _copy_model(source: Path, target: Path) -> None:
-    """Only weights are linked: people edit the other files, and a link would carry that into the round's folder."""
-    target.mkdir()
-    for file in source.iterdir():
-        if file.suffix == ".safetensors":
-            with suppress(OSError):  # Not every file system has links.
-                os.link(file, target / file.name)
-                continue
-        if file.is_file():
-            shutil.copyfile(file, target / file.name)

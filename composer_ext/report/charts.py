@@ -14,7 +14,8 @@ _MOST_POINTS = 2000
 
 
 def _figure(data: list[dict[str, Any]], x: str, y: str, height: int = 340, **layout: Any) -> Figure | None:
-    if not data:
+    lines = [trace for trace in data if "line" in trace]
+    if not data or (lines and all(len(set(line["y"])) == 1 for line in lines)):  # A point, or flat.
         return None
     axes = {
         "xaxis": {"title": {"text": x}, **layout.pop("xaxis", {})},
@@ -69,12 +70,8 @@ def self_play(rows: Rows) -> Figure | None:
     return _figure(lines, "batch", "log-probability of an answer")
 
 
-def domain_weights(rows: Rows, fixed: Mapping[str, float]) -> Figure | None:
+def domain_weights(rows: Rows) -> Figure | None:
     lines = _lines(rows, "mixture/", shape="hv")
-    if not lines and len(fixed) > 1:
-        shares = {f"mixture/{name}": weight for name, weight in fixed.items()}
-        last_batch = rows[-1]["batch"] if rows else 0
-        lines = _lines([{"batch": 0, **shares}, {"batch": last_batch, **shares}], "mixture/")
     return _figure(lines, "batch", "share of samples", yaxis={"rangemode": "tozero"})
 
 
@@ -99,6 +96,8 @@ def kept_units(kept: Mapping[str, Any] | None, source: Mapping[str, int]) -> Fig
             else:
                 kind = "head removed"
             cells[kind].append((layer, head))
+    if not (cells["head removed"] or cells["layer removed"]):
+        return None
     colours = {"kept": _COLOURS[0], "head removed": "#dde3ea", "layer removed": _COLOURS[1]}
     bars = [
         {

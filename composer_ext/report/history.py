@@ -37,6 +37,11 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     ]
 
 
+def append_metrics(path: Path, batch: int, metrics: dict[str, float]) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps({"version": VERSION, "batch": batch, **metrics}) + "\n")
+
+
 class _EventFile(logging.Handler):
     def __init__(self, path: Path) -> None:
         super().__init__()

@@ -17,11 +17,12 @@ def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> Non
         "Held-out loss by domain": charts.held_out_loss(rows),
         "Training loss": charts.training_loss(rows),
         "Margin and log-probabilities in training": charts.self_play(rows),
-        "Domain weights": charts.domain_weights(rows, summary.get("proportions", {})),
+        "Domain weights": charts.domain_weights(rows),
         "Sparsity against its target": charts.sparsity(rows),
         "Layers and heads that were kept": charts.kept_units(summary.get("kept"), summary.get("source_shape", {})),
         "Predicted and measured memory": charts.memory(summary.get("memory", {})),
     }
+    models = tables.models_of(summary)
     config = folder / "config.yaml"
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     environment.filters["gibibytes"] = machine.gibibytes
@@ -29,7 +30,10 @@ def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> Non
         location=location,
         summary=summary,
         batch=rows[-1]["batch"] if rows else 0,
-        losses=tables.loss_rows(summary.get("models", {})),
+        losses=tables.loss_rows(models),
+        evidence=tables.evidence_rows(models),
+        answers=tables.answers_by_prompt(models),
+        verdict=tables.verdict(summary),
         figures={title: figure for title, figure in figures.items() if figure},
         events=history.read_lines(folder / history.EVENTS),
         config=config.read_text(errors="replace") if config.exists() else "",

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_PROMPT_CHARACTERS = 200  # The last ones are shown.
+
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Align the first column to the left and the others to the right."""
@@ -43,7 +45,79 @@ def loss_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     return rows
 
 
-def closing_table(models: Mapping[str, Mapping[str, Any]]) -> str:
+def models_of(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """`recovered` always has the figures of the result. Where that is the cut, it is no row of its own."""
+    repeated = "recovered" if summary.get("result_is_cut") else None
+    speeds = summary.get("tokens_per_second", {})
+    models = summary.get("models", {})
+    return {
+        name: {**model, "tokens_per_second": speeds.get(name)} for name, model in models.items() if name != repeated
+    }
+
+
+def verdict(summary: Mapping[str, Any]) -> str | None:
+    if not summary.get("result_is_cut"):
+        return None
+    harm = "Training made the model worse, and is discarded. " if "discarded" in summary["models"] else ""
+    return f"{harm}The result is the cut."
+
+
+def closing_tables(summary: Mapping[str, Any]) -> str:
+    models = models_of(summary)
+    return "\n\n".join(filter(None, [loss_table(models), *evidence(models), verdict(summary)]))
+
+
+def evidence(models: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Return the table of `evidence_rows` and the answers, or those of the two that there are."""
+    parts = []
+    if rows := evidence_rows(models):
+        parts.append(table(rows))
+    for prompt, answers in answers_by_prompt(models).items():
+        width = max(map(len, answers))
+        lines = [f"  {name.ljust(width)}  {_one_line(answer)}" for name, answer in answers.items()]
+        parts.append("\n".join([f"Prompt: {_one_line(prompt)[-_PROMPT_CHARACTERS:]}", *lines]))
+    return parts
+
+
+def _one_line(text: str) -> str:
+    """Line ends and control characters are spelt out. The last would be commands to the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text.strip())
+
+
+def evidence_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    """Lay the models out side by side. The first rows compare each with the first model."""
+    models = {name: model for name, model in models.items() if "answers" in model and model["tokens_per_second"]}
+    if not models:
+        return []
+    first = next(iter(models.values()))
+    columns = [_figures(model, first) for model in models.values()]
+    labels = max(columns, key=len)
+    return [["", *models], *([label, *(column.get(label, "") for column in columns)] for label in labels)]
+
+
+def _figures(model: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, str]:
+    figures = {}
+    if model["kl"] is not None:
+        error = "" if model["loss_gap_error"] is None else f" +-{model['loss_gap_error']:.3f}"
+        figures["loss gap"] = f"{mean(model['loss']) - mean(first['loss']):+.3f}{error}"
+        figures["KL divergence"] = f"{model['kl']:.3f}"
+        figures["same top token"] = f"{model['agreement']:.1%}"
+    for name, task in model["tasks"].items():
+        figures[name] = f"{task['accuracy']:.1%} +-{100 * task['standard_error']:.1f}"
+    figures["tokens/s"] = f"{model['tokens_per_second']:,.0f}"
+    figures["MiB in 16 bits"] = f"{model['parameters'] / 2**19:,.0f}"
+    return figures
+
+
+def answers_by_prompt(models: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, str]]:
+    result: dict[str, dict[str, str]] = {}
+    for name, model in models.items():
+        for entry in model.get("answers", []):
+            result.setdefault(entry["prompt"], {})[name] = entry["answer"] + ("" if entry["stopped"] else "...")
+    return result
+
+
+def loss_table(models: Mapping[str, Mapping[str, Any]]) -> str:
     has_losses = any(model["loss"] for model in models.values())
     title = "Held-out loss" if has_losses else "No data is held out, so there is no loss to show."
     return f"{title}\n{table(loss_rows(models))}"

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 from composer_ext import files
 from composer_ext.errors import InputError
 from composer_ext.parallel import collectives
+from composer_ext.progress import reporting
 from composer_ext.storage import checked
 
 log = logging.getLogger(__name__)
 
 VERSION = 2  # Version 1 has no checksums.
-_SECONDS_BETWEEN_LINES = 15
 
 Row = dict[str, Any]
 
@@ -34,12 +33,9 @@ class Journal:
     def fill(self, batches: Sequence[list[int]], work: Callable[[list[int]], list[Row]], doing: str) -> None:
         """Call `work` on each batch of numbers, on one rank each, and store the row that it returns for each number."""
         ranks = collectives.world_size()
-        total = len(self.rows) + sum(map(len, batches))
-        last_logged = 0.0
-        for first in range(0, len(batches), ranks):
-            if time.monotonic() - last_logged >= _SECONDS_BETWEEN_LINES:
-                log.info("%s: %d of %d.", doing, len(self.rows), total)
-                last_logged = time.monotonic()
+        if batches:
+            log.info("%s: %d done, %d to do.", doing, len(self.rows), sum(map(len, batches)))
+        for first in reporting(doing.lower(), range(0, len(batches), ranks)):
             self._run_and_store(batches[first : first + ranks], work)
 
     def _run_and_store(self, batches: Sequence[list[int]], work: Callable[[list[int]], list[Row]]) -> None:

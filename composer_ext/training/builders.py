@@ -46,8 +46,11 @@ def try_components(config: Config) -> None:
     loggers(config)
 
 
-def optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
+def optimizer(config: Config, model: nn.Module, found_rate: float | None = None) -> torch.optim.Optimizer:
+    """`found_rate` stands for `auto`. There is none when the rate does not matter, or is about to be loaded."""
     name, arguments = _name_and_arguments(config.optimizer)
+    if config.finds_learning_rate:
+        arguments["lr"] = found_rate or 1e-6
     with building("optimizer"):
         if name not in WITHOUT_FOUNDRY["optimizers"]:
             return _foundry_builders().build_optimizer(model, name, arguments)

@@ -143,7 +143,7 @@ class CausalLM(HuggingFaceModel):
         with self.runtime.autocast():
             if _is_task(batch):
                 return super().forward(batch)
-            if not self.training:
+            if not self.training and "with_teacher" not in batch:
                 return summed_losses(self.model, batch)
             return summed_losses(self.model, batch, self.teacher, self.balancing_weight)
 

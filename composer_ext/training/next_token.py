@@ -2,15 +2,19 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from composer import Algorithm, Callback
 
-from composer_ext.training import names
+from composer_ext.checkpoint.folder import batch_of
+from composer_ext.parallel import collectives
+from composer_ext.report import history
+from composer_ext.training import evidence, learning_rate, names
+from composer_ext.training.callbacks.divergence_guard import DivergenceGuard
 from composer_ext.training.callbacks.dynamic_loading import DynamicLoading
 from composer_ext.training.callbacks.finite_guard import require_finite
 from composer_ext.training.callbacks.held_out_loss import HeldOutLoss
@@ -25,16 +29,33 @@ from composer_ext.training.trainer import build_trainer, fit, free_memory
 log = logging.getLogger(__name__)
 
 
-def train_and_export(
-    run: Run, model_path: str | Path, row_before: str, row_after: str, teacher_channels: Sequence[int] | None = None
-) -> None:
+def train_and_export(run: Run, model_path: str | Path, row_before: str, row_after: str) -> None:
     """Train as `train_next_token` does, and make the outcome the run's result."""
-    checkpoint = train_next_token(run, model_path, row_before, row_after, teacher_channels=teacher_channels)
+    checkpoint = train_next_token(run, model_path, row_before, row_after)
     for name in names.results(run.job):
         run.folder.export(checkpoint, name)
     models = run.record.models
     if row_before in models and sum(models[row_after].loss.values()) > sum(models[row_before].loss.values()):
         log.warning("Training raised the held-out loss. Try a lower optimizer.lr, in a new save_folder.")
+    if (run.job.tasks or run.config.eval_prompts) and not run.config.model.foundry_arguments:
+        evidence.add_to_record(run, {row_before: model_path, row_after: run.folder.fetch_model(names.RESULT)})
+        log_tasks(run, {row_before: 0, row_after: batch_of(checkpoint.name)})
+
+
+def log_tasks(run: Run, batches: Mapping[str, int]) -> None:
+    """Add the accuracies of some rows to metrics.jsonl, at their batches, under llm-foundry's names."""
+    if collectives.rank() != 0:
+        return
+    scored = {entry.get("label") for entry in run.job.foundry_tasks}
+    for row, batch in batches.items():
+        metrics = {}
+        for task in (task for task in run.job.tasks if task.label not in scored):
+            kind = "LM" if task.icl_task_type == "language_modeling" else "MultipleChoice"
+            metrics[f"metrics/{task.name}/InContextLearning{kind}Accuracy"] = (
+                run.record.models[row].tasks[task.name].accuracy
+            )
+        if metrics:
+            history.append_metrics(run.folder.root / history.METRICS, batch, metrics)
 
 
 def train_next_token(
@@ -44,6 +65,7 @@ def train_next_token(
     row_after: str,
     algorithms: Sequence[Algorithm] = (),
     teacher_channels: Sequence[int] | None = None,
+    while_probing: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
 ) -> Path:
     """Train the model at `model_path`, or go on from the newest checkpoint. Return the last checkpoint.
 
@@ -51,6 +73,7 @@ def train_next_token(
         row_before: The row of the closing table for the held-out loss before training, if that is wanted.
         row_after: The same for the loss after training.
         teacher_channels: Those of the teacher's hidden channels that the model has, if it was cut from the teacher.
+        while_probing: Given the model, it returns the context in which a learning rate is sought for it.
     """
     config, data = run.config, run.data
     held_out = HeldOutLoss(data.held_out)
@@ -59,6 +82,15 @@ def train_next_token(
         callbacks.append(DynamicLoading(data.order, held_out, reference_losses(run), config.mixture))
     teacher = _teacher(run, teacher_channels)
     run.frozen.release()  # Frees a source or a reference model. `teacher` keeps its own.
+    loads_a_rate = config.load_path and not config.load_weights_only
+    if config.finds_learning_rate and run.record.learning_rate is None and not loads_a_rate:
+        with _composer_model(run, model_path, teacher) as model, while_probing(model.model):
+            run.record.learning_rate = learning_rate.find(run, model)
+        run.save_record()
+        run.save_config()
+    guard = DivergenceGuard(start=0.0, advice=_advice(run))
+    if not (algorithms or run.job.legacy):  # Gates raise the loss as they close.
+        callbacks.append(guard)
     tasks, task_callbacks = data.tasks()
     evaluators = [*data.held_out.values(), *tasks]
     with _composer_model(run, model_path, teacher) as model:
@@ -78,6 +110,8 @@ def train_next_token(
         is_resumed = bool(run.folder.checkpoints())  # Then it is too late to measure the model before training.
         if row_before is not None and config.eval_first and row_before not in run.record.models and not is_resumed:
             record_losses(row_before)
+        if row_before in run.record.models:
+            guard.start = max(run.record.models[row_before].loss.values(), default=0.0)
         fit(run, trainer, run.folder)
         record_losses(row_after)
     finally:
@@ -87,6 +121,13 @@ def train_next_token(
         log.warning("The trained model is no better than guessing. Try a lower optimizer.lr, in a new save_folder.")
     free_memory(trainer)
     return run.folder.checkpoint_of(int(trainer.state.timestamp.batch))
+
+
+def _advice(run: Run) -> str:
+    rate = run.record.learning_rate
+    lower = f"optimizer.lr={rate / 10:.0e}" if rate else "optimizer.lr=auto"
+    cut = f" The cut model is whole, in {run.folder.location.rstrip('/')}/{names.CUT}." if run.record.kept else ""
+    return f"The learning rate is too high. Set {lower}, in a new save_folder.{cut}"
 
 
 @contextmanager
@@ -103,7 +144,7 @@ def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -
             run.data.tokenizer,
             run.runtime,
             teacher,
-            with_tasks=bool(config.icl_tasks),
+            with_tasks=bool(run.job.foundry_tasks),
             balances_experts=not run.job.legacy,
         )
 

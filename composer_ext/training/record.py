@@ -19,9 +19,27 @@ class _Entry(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
+class Accuracy(_Entry):
+    accuracy: float
+    standard_error: float
+    questions: int
+
+
+class Answer(_Entry):
+    prompt: str
+    answer: str  # Greedy.
+    stopped: bool  # If not, it was cut off.
+
+
 class MeasuredModel(_Entry):
     parameters: int
     loss: dict[str, float]  # Held out, by domain.
+    # Against the first model of the table.
+    kl: float | None = None
+    agreement: float | None = None
+    loss_gap_error: float | None = None
+    tasks: dict[str, Accuracy] = {}
+    answers: list[Answer] = []
 
 
 class ExampleCounts(_Entry):
@@ -92,6 +110,7 @@ class RunRecord(_Entry):
     version: int
     identity: dict[str, Any]  # The settings that must not change within the run, by dotted key.
     models: dict[str, MeasuredModel]  # By their names in the closing table, in its order.
+    tokens_per_second: dict[str, float] = {}  # Of those models, on one rank, forward only.
     commits: dict[str, str] = {}  # Of each hub model, by the name or `name@revision` that it was asked for by.
     # The `LOAD_KEYS` and the `max_duration` that took effect. A later start's may not.
     applied: dict[str, Any] = {}
@@ -108,6 +127,8 @@ class RunRecord(_Entry):
     memory: MemoryRecord | None = None
     finished: str | int | None = None  # The goal that was last reached, such as `80ba`.
 
+    learning_rate: float | None = None  # What `optimizer.lr: auto` found.
+
     # Of the data.
     examples: ExampleCounts | None = None
     proportions: dict[str, float] | None = None
@@ -117,6 +138,7 @@ class RunRecord(_Entry):
     source_shape: Shape | None = None
     shape: Shape | None = None
     kept: KeptUnits | None = None
+    result_is_cut: bool = False  # There was no training, or it did harm.
     gates: dict[str, dict[str, float]] | None = None
 
     # Of self-play. Round 0 stands for the model that the run starts from.

@@ -61,7 +61,7 @@ def is_finished(job: Job, earlier: Earlier, folder: RunFolder) -> bool:
     if record is None or record.running or record.finished != job.goal:
         return False
     damaged = [name for name in names.results(job) if folder.model(name) is None]
-    can_be_made_again = bool(earlier.checkpoints) or record.rounds is not None
+    can_be_made_again = bool(earlier.checkpoints) or record.rounds is not None or not job.config.trains
     if damaged and not can_be_made_again and all(folder.has_its_weights(name) for name in damaged):
         log.warning("Its weights are whole, so that is taken for an edit of yours, and kept.")
         return True
@@ -71,6 +71,10 @@ def is_finished(job: Job, earlier: Earlier, folder: RunFolder) -> bool:
 def refuse_to_start_over(job: Job, earlier: Earlier, folder: RunFolder) -> None:
     """With no checkpoint, training begins at batch 0. That must not replace a result, nor go unsaid."""
     record = earlier.record
+    if earlier.checkpoints and not job.config.trains:
+        raise ConfigError(
+            f"max_duration: the run in {folder.location} has trained already. Its cut is in {names.CUT}/."
+        )
     if record is None or _can_go_on(job, earlier, record, folder):
         return
     kept = [name for name in names.results(job) if folder.has(name)]
@@ -92,6 +96,8 @@ def _can_go_on(job: Job, earlier: Earlier, record: RunRecord, folder: RunFolder)
         last = max((number for number, played in record.rounds.items() if played.trained), default=0)
         needed = [folder.of_round(number) for number in sorted({last, record.best_round or 0}) if number > 0]
         return all(played.has(names.RESULT) or played.checkpoints() for played in needed)
+    if record.finished == "0ba":  # There is no training to lose.
+        return True
     config = job.config
     brings_a_checkpoint = config.load_path not in (None, record.applied.get("load_path"))
     return bool(earlier.checkpoints) or (brings_a_checkpoint and not config.load_weights_only)

@@ -43,6 +43,8 @@ class Run:
 
     def save_config(self) -> None:
         changes = {"The memory plan added": self.plan.arguments(), "load_path brought its own": self.loaded_settings}
+        if self.record.learning_rate is not None:
+            changes["The probe chose"] = [f"optimizer.lr={self.record.learning_rate}"]
         comments = [f"{cause}: {' '.join(settings)}" for cause, settings in changes.items() if settings]
         self.folder.write_config(config_file.text(self.given, self.record.applied, comments))
 

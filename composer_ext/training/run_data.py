@@ -56,6 +56,7 @@ class Data:
     def __init__(self, job: Job) -> None:
         self.config = config = job.config
         self.tokenizer = load_tokenizer(job)
+        self.foundry_tasks = job.foundry_tasks
         self.reads_pairs = job.recipe.reads == "pairs"
 
         def tokenize() -> tuple[bool, dict[str, domains.TokenizedDomain]]:
@@ -110,14 +111,16 @@ class Data:
             return self.config.train_loader
         return {name: [domain.train.digest, domain.held_out.digest] for name, domain in self.domains.items()}
 
-    def training(self, microbatch_size: int = 1) -> DataSpec:
+    def training(self, microbatch_size: int = 1, seed: str | None = None) -> DataSpec:
+        """With a `seed`, the batches come in another order, and the run's own does not move."""
         size, ranks = self.config.global_train_batch_size, collectives.world_size()
-        if self.order is not None and self.has_chats:
-            return batching.data_spec(batching.TrainingExamples(self.order, size, self.layout(microbatch_size)))
-        if self.order is not None:
-            if size % ranks:
+        order = self.new_order(seed) if seed and self.domains else self.order
+        if order is not None and self.has_chats:
+            return batching.data_spec(batching.TrainingExamples(order, size, self.layout(microbatch_size)))
+        if order is not None:
+            if size % ranks and not seed:
                 log.warning("global_train_batch_size: %d ranks cannot share %d evenly, so some idle.", ranks, size)
-            return loaders.data_spec(loaders.TrainingRows(self.order, size))
+            return loaders.data_spec(loaders.TrainingRows(order, size))
         if size % ranks:
             raise ConfigError(f"global_train_batch_size: a train_loader needs a multiple of the {ranks} ranks.")
         from llmfoundry.data.dataloader import build_dataloader
@@ -175,14 +178,14 @@ class Data:
     def tasks(self) -> tuple[list[Evaluator], list[Callback]]:
         """Return the evaluators of llm-foundry's in-context learning tasks, and any callback that averages them."""
         config = self.config
-        if not config.icl_tasks:
+        if not self.foundry_tasks:
             return [], []
         from llmfoundry.callbacks import EvalGauntlet
         from llmfoundry.utils.builders import build_icl_evaluators
 
         with building("icl_tasks"):
             evaluators, logger_keys = build_icl_evaluators(
-                copy.deepcopy(config.icl_tasks),
+                copy.deepcopy(self.foundry_tasks),
                 self.tokenizer,
                 config.icl_seq_len or config.max_seq_len,
                 config.device_eval_batch_size,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from composer import Algorithm, Callback, DataSpec, Evaluator, Event, State, Trainer
+from composer.loggers import Logger
 from composer.models import HuggingFaceModel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -42,17 +43,10 @@ def build_trainer(
     round_number: int | None = None,
 ) -> Trainer:
     """Return a Trainer that has loaded its newest checkpoint, if there is one. A round has a folder of its own."""
-    config, runtime = run.config, run.runtime
+    config = run.config
     folder, run_name = run.folder, config.run_name
     if round_number is not None:
         folder, run_name = run.folder.of_round(round_number), f"{config.run_name}-round-{round_number}"
-
-    fsdp = _fsdp_config(run)
-    fsdp_recomputes = fsdp is not None and fsdp.get("activation_checkpointing")
-    if run.job.recomputes and not fsdp_recomputes:
-        checkpoint_blocks(model.model)
-    if fsdp is not None and fsdp["activation_checkpointing_reentrant"]:
-        model.model.enable_input_require_grads()  # Or a frozen embedding would leave the blocks with no gradient.
 
     saver = SafeCheckpointSaver(
         folder.storage,
@@ -76,10 +70,56 @@ def build_trainer(
     ]
     if exports := hf_checkpointer.settings_of(config):
         all_callbacks.append(HuggingFaceExports(run, saver, exports))
+    trainer = _trainer(
+        run,
+        model,
+        batches,
+        run.record.learning_rate,
+        run_name=run_name,
+        train_subset_num_batches=config.train_subset_num_batches,
+        max_duration=config.max_duration,
+        schedulers=builders.scheduler(config),
+        algorithms=[*algorithms, *builders.algorithms(config)],
+        eval_dataloader=list(evaluators) or None,
+        eval_interval=_at_the_end if config.eval_interval == "1dur" else config.eval_interval,
+        eval_subset_num_batches=config.eval_subset_num_batches,
+        callbacks=all_callbacks,
+        loggers=[metrics_file, *builders.loggers(config)],
+        autoresume=config.autoresume,
+    )
+    if config.load_path and not config.load_weights_only:
+        _note_loaded_settings(run, trainer.state.optimizers[0])
+    if config.log_config:
+        trainer.logger.log_hyperparameters(config.model_dump(mode="json", exclude={"variables"}, exclude_none=True))
+    return trainer
+
+
+class _LoadingOnly(SafeCheckpointSaver):
+    def _do_nothing(self, state: State, logger: Logger) -> None:
+        pass
+
+    fit_start = batch_checkpoint = epoch_checkpoint = iteration_checkpoint = fit_end = _do_nothing
+
+
+def build_probe(
+    run: Run, model: HuggingFaceModel, batches: DataSpec, callback: Callback, rate: float, steps: int
+) -> Trainer:
+    """Return a Trainer that steps as the run's own does, but saves and logs nothing."""
+    callbacks = [*_memory_callbacks(run, model), callback, _LoadingOnly(run.folder.storage)]
+    algorithms = builders.algorithms(run.config)
+    return _trainer(run, model, batches, rate, max_duration=f"{steps}ba", algorithms=algorithms, callbacks=callbacks)
+
+
+def _trainer(run: Run, model: HuggingFaceModel, batches: DataSpec, rate: float | None, **arguments: Any) -> Trainer:
+    config, runtime, fsdp = run.config, run.runtime, _fsdp_config(run)
+    fsdp_recomputes = fsdp is not None and fsdp.get("activation_checkpointing")
+    if run.job.recomputes and not fsdp_recomputes:
+        checkpoint_blocks(model.model)
+    if fsdp is not None and fsdp["activation_checkpointing_reentrant"]:
+        model.model.enable_input_require_grads()  # Or a frozen embedding would leave the blocks with no gradient.
     with compat.without_ddp() if config.memory.offload != "none" else nullcontext():
-        trainer = Trainer(
+        return Trainer(
             model=model,
-            run_name=run_name,
             seed=config.seed,
             device=runtime.composer_device,
             precision=runtime.composer_precision,
@@ -87,30 +127,16 @@ def build_trainer(
             dist_timeout=config.dist_timeout,
             train_dataloader=batches,
             spin_dataloaders=not run.data.domains,  # Ours restore their position from their state.
-            train_subset_num_batches=config.train_subset_num_batches,
-            max_duration=config.max_duration,
             device_train_microbatch_size=run.plan.microbatch_size,
             accumulate_train_batch_on_tokens=True,
-            optimizers=builders.optimizer(config, model),
-            schedulers=builders.scheduler(config),
-            algorithms=[*algorithms, *builders.algorithms(config)],
-            eval_dataloader=list(evaluators) or None,
-            eval_interval=_at_the_end if config.eval_interval == "1dur" else config.eval_interval,
-            eval_subset_num_batches=config.eval_subset_num_batches,
-            callbacks=all_callbacks,
-            loggers=[metrics_file, *builders.loggers(config)],
+            optimizers=builders.optimizer(config, model, rate),
             progress_bar=False,
-            autoresume=config.autoresume,
             load_path=config.load_path,
             load_weights_only=config.load_weights_only,
             load_strict_model_weights=config.load_strict_model_weights,
             load_ignore_keys=config.load_ignore_keys,
+            **arguments,
         )
-    if config.load_path and not config.load_weights_only:
-        _note_loaded_settings(run, trainer.state.optimizers[0])
-    if config.log_config:
-        trainer.logger.log_hyperparameters(config.model_dump(mode="json", exclude={"variables"}, exclude_none=True))
-    return trainer
 
 
 def fit(run: Run, trainer: Trainer, folder: RunFolder) -> None:
@@ -147,6 +173,8 @@ def _note_loaded_settings(run: Run, optimizer: torch.optim.Optimizer) -> None:
     group = {**optimizer.param_groups[0], "lr": optimizer.param_groups[0].get("initial_lr")}
     for key in ("lr", "betas", "eps", "weight_decay"):
         given, loaded = run.config.optimizer.get(key), group.get(key)
+        if key == "lr" and run.config.finds_learning_rate:
+            continue
         if given is not None and loaded is not None and not np.array_equal(given, loaded):
             log.warning(
                 "optimizer.%s: ignored, since load_path brings its own, %s. Set load_weights_only=true to use %s.",

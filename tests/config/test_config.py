@@ -101,7 +101,7 @@ def test_yaml_as_people_save_it(tmp_path):
     for encoding in ("utf-8-sig", "utf-16"):
         (tmp_path / "a.yaml").write_bytes(text.replace(": null", ": None").replace("\n", "\r\n").encode(encoding))
         assert load(str(tmp_path / "a.yaml")) == load("prune")
-    assert load("prune", ["optimizer.lr='4.0e-4'"]) == load("prune")
+    assert load("prune", ["optimizer.lr='4.0e-4'"]) == load("prune", ["optimizer.lr=4e-4"])
     for spelling in ("null", "None", "False", ""):
         assert load("prune", [f"fsdp_config={spelling}"]).fsdp_config is None
     for broken, line in (("a: 1\nb: [\nc: 2\n", 4), ("a: 1\n\tb: 2\n", 2), ("a: 1\nb: 2\na: 3\n", 3)):

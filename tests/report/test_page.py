@@ -11,6 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from composer_ext.cli import main
+from composer_ext.report import charts
 from composer_ext.report.history import read_lines
 from composer_ext.report.progress import Progress
 from tests.support.ranks import Ranks, on_ranks
@@ -44,6 +45,7 @@ def sheared(source, corpus, tmp_path_factory):
     shutil.copytree(corpus, root / "data")
     (root / "data" / "pets").rename(root / "data" / MARKUP)
     settings = ["mixture.dynamic=true", "eval_interval=2ba", "run_name='</script><script>alert(2)</script>'"]
+    settings.append(f"mixture.reference_losses={{sums: 1, '{MARKUP}': 9}}")  # So that the weights move.
     on_ranks(1, run_all, tiny("shear", source, root / "data", root / "<b>run", *settings))
     return root / "<b>run"
 
@@ -62,6 +64,13 @@ def test_the_report_shows_what_the_run_recorded(sheared):
         recorded["memory"]["measured"]["host"] / 2**30
     ]
     assert "Finished" in page.text and "ep0-ba6 (sharded)" in page.text and "FULL_SHARD -> NO_SHARD" in page.text
+
+
+def test_charts_of_one_point_or_a_flat_line_are_left_out():
+    def chart(*weights):
+        return charts.domain_weights([{"batch": batch, "mixture/a": weight} for batch, weight in enumerate(weights)])
+
+    assert chart(0.5) is None and chart(0.5, 0.5) is None and chart(0.5, 0.6) is not None
 
 
 def test_users_text_stays_text_and_nothing_is_fetched(sheared):

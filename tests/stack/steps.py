@@ -87,6 +87,8 @@ def command(root, name, writer, folder):
     data = root / ("sums.jsonl" if recipe == "finetune" else "corpus")
     if model == "gpt_neox":
         overrides = ["prune.target={num_attention_heads: 3, num_key_value_heads: 3, hidden_size: 24}"]
+    if recipe == "prune":  # A random teacher alone may raise the loss, and then the result would be the cut.
+        overrides = [*overrides, "distill.weight=0.5"]
     settings = ["max_duration=4ba", "save_num_checkpoints_to_keep=-1", "eval_sequences=1", *overrides]
     return tiny(recipe, root / writer / "sources" / model, data, folder, *settings)
 

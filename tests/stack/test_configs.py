@@ -148,7 +148,8 @@ def test_bundled_recipes_and_composers_components_need_no_llm_foundry(recipe, so
 def test_what_needs_llm_foundry_says_so_where_it_is_absent(override, source, corpus, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "llmfoundry", None)
     assert main(tiny("prune", source, corpus, tmp_path / "run", override)) == 2
-    assert capsys.readouterr().err.startswith(f"{override.partition('=')[0]}: this needs llm-foundry, which is not")
+    error = capsys.readouterr().err
+    assert error.startswith(f"{override.partition('=')[0]}: ") and ": this needs llm-foundry, which is not" in error
     assert not (tmp_path / "run").exists()
 
 

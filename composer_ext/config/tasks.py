@@ -1,0 +1,26 @@
+"""Decide who scores each of `icl_tasks`: we, for the closing table, or llm-foundry, during training."""
+
+from typing import Any
+
+from composer_ext import stack
+from composer_ext.config.components import enabled
+from composer_ext.config.schema import Config
+from composer_ext.data.tasks import Task, tasks_of, why_not_ours
+
+
+def check_tasks(config: Config) -> tuple[list[Task], list[dict[str, Any]]]:
+    """Return our tasks, whose files have been read, and llm-foundry's entries. An entry can be among both."""
+    entries = config.icl_tasks or []
+    others = [entry for entry in entries if why_not_ours(entry)]
+    if others:
+        stack.require("llmfoundry", f"icl_tasks: {others[0].get('label')}: {why_not_ours(others[0])}")
+    tasks = [task for entry in entries if entry not in others for task in tasks_of(entry)]
+    for task in tasks:
+        task.questions()
+    wants_them_in_training = (
+        config.eval_gauntlet
+        or config.eval_interval != "1dur"
+        or enabled(config.loggers)
+        or config.model.foundry_arguments
+    )
+    return tasks, entries if wants_them_in_training and stack.has("llmfoundry") else others

@@ -1,0 +1,132 @@
+"""The shapes that meet a parameter count, and which of them lie next to each other."""
+
+import bisect
+import itertools
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+
+from composer_ext.errors import ConfigError
+from composer_ext.models.architecture import AXES, Architecture, Shape
+
+_KEY = "prune.target.parameters"
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
+_FRACTIONS = (0.93, 0.87, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0)
+_ALIGNED = ("hidden_size", "intermediate_size")
+LEAST_SHARE = 0.95  # Of the largest candidate's parameters, that any other has.
+# The sizes that vary on their own. The first that is free to takes up whatever the others leave of the budget.
+_SIZES = ("intermediate_size", "num_hidden_layers", "hidden_size", "group_size", "num_key_value_heads")
+
+
+def candidates(source: Architecture, parameters: object, keep: Collection[str], multiple_of: int | None) -> list[Shape]:
+    """Return the shapes just within the count. The first is the one that cuts least apart from the FFN."""
+    budget = _count(parameters, source.parameters)
+    if budget > source.parameters:
+        raise ConfigError(f"{_KEY}: {budget:,} is more than the source's {source.parameters:,}.")
+    if budget == source.parameters:
+        return [source.shape]
+
+    def size(shape: Shape) -> int:
+        return source.resized(shape).parameters
+
+    grid = _Grid(source, keep, multiple_of)
+    shapes = list(grid.largest_within(budget))
+    if not shapes:
+        limits = " under prune.search" if keep or multiple_of else ""
+        least = min(map(size, grid.smallest()))
+        raise ConfigError(f"{_KEY}: {budget:,} is too few. This model cannot go below {least:,}{limits}.")
+    closest = max(map(size, shapes))
+    near_the_budget = [shape for shape in dict.fromkeys(shapes) if size(shape) >= LEAST_SHARE * closest]
+    return sorted(near_the_budget, key=lambda shape: _distance(shape, source.shape, _SIZES[1:]))
+
+
+def most_even(shapes: Sequence[Shape], source: Shape) -> Shape:
+    return min(shapes, key=lambda shape: _distance(shape, source, _SIZES))
+
+
+def neighbours(shape: Shape, shapes: Sequence[Shape]) -> list[Shape]:
+    """Return, for each size but the FFN's, the nearest shape with less of it and the nearest with more."""
+    by_distance = sorted(shapes, key=lambda other: _distance(other, shape, _SIZES[1:]))
+    found = []
+    for name in _SIZES[1:]:
+        found += [other for other in by_distance if getattr(other, name) < getattr(shape, name)][:1]
+        found += [other for other in by_distance if getattr(other, name) > getattr(shape, name)][:1]
+    return list(dict.fromkeys(found))
+
+
+def _distance(first: Shape, second: Shape, sizes: Sequence[str]) -> float:
+    return sum(math.log(getattr(first, name) / getattr(second, name)) ** 2 for name in sizes)
+
+
+def _count(text: object, of_source: int) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d+)?) ?([KMB%]?)", re.sub("[_,]", "", str(text)).upper())
+    if match is None or (not match[2] and float(match[1]) < 1):
+        raise ConfigError(f"{_KEY}: {text!r} is not a count or a share. Write it like 90M, 1.3B or 70%.")
+    if match[2] == "%":
+        return int(float(match[1]) * of_source / 100)
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+def _alignment(size: int) -> int:
+    """Quantisers work on blocks of up to 256 weights. A narrow model needs finer steps, to come near its budget."""
+    return max(step for step in (2**power for power in range(9)) if step == 1 or 16 * step <= size)
+
+
+class _Grid:
+    """One size, the `filling` one, takes every aligned value. The others take a few, and make an outline."""
+
+    def __init__(self, source: Architecture, keep: Collection[str], multiple_of: int | None) -> None:
+        self.source, self.keep = source, keep
+        full, family = source.shape, source.family
+        self.steps = {name: multiple_of or _alignment(getattr(full, name)) for name in _ALIGNED}
+        heads_fill_hidden = full.hidden_size == full.num_attention_heads * full.head_dim
+        self.derives_hidden = heads_fill_hidden and (family.derived_head_dim or family.served_with_derived_head_dim)
+        self.free = [
+            name for name in _SIZES if name not in keep and not (name == "hidden_size" and self.derives_hidden)
+        ]
+        self.filling = self.free[0]
+
+    def largest_within(self, budget: int) -> Iterator[Shape]:
+        """Yield one shape for each outline that has any."""
+        sizes = self._options(self.filling)
+        for outline in self._outlines():
+            fitting = bisect.bisect_right(sizes, budget, key=partial(self._parameters, outline))
+            yield from self._first_allowed(map(outline, reversed(sizes[:fitting])))
+
+    def smallest(self) -> Iterator[Shape]:
+        for outline in self._outlines():
+            yield from self._first_allowed(map(outline, self._options(self.filling)))
+
+    def _parameters(self, outline: Callable[[int], Shape], size: int) -> int:
+        return self.source.resized(outline(size)).parameters
+
+    def _first_allowed(self, shapes: Iterator[Shape]) -> Iterator[Shape]:
+        if self.filling == "intermediate_size":  # It has no bearing on what is allowed.
+            shapes = itertools.islice(shapes, 1)
+        return itertools.islice(filter(self._is_allowed, shapes), 1)
+
+    def _options(self, name: str) -> list[int]:
+        size, step = getattr(self.source.shape, name), self.steps.get(name, 1)
+        if name == self.filling:
+            return [*range(step, size, step), size]
+        fractions = _FRACTIONS if name in self.free else ()
+        return sorted({size, *(min(size, max(1, round(size * part / step)) * step) for part in fractions)})
+
+    def _outlines(self) -> Iterator[Callable[[int], Shape]]:
+        others = [name for name in _SIZES if name != self.filling]
+        for sizes in itertools.product(*map(self._options, others)):
+            yield partial(self._shape, dict(zip(others, sizes, strict=True)))
+
+    def _shape(self, outline: dict[str, int], filling: int) -> Shape:
+        sizes, head_dim = {**outline, self.filling: filling}, self.source.shape.head_dim
+        groups = sizes["num_key_value_heads"]
+        heads = groups * sizes["group_size"]
+        hidden = heads * head_dim if self.derives_hidden else sizes["hidden_size"]
+        return Shape(hidden, sizes["num_hidden_layers"], heads, groups, sizes["intermediate_size"], head_dim)
+
+    def _is_allowed(self, shape: Shape) -> bool:
+        changed = {axis for axis in AXES if getattr(shape, axis) != getattr(self.source.shape, axis)}
+        is_aligned = "hidden_size" not in changed or shape.hidden_size % self.steps["hidden_size"] == 0
+        loads = self.source.resized(shape).loads_in_transformers_5 or not self.source.loads_in_transformers_5
+        return changed.isdisjoint(self.keep) and is_aligned and loads

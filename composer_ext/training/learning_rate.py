@@ -1,0 +1,86 @@
+"""`optimizer.lr: auto`: a range test (after Smith, arXiv 1506.01186) on a copy of the model, which is then dropped."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from composer import Callback, DataSpec, State
+from composer.loggers import Logger
+from composer.models import HuggingFaceModel
+
+from composer_ext.models.labels import predicting
+from composer_ext.parallel import collectives
+from composer_ext.training.run import Run
+from composer_ext.training.trainer import build_probe, free_memory
+
+log = logging.getLogger(__name__)
+
+RATES = tuple(float(f"{first}e{power}") for power in range(-6, 0) for first in (1, 3))
+_TOLERANCE = 0.01  # A step does harm if it leaves the loss this share above the lowest so far.
+_SAFETY = 3  # Many steps in a row tolerate less than one does.
+
+
+def chosen_rate(losses: Sequence[float]) -> float:
+    """`losses` are from before the first step, and after one at each of the first `RATES` in turn."""
+    harmless = next((step for step in range(len(losses) - 1) if did_harm(losses[: step + 2])), len(losses) - 1)
+    return float(f"{RATES[max(harmless - 1, 0)] / _SAFETY:.1e}")
+
+
+def did_harm(losses: Sequence[float]) -> bool:
+    return not losses[-1] <= (1 + _TOLERANCE) * min(losses[:-1]) + 1e-4
+
+
+class RangeTest(Callback):
+    """Takes one step at each rate, and after each measures the loss on a training batch that it never trains on."""
+
+    def __init__(self, batches: DataSpec, microbatch_size: int) -> None:
+        batch = next(iter(batches.dataloader))
+        self.microbatches = batches.split_batch(batch, microbatch_size)
+        self.losses: list[float] = []
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        # A group of `optimizer.param_groups` that has a rate of its own keeps it.
+        self.groups = [group for group in state.optimizers[0].param_groups if group["lr"] == RATES[0]]
+        self.losses.append(self._loss(state))
+
+    def batch_start(self, state: State, logger: Logger) -> None:
+        for group in self.groups:
+            group["lr"] = group["initial_lr"] = RATES[len(self.losses) - 1]
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self.losses.append(self._loss(state))
+        log.info("After a step at %.0e, the loss is %.3f.", RATES[len(self.losses) - 2], self.losses[-1])
+        if did_harm(self.losses):
+            state.stop_training()
+
+    @torch.no_grad()
+    def _loss(self, state: State) -> float:
+        model = next(module for module in state.model.modules() if isinstance(module, HuggingFaceModel))
+        sums = torch.zeros(2, dtype=torch.float64)
+        state.model.eval()
+        for microbatch in self.microbatches:
+            batch: Any = state.device.batch_to_device({**microbatch, "with_teacher": True})
+            loss, tokens = model.loss(state.model(batch), batch), len(predicting(batch["labels"]))
+            if tokens:
+                sums += torch.tensor([float(loss["total"] if isinstance(loss, dict) else loss) * tokens, tokens])
+        state.model.train()
+        total, count = collectives.sum_over_ranks(sums).tolist()
+        return round(total / count, 4) if math.isfinite(total) else math.inf
+
+
+def find(run: Run, model: HuggingFaceModel) -> float:
+    """This spoils the model. All ranks must call it, and the result does not depend on their number."""
+    log.info("Probing for a learning rate.")
+    size, seed = run.plan.microbatch_size, run.config.seed
+    test = RangeTest(run.data.training(size, seed=f"judging/{seed}"), size)
+    trainer = build_probe(run, model, run.data.training(size, seed=f"probing/{seed}"), test, RATES[0], len(RATES))
+    try:
+        trainer.fit()
+    finally:
+        trainer.engine.close()
+    free_memory(trainer)
+    rate = chosen_rate(test.losses)
+    log.info("optimizer.lr: auto chose %.1e.", rate)
+    return rate

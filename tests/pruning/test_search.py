@@ -1,0 +1,106 @@
+"""The shapes that meet a parameter count, and the choice among them."""
+
+import logging
+import random
+
+import pytest
+import torch
+
+from composer_ext import prune, recipes
+from composer_ext.config.load import load
+from composer_ext.models.architecture import AXES, Architecture, Shape
+from composer_ext.pruning import activation, search
+from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.target import shapes_for
+from tests.support.models import tiny_model, token_ids
+
+
+def architecture(kind, hidden, layers, heads, groups, neurons, vocabulary, tied=False):
+    sizes = dict(zip(AXES, (hidden, layers, heads, groups, neurons), strict=True))
+    return Architecture.of({"model_type": kind, "vocab_size": vocabulary, "tie_word_embeddings": tied, **sizes})
+
+
+SOURCES = {
+    "smol": architecture("llama", 576, 30, 9, 3, 1536, 49152, tied=True),
+    "llama": architecture("llama", 4096, 32, 32, 8, 14336, 128256),
+    "qwen2": architecture("qwen2", 3584, 28, 28, 4, 18944, 152064),
+    "pythia": architecture("gpt_neox", 512, 6, 8, 8, 2048, 50304),
+}
+
+
+def test_the_first_candidate_cuts_only_the_ffn():
+    assert shapes_for(SOURCES["smol"], {"parameters": "68%"})[0] == Shape(576, 30, 9, 3, 704, 64)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_every_candidate_is_within_the_budget_aligned_and_leaves_kept_axes_alone(seed):
+    rng = random.Random(seed)
+    name = list(SOURCES)[seed % 4]
+    source, percent = SOURCES[name], rng.randint(80 if name != "pythia" else 93, 97)
+    keep, multiple_of = rng.sample(AXES, rng.randint(0, 1)), rng.choice([None, 32, 128])
+    shapes = shapes_for(source, {"parameters": f"{percent}%"}, keep, multiple_of)
+    step = multiple_of or (256 if name in ("llama", "qwen2") else 32)
+    for shape in shapes:
+        assert percent - 8 < 100 * source.resized(shape).parameters / source.parameters <= percent
+        assert all(getattr(shape, axis) == getattr(source.shape, axis) for axis in keep)
+        assert shape.intermediate_size % step == 0
+        assert shape.hidden_size % min(step, multiple_of or 128) == 0 or shape.hidden_size == source.shape.hidden_size
+        assert source.resized(shape).loads_in_transformers_5
+        assert name not in ("qwen2", "pythia") or shape.hidden_size == shape.num_attention_heads * shape.head_dim
+
+
+@pytest.mark.parametrize(
+    ("parameters", "keep", "message"),
+    [
+        ("120%", [], "more than the source's"),
+        ("0.7", [], "Write it like 90M, 1.3B or 70%"),
+        ("50%", ["intermediate_size", "num_hidden_layers", "hidden_size"], "cannot go below .* under prune.search"),
+    ],
+)
+def test_a_count_that_cannot_be_met_is_refused(parameters, keep, message):
+    with pytest.raises(ValueError, match=message):
+        shapes_for(SOURCES["smol"], {"parameters": parameters}, keep)
+
+
+def test_an_axis_that_is_not_named_keeps_its_size_and_no_target_keeps_68_percent(source):
+    def pruning(*overrides):
+        settings = [f"model.pretrained_model_name_or_path={source}", "max_seq_len=16", *overrides]
+        return recipes.check(load("prune", settings), 1).pruning
+
+    assert pruning("prune.target.num_hidden_layers=2").targets == [Shape(32, 2, 8, 2, 48, 8)]
+    unnamed = pruning()
+    shares = [unnamed.source.resized(shape).parameters / unnamed.source.parameters for shape in unnamed.targets]
+    assert 0.64 < min(shares) <= max(shares) <= 0.68
+    assert {shape.num_hidden_layers for shape in pruning("prune.search.keep=num_hidden_layers").targets} == {3}
+
+
+def test_naming_only_the_kv_heads_drops_whole_groups_if_it_must():
+    assert shapes_for(SOURCES["smol"], {"num_key_value_heads": 2}) == [Shape(576, 30, 6, 2, 1536, 64)]
+
+
+@pytest.mark.parametrize("idle", ["neurons", "heads", "layer"])
+@torch.no_grad()
+def test_the_search_finds_the_axis_that_the_model_does_not_use(idle, caplog, monkeypatch):
+    model = tiny_model(initializer_range=0.3)
+    parts = Parts(model)
+    for layer in parts.layers[-1:] if idle == "layer" else parts.layers:
+        layer.mlp_out.weight[:, {"neurons": 16, "heads": 48, "layer": 0}[idle] :] = 0
+        layer.attention_out.weight[:, {"neurons": 64, "heads": 32, "layer": 0}[idle] :] = 0
+    ids = model.generate(token_ids(192, 2), max_length=16, min_length=16, do_sample=True, top_k=3)
+    monkeypatch.setattr(logging.getLogger("composer_ext"), "propagate", True)
+    with caplog.at_level(logging.INFO, "composer_ext"):
+        smaller = prune(model, {"parameters": "76%" if idle == "layer" else "82%"}, ids)
+    assert smaller(ids, labels=ids).loss < model(ids, labels=ids).loss + 0.02
+    assert "tokens/s, KV cache" in caplog.text
+
+
+@pytest.mark.parametrize(("family", "hidden"), [("llama", 24), ("llama", 32), ("gpt_neox", 24)])
+@torch.no_grad()
+def test_a_candidates_loss_is_that_of_the_cut_and_refitted_model(family, hidden):
+    model, ids = tiny_model(family), token_ids(64)
+    parts, calibration = Parts(model), Calibration.of(ids)
+    target = {"hidden_size": hidden, "intermediate_size": 24, "num_attention_heads": 3 if family == "gpt_neox" else 4}
+    shapes = shapes_for(parts.architecture, target)
+    [measured] = search.measure(parts, parts, activation.score_units(parts, calibration), shapes, calibration)
+    assert measured.loss == pytest.approx(prune(model, target, ids)(ids, labels=ids).loss.item(), abs=1e-4)
