@@ -21,7 +21,7 @@ mixture:
   proportions: equal
 max_seq_len: 256
 
-max_duration: 80ba
+max_duration: 32ba
 global_train_batch_size: 2
 device_train_microbatch_size: auto
 precision: auto
@@ -47,5 +47,5 @@ fsdp_config:
 
 run_name: prune
 save_folder: runs/${run_name}
-save_interval: 40ba
+save_interval: 20ba
 save_num_checkpoints_to_keep: 2

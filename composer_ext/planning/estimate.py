@@ -19,6 +19,8 @@ _HEAP_SLACK = 0.15  # Of the activations: what an allocator holds beyond what is
 
 class Cutting(NamedTuple):
     source: Sizes
+    result_weights: int
+    mlp_weights: int  # Of one layer, if it is refitted.
     stored_bytes: int  # Bytes for each of the source's weights in its files.
     calibration_tokens: int
     widest_input: int  # Of the projections that are refitted.
@@ -273,10 +275,11 @@ class _Moments:
         moment = self._libraries_only("cutting")
         moment.device["teacher"] += self._frozen_model(source)
         moment.host["buffers"] += source.weights * cutting.stored_bytes // self.ranks_sharing
-        moment.host["weights"] += work.model.weights * max(cutting.stored_bytes, work.compute_bytes)
+        moment.host["weights"] += cutting.result_weights * max(cutting.stored_bytes, work.compute_bytes)
         # The refit holds seven versions of the hidden states, one projection's inputs, and three float64 matrices.
         values = cutting.calibration_tokens // work.ranks * (7 * source.hidden + cutting.widest_input)
         moment.device["activations"] += values * work.compute_bytes + 3 * 8 * cutting.widest_input**2
+        moment.device["optimizer"] += 4 * 4 * cutting.mlp_weights  # A float32 copy, its gradient and Adam's state.
         moment.device["logits"] += 3 * 4 * self.logits_at_once
         return moment
 

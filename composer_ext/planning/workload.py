@@ -30,12 +30,13 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
     in_training = source.with_adapters(config.model.adapters)
     cutting = None
     gate_bytes = 0
-    if pruning is not None and pruning.method.learned:
-        gate_bytes = _gated_values_per_token(pruning, job.recomputes) * tokens * weights_dtype.itemsize
-    elif pruning is not None:
+    if pruning is not None:
         largest = max(pruning.targets, key=lambda shape: pruning.source.resized(shape).parameters)
-        in_training = source.resized(largest)
         cutting = _cutting(pruning, source, largest.intermediate_size, config.max_seq_len)
+        if pruning.method.learned:
+            gate_bytes = _gated_values_per_token(pruning, job.recomputes) * tokens * weights_dtype.itemsize
+        else:
+            in_training = source.resized(largest)
     activations = trace.activations(
         in_training, (sequences, config.max_seq_len), weights_dtype, compute_dtype, job.recomputes
     )
@@ -83,6 +84,8 @@ def _cutting(pruning: Pruning, source: Blueprint, neurons: int, sequence_length:
     tokens = pruning.settings.calibration_sequences * sequence_length
     return Cutting(
         source=trace.sizes(source),
+        result_weights=max(pruning.source.resized(shape).parameters for shape in pruning.targets),
+        mlp_weights=3 * neurons * pruning.source.shape.hidden_size if refits else 0,
         stored_bytes=(getattr(source.config, stack.DTYPE) or torch.float32).itemsize,
         calibration_tokens=tokens if refits else tokens // 4,  # Ranking alone reads a quarter of them.
         widest_input=neurons if refits else 0,

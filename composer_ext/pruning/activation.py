@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from composer_ext import stack
 from composer_ext.models.architecture import Shape
 from composer_ext.progress import reporting
-from composer_ext.pruning.calibration import Calibration, layer_arguments
+from composer_ext.pruning.calibration import Calibration, layer_arguments, summed_loss
 from composer_ext.pruning.least_squares import relative_scale
 from composer_ext.pruning.parts import Layer, Parts
-from composer_ext.pruning.search import best_shape, summed_loss
+from composer_ext.pruning.search import best_shape
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
 
 log = logging.getLogger(__name__)

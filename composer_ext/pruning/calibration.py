@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -19,6 +20,7 @@ from composer_ext.parallel import collectives
 from composer_ext.pruning.parts import Parts
 
 _BATCH_TOKENS = 1024
+ROWS_OF_LOGITS = 128  # At once.
 
 
 class Batch(NamedTuple):
@@ -92,9 +94,12 @@ class Calibration:
         return self._first(len(self.batches) // 24)
 
     def for_searching(self) -> "Calibration":
-        """Return a few batches that have no labels, to fit on, and others that have only labels, to judge by."""
-        judging = max(1, len(self.batches) // 48)
-        fitting = self.batches[judging : 3 * judging] or self.batches
+        return self._first(3 * max(1, len(self.batches) // 48)).judged(share=1 / 3)
+
+    def judged(self, share: float) -> "Calibration":
+        """Set the first batches aside to judge by: nothing is fitted to them, and the others lose their labels."""
+        judging = max(1, round(share * len(self.batches)))
+        fitting = self.batches[judging:] or self.batches
         return Calibration(
             [batch._replace(present=torch.zeros_like(batch.present)) for batch in self.batches[:judging]]
             + [batch._replace(labels=torch.full_like(batch.labels, IGNORE)) for batch in fitting],
@@ -112,8 +117,23 @@ class Calibration:
             batches.append(self.batches[0].as_padding())
         return [batch.to(device) for batch in batches]
 
+    def mean_loss(self, head: Any, hidden_states: Iterable[Tensor]) -> float:
+        """`hidden_states` are the final norm's outputs for this rank's batches."""
+        batches = self.on_this_rank(head.weight.device)
+        total = sum(
+            summed_loss(head, hidden, batch.labels) for hidden, batch in zip(hidden_states, batches, strict=True)
+        )
+        return float(self.total(torch.tensor(total, dtype=torch.float64))) / self.labelled_tokens
+
     def total(self, tensor: Tensor) -> Tensor:
         return collectives.sum_over_ranks(tensor) if self.shared else tensor
+
+
+def summed_loss(head: nn.Module, hidden: Tensor, labels: Tensor) -> float:
+    """Return the next-token loss from the final norm's output, summed, a few rows of logits at a time."""
+    labelled = labels != IGNORE
+    rows = zip(hidden[labelled].split(ROWS_OF_LOGITS), labels[labelled].split(ROWS_OF_LOGITS), strict=True)
+    return float(sum(F.cross_entropy(head(part).float(), wanted, reduction="sum") for part, wanted in rows))
 
 
 def layer_arguments(parts: Parts, calibration: Calibration) -> list[dict[int, dict[str, Any]]]:

@@ -11,8 +11,8 @@ from composer_ext.pruning.least_squares import relative_scale
 
 _STEP_TOKENS = 512
 _FEWEST_STEPS, _MOST_STEPS = 8, 128  # In an epoch.
-_EPOCHS = 1
-_RATE = 0.03  # Relative to the size of each weight's entries.
+_EPOCHS = 3
+_RATE = 0.04  # Relative to the size of each weight's entries.
 _WARMUP = 4
 _EXACT = 1e-6  # Below this relative error, the gradient is rounding noise.
 

@@ -27,6 +27,6 @@ class Method:
 # By `prune.method`.
 METHODS = {
     "activation": Method("composer_ext.pruning.activation", needs_calibration=True, refits=True),
-    "shear": Method("composer_ext.pruning.shearing", learned=True),
+    "shear": Method("composer_ext.pruning.shearing", learned=True, refits=True),
     "magnitude": Method("composer_ext.pruning.magnitude"),
 }

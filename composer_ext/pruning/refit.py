@@ -55,9 +55,10 @@ class Student:
         return [hidden[..., self.channels] if self.is_narrower else hidden for hidden in batches]
 
     def layer(self, position: int) -> Layer:
-        module = copy.deepcopy(self.empty.layers[position].module)
-        cut.fill_layer(module, self.stored, self.selection, position, self.dtype)
-        return Layer.of(module.to(self.device), self.stored.family)
+        module = copy.deepcopy((self.result or self.empty).layers[position].module)
+        if self.result is None:
+            cut.fill_layer(module, self.stored, self.selection, position, self.dtype)
+        return Layer.of(module.eval().to(self.device, self.dtype), self.stored.family)
 
     def fit_layer(self, wanted: _Wanted, fitter: Fitter) -> None:
         kept_layers = self.selection.layers.tolist()
@@ -110,6 +111,11 @@ class Student:
         else:
             fitter.fit_inputs([ends.head], [self.stored.head], [slice(None)], inputs, wanted)
 
+    def loss(self, ends: Parts, calibration: Calibration) -> float:
+        """Return the mean over the labelled tokens, once all layers are fitted."""
+        final_norm, head = (copy.deepcopy(part).to(self.device, self.dtype) for part in (ends.final_norm, ends.head))
+        return calibration.mean_loss(head, map(final_norm, self.streams))
+
 
 def _input_of(module: nn.Module, run: Callable[[], Tensor]) -> Tensor:
     found: list[Tensor] = []
@@ -150,8 +156,9 @@ def fit_layers(students: Sequence[Student], calibration: Calibration, doing: str
 
 
 @torch.no_grad()
-def refit(result: Parts, running: Parts, stored: Parts, selection: Selection, calibration: Calibration) -> None:
+def refit(result: Parts, running: Parts, stored: Parts, selection: Selection, calibration: Calibration) -> Student:
     """Update `result` in place. The source is run as `running`, which may be sharded, and read as `stored`."""
     student = Student(running, stored, selection, result)
     streams = fit_layers([student], calibration, "refitting")
     student.fit_ends(result, streams, Fitter(calibration, student.channels))
+    return student

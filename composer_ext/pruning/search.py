@@ -8,13 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from composer_ext.models.architecture import Shape
-from composer_ext.models.labels import IGNORE
 from composer_ext.pruning import candidates, cut, refit
-from composer_ext.pruning.calibration import Calibration, layer_arguments
+from composer_ext.pruning.calibration import ROWS_OF_LOGITS, Calibration, layer_arguments
 from composer_ext.pruning.least_squares import Fitter
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Units, select_by_heads
@@ -22,7 +20,6 @@ from composer_ext.pruning.selection import Units, select_by_heads
 log = logging.getLogger(__name__)
 
 _MOST_ROUNDS = 8
-_ROWS_OF_LOGITS = 128
 
 
 class Measured(NamedTuple):
@@ -71,14 +68,11 @@ def measure(
         ends = student.empty
         cut.fill_ends(ends, stored, student.selection, student.dtype)
         student.fit_ends(ends, source_streams, Fitter(calibration, student.channels))
-        final_norm, head = ends.final_norm.to(student.device), ends.head.to(student.device)
-        batches = zip(student.streams, calibration.on_this_rank(student.device), strict=True)
-        total = sum(summed_loss(head, final_norm(hidden), batch.labels) for hidden, batch in batches)
-        loss = float(calibration.total(torch.tensor(total, dtype=torch.float64))) / calibration.labelled_tokens
+        loss, head = student.loss(ends, calibration), ends.head.to(student.device)
 
         hidden = student.streams[0]
         layer_seconds = _seconds_a_token(partial(student.layer(0).run, arguments=arguments), hidden)
-        seconds = ends.shape.num_hidden_layers * layer_seconds + _seconds_a_token(head, hidden[:1, :_ROWS_OF_LOGITS])
+        seconds = ends.shape.num_hidden_layers * layer_seconds + _seconds_a_token(head, hidden[:1, :ROWS_OF_LOGITS])
         results.append(Measured(loss, 1 / seconds))
     return results
 
@@ -90,10 +84,3 @@ def _seconds_a_token(run: Callable[[Tensor], Tensor], hidden: Tensor) -> float:
         run(hidden)[0, 0, 0].item()  # Waits for a GPU.
         times.append(time.perf_counter() - started)
     return min(times) / hidden[..., 0].numel()
-
-
-def summed_loss(head: nn.Module, hidden: Tensor, labels: Tensor) -> float:
-    """Return the next-token loss from the final norm's output, summed, a few rows of logits at a time."""
-    labelled = labels != IGNORE
-    rows = zip(hidden[labelled].split(_ROWS_OF_LOGITS), labels[labelled].split(_ROWS_OF_LOGITS), strict=True)
-    return float(sum(F.cross_entropy(head(part).float(), wanted, reduction="sum") for part, wanted in rows))

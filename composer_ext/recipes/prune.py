@@ -24,6 +24,7 @@ from composer_ext.pruning import activation, gating, one_shot, search
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.refit import refit
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
 from composer_ext.tensors.dtypes import DTYPES
 from composer_ext.training import evidence
@@ -136,6 +137,8 @@ def _train_then_cut(run: Run, pruning: Pruning) -> None:
 
     selection, gate_values = implementation.learned_units(algorithm)
     _cut_checkpoint(run, checkpoint, selection, gate_values)
+    if pruning.settings.refit and pruning.method.refits and shape != pruning.source.shape and not run.job.legacy:
+        _refit_result(run, pruning, selection)
     run.record.gates = algorithm.convergence()
     _log_gates(run.record.gates)
     _record_cut(run, selection, shape)
@@ -164,6 +167,33 @@ def _cut_checkpoint(run: Run, checkpoint: Path, selection: Selection, gate_value
         files.remove(uncut)
 
     run.folder.write_model(RESULT, write)
+
+
+@torch.no_grad()
+def _refit_result(run: Run, pruning: Pruning, selection: Selection) -> None:
+    """A refit aims at the source, and long training does better than that. So it is kept only if it helps."""
+    path, calibration = run.folder.fetch_model(RESULT), _calibration(run, pruning).judged(share=1 / 12)
+    cut_model = Parts(run.frozen.load(path))
+    judged = Calibration([batch for batch in calibration.batches if not batch.present.any()], shared=True)
+    batches = judged.on_this_rank(run.runtime.device)
+    hidden_states = [cut_model.model.base_model(batch.ids, use_cache=False).last_hidden_state for batch in batches]
+    before = judged.mean_loss(cut_model.head, hidden_states)
+    del cut_model
+
+    log.info("Refitting the cut model.")
+    result, stored = (Parts(load_model(run.job, name)) for name in (path, run.config.source))
+    student = refit(result, Parts(run.frozen.load(run.config.source)), stored, selection, calibration)
+    after = student.loss(result, calibration)
+    log.info(
+        "The refit takes the loss on training text from %.3f to %.3f, so it is %s.",
+        before,
+        after,
+        "kept" if after < before else "dropped",
+    )
+    if after < before:
+        run.folder.write_model(
+            RESULT, lambda path: save_model(path, result.model, run.data.tokenizer, result.model.dtype)
+        )
 
 
 def _calibration(run: Run, pruning: Pruning) -> Calibration:

@@ -19,13 +19,12 @@ log = logging.getLogger(__name__)
 
 RATES = tuple(float(f"{first}e{power}") for power in range(-6, 0) for first in (1, 3))
 _TOLERANCE = 0.01  # A step does harm if it leaves the loss this share above the lowest so far.
-_SAFETY = 3  # Many steps in a row tolerate less than one does.
 
 
 def chosen_rate(losses: Sequence[float]) -> float:
-    """`losses` are from before the first step, and after one at each of the first `RATES` in turn."""
+    """Return the last rate that did no harm. `losses` are from the start, and after a step at each rate in turn."""
     harmless = next((step for step in range(len(losses) - 1) if did_harm(losses[: step + 2])), len(losses) - 1)
-    return float(f"{RATES[max(harmless - 1, 0)] / _SAFETY:.1e}")
+    return RATES[max(harmless - 1, 0)]
 
 
 def did_harm(losses: Sequence[float]) -> bool:
@@ -82,5 +81,5 @@ def find(run: Run, model: HuggingFaceModel) -> float:
         trainer.engine.close()
     free_memory(trainer)
     rate = chosen_rate(test.losses)
-    log.info("optimizer.lr: auto chose %.1e.", rate)
+    log.info("optimizer.lr: auto chose %.0e.", rate)
     return rate

@@ -10,7 +10,8 @@ from composer_ext import prune
 from composer_ext.config.load import load
 from composer_ext.models.architecture import Architecture
 from composer_ext.models.families import FAMILIES, Family, Layout, Norm
-from composer_ext.pruning import gating
+from composer_ext.pruning import activation, descent, gating
+from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Units, select
@@ -171,3 +172,30 @@ def test_the_published_shapes_have_the_published_sizes(name, count):
     [shape] = shapes_for(architecture, load(f"sheared_llama_{name}", ["data_local=unused"]).prune.target.model_dump())
     selection = select(Units.full(architecture.shape, 0.0), architecture.shape, shape)
     assert cut(source, selection).num_parameters() == replace(architecture, shape=shape).parameters == count
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+@torch.no_grad()
+def test_gradient_steps_do_better_than_least_squares_alone_on_unseen_text(family, monkeypatch):
+    model, unseen = tiny_model(family), token_ids(16, seed=1)
+
+    def error():
+        return (prune(model, GROUPED[4], token_ids(512))(unseen).logits - model(unseen).logits).square().mean()
+
+    with_steps = error()
+    monkeypatch.setattr(descent, "_RATE", 1000)  # Steps that do harm are dropped.
+    harmful = error()
+    monkeypatch.setattr(descent, "_EXACT", float("inf"))
+    assert with_steps < 0.9 * error() and harmful == error()
+
+
+@torch.no_grad()
+def test_a_neuron_that_only_the_first_token_needs_stays():
+    model, ids = tiny_model(), token_ids(64).clamp_min(1)
+    parts, ids[:, 0] = Parts(model), 0
+    parts.embedding.weight[:, 0], parts.embedding.weight[0, 0] = 0, 5
+    layer = parts.layers[0]
+    layer.attention_out.weight[0] = 0
+    for linear in layer.mlp_in:
+        linear.weight[7], linear.weight[7, 0] = 0, 10
+    assert activation.score_units(parts, Calibration.of(ids)).neurons[0].argmax() == 7

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from composer_ext import prune, recipes
 from composer_ext.config.load import load
 from composer_ext.models.architecture import AXES, Architecture, Shape
-from composer_ext.pruning import activation, search
+from composer_ext.pruning import activation, descent, search
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.target import shapes_for
@@ -103,4 +104,5 @@ def test_a_candidates_loss_is_that_of_the_cut_and_refitted_model(family, hidden)
     target = {"hidden_size": hidden, "intermediate_size": 24, "num_attention_heads": 3 if family == "gpt_neox" else 4}
     shapes = shapes_for(parts.architecture, target)
     [measured] = search.measure(parts, parts, activation.score_units(parts, calibration), shapes, calibration)
-    assert measured.loss == pytest.approx(prune(model, target, ids)(ids, labels=ids).loss.item(), abs=1e-4)
+    with patch.object(descent, "_EXACT", float("inf")):  # The search leaves the gradient steps out.
+        assert measured.loss == pytest.approx(prune(model, target, ids)(ids, labels=ids).loss.item(), abs=1e-4)

@@ -31,8 +31,8 @@ def probed(source, corpus, tmp_path_factory):
 def test_the_rate_stays_below_the_first_that_does_harm():
     for harmful in range(1, len(RATES)):
         losses = [3.0 - 0.1 * step for step in range(harmful + 1)]
-        assert chosen_rate([*losses, float("inf")]) == chosen_rate([*losses, 3.5]) < RATES[harmful - 1]
-    assert 0 < chosen_rate([3.0, 9.0]) < RATES[0]
+        assert chosen_rate([*losses, float("inf")]) == chosen_rate([*losses, 3.5]) == RATES[harmful - 1]
+    assert chosen_rate([3.0, 9.0]) == RATES[0]
 
 
 def test_the_probe_leaves_no_trace_but_its_rate(probed, source, corpus, tmp_path):
@@ -109,3 +109,19 @@ def test_0ba_exports_the_cut_and_can_be_trained_on(pruned, source, corpus, tmp_p
 def test_what_a_recipe_cannot_honour_is_refused(recipe, override, source, corpus, tmp_path):
     code, output = said_by(tiny(recipe, source, corpus, tmp_path, override))
     assert code == 2 and output.startswith(override.partition("=")[0])
+
+
+@pytest.mark.slow
+def test_shear_refits_its_cut_if_that_helps(source, corpus, tmp_path):
+    def train(name, *overrides):
+        [(code, output)] = on_ranks(1, said_by, tiny("shear", trained, corpus, tmp_path / name, *overrides))
+        assert code == 0, output
+        return output, sum(summary(tmp_path / name)["models"]["cut"]["loss"].values())
+
+    longer = ["max_duration=60ba", "save_interval=60ba", "optimizer.lr=1e-2"]
+    on_ranks(1, run_all, tiny("continue_pretrain", source, corpus, tmp_path / "source", *longer))
+    trained = tmp_path / "source" / "huggingface"
+    (output, refitted), (_, plain) = train("refit"), train("plain", "prune.refit=false")
+    assert "so it is kept" in output and refitted < plain - 0.05
+    trained = source  # Training soon does better than a random source.
+    assert "so it is dropped" in train("better", *longer)[0]
