@@ -10,7 +10,7 @@ model:
 prune:
   method: activation
   target:
-    parameters: null  # such as 90M or 70%; or name sizes, such as num_hidden_layers; with neither it is 68%
+    parameters: auto  # 68%, unless you add a size such as num_hidden_layers; or write 90M or 70%
 
 distill:
   weight: 1.0  # the teacher's share of the loss; the text has the rest

@@ -11,7 +11,7 @@ model:
 prune:
   method: shear
   target:
-    parameters: null  # such as 90M or 70%; or name sizes, such as num_hidden_layers; with neither it is 68%
+    parameters: auto  # 68%, unless you add a size such as num_hidden_layers; or write 90M or 70%
   shear:
     start: activation  # or published: all gates open
     lr: 1.0

@@ -78,9 +78,10 @@ def check(
     pruning = None
     if config.prune:
         source = Architecture.of(model_config)
-        wanted = config.prune.target.model_dump() if legacy else config.prune.wanted
         search = config.prune.search
-        pruning = Pruning(config.prune, source, shapes_for(source, wanted, search.keep, search.multiple_of))
+        pruning = Pruning(
+            config.prune, source, shapes_for(source, config.prune.wanted, search.keep, search.multiple_of)
+        )
     if hf_checkpointer.settings_of(config) and (recipe.has_rounds or (pruning and pruning.method.learned)):
         raise ConfigError(
             f"callbacks.{hf_checkpointer.NAME}: remove this callback: this recipe makes its models after it trains."

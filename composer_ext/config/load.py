@@ -26,7 +26,8 @@ _REFUSED = {
     "tp_config": "tensor parallelism is not supported.",
 }
 _RELEASED_TARGET = (
-    "prune.target={num_hidden_layers: 26, num_attention_heads: 6, num_key_value_heads: 3, intermediate_size: 1024}"
+    "prune.target={parameters: null, num_hidden_layers: 26, num_attention_heads: 6, num_key_value_heads: 3, "
+    "intermediate_size: 1024}"
 )
 _AS_RELEASED = {
     "prune": (_RELEASED_TARGET, "optimizer.lr=4e-4", "max_duration=80ba"),

@@ -55,6 +55,10 @@ def _unquoted(value: Any) -> Any:
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d*\.\d+(e-?\d+)?|\d+e-\d+", value) else value
 
 
+def _with_auto_in_lower_case(optimizer: dict[str, Any]) -> dict[str, Any]:
+    return {**optimizer, "lr": "auto"} if str(optimizer.get("lr")).lower() == "auto" else optimizer
+
+
 def _switched(components: Any) -> Any:
     """Read None and false as leaving a component out, and true as adding it."""
     if not isinstance(components, dict):
@@ -158,7 +162,7 @@ class Target(Section):
     num_attention_heads: Count | None = None
     num_key_value_heads: Count | None = None
     intermediate_size: Count | None = None
-    parameters: Text | None = None
+    parameters: Literal["auto"] | Text | None = None
 
 
 class Search(Section):
@@ -182,8 +186,12 @@ class Prune(Section):
 
     @property
     def wanted(self) -> dict[str, Any]:
-        """The target, which is a share of the parameters if it names nothing."""
-        return self.target.model_dump(exclude_none=True) or {"parameters": "68%"}
+        """The target's keys that have a value. `parameters: auto` gives way to any size."""
+        wanted = self.target.model_dump(exclude_none=True)
+        if wanted.get("parameters") != "auto":
+            return wanted
+        del wanted["parameters"]
+        return wanted or {"parameters": "68%"}
 
 
 class Distill(Section):
@@ -264,7 +272,7 @@ class Config(Section):
     device_train_microbatch_size: Count | Literal["auto"] = "auto"
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 17
-    optimizer: Annotated[dict[str, Any], BeforeValidator(_unquoted)]
+    optimizer: Annotated[dict[str, Any], BeforeValidator(_unquoted), AfterValidator(_with_auto_in_lower_case)]
     scheduler: Annotated[dict[str, Any] | None, BeforeValidator(_unquoted)] = None
     algorithms: Annotated[Components, BeforeValidator(_unquoted)] = {}
     callbacks: Components = {}
@@ -326,7 +334,7 @@ class Config(Section):
 
     @property
     def finds_learning_rate(self) -> bool:
-        return str(self.optimizer.get("lr")).lower() == "auto"
+        return self.optimizer.get("lr") == "auto"
 
     @property
     def packs(self) -> bool:

@@ -86,7 +86,7 @@ def _one_line(text: str) -> str:
 
 def evidence_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     """Lay the models out side by side. The first rows compare each with the first model."""
-    models = {name: model for name, model in models.items() if "answers" in model and model["tokens_per_second"]}
+    models = {name: model for name, model in models.items() if "answers" in model}
     if not models:
         return []
     first = next(iter(models.values()))
@@ -104,7 +104,8 @@ def _figures(model: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, st
         figures["same top token"] = f"{model['agreement']:.1%}"
     for name, task in model["tasks"].items():
         figures[name] = f"{task['accuracy']:.1%} +-{100 * task['standard_error']:.1f}"
-    figures["tokens/s"] = f"{model['tokens_per_second']:,.0f}"
+    if model["tokens_per_second"]:  # It is 0 if no data is held out.
+        figures["tokens/s"] = f"{model['tokens_per_second']:,.0f}"
     figures["MiB in 16 bits"] = f"{model['parameters'] / 2**19:,.0f}"
     return figures
 

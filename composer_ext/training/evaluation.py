@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from composer_ext.errors import DivergedError
 from composer_ext.parallel import collectives
+from composer_ext.progress import reporting
 from composer_ext.training.model import summed_losses
 from composer_ext.training.record import MeasuredModel
 from composer_ext.training.runtime import Runtime
@@ -35,7 +36,7 @@ def _evaluate(
     model: PreTrainedModel, evaluators: Mapping[str, Evaluator], runtime: Runtime, most_batches: int
 ) -> dict[str, float]:
     losses = {}
-    for domain, evaluator in evaluators.items():
+    for domain, evaluator in reporting("measuring", evaluators.items()):
         sums = torch.zeros(3, dtype=torch.float64)
         for batch in itertools.islice(evaluator.dataloader.dataloader, None if most_batches < 0 else most_batches):
             microbatches = batch if isinstance(batch, list) else [batch]  # Examples come already divided.

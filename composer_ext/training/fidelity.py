@@ -54,7 +54,7 @@ class Comparison:
         first = self.first
         seen: dict[str, list[_Batch]] = {}
         losses, against_first, speeds = {}, [], []
-        for domain, evaluator in reporting("measuring", list(self.evaluators.items())):
+        for domain, evaluator in reporting("measuring", self.evaluators.items()):
             seen[domain], sums = [], torch.zeros(3, dtype=torch.float64)
             for number, batch in enumerate(self._microbatches(evaluator)):
                 started = time.perf_counter()

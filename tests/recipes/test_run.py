@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from composer_ext.cli import main
 from composer_ext.data import mixture
-from composer_ext.recipes import prune
+from composer_ext.recipes.prune import train_then_cut
 from composer_ext.report.history import read_lines
 from composer_ext.report.progress import Progress
 from composer_ext.training import run_folder
@@ -123,7 +123,7 @@ def killed_before_export(command):
     def die(*_, **__):
         os.kill(os.getpid(), signal.SIGKILL)
 
-    with patch.object(run_folder, "export", die), patch.object(prune, "export", die):
+    with patch.object(run_folder, "export", die), patch.object(train_then_cut, "export", die):
         run_all(command)
 
 

@@ -150,7 +150,12 @@ def test_a_loaded_optimizer_is_said_to_outrank_the_config(source, corpus, pruned
     [
         ("prune", [], ""),
         ("shear", [], ""),
-        ("shear", ["prune.refit=true"], "prune.refit: ignored, since prune.method is shear.\n"),
+        (
+            "prune",
+            ["prune.refit=true", "prune.method=magnitude"],
+            "prune.refit: ignored, since prune.method is magnitude.\n",
+        ),
+        ("prune", ["prune.search.multiple_of=8"], "prune.search: ignored, since prune.target names the sizes.\n"),
         ("shear", ["prune.method=magnitude"], "prune.shear: ignored, since prune.method is magnitude.\n"),
     ],
 )

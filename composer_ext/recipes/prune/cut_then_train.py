@@ -1,0 +1,77 @@
+"""A one-shot method: cut, recover by training, and keep the better of the two."""
+
+import functools
+import logging
+from pathlib import Path
+
+from composer_ext.checkpoint.folder import batch_of
+from composer_ext.config.job import Pruning
+from composer_ext.models.saving import copy_model, save_model
+from composer_ext.pruning import one_shot
+from composer_ext.pruning.parts import Parts
+from composer_ext.recipes.prune.steps import calibration_for, record_cut
+from composer_ext.tensors.dtypes import DTYPES
+from composer_ext.training import evidence
+from composer_ext.training.evaluation import require_finite_losses
+from composer_ext.training.loading import load_model
+from composer_ext.training.names import CUT, RESULT
+from composer_ext.training.next_token import log_tasks, train_next_token
+from composer_ext.training.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def train(run: Run, pruning: Pruning) -> None:
+    cut_model = run.folder.model(CUT) if run.record.kept is not None else None
+    if cut_model is None:
+        _cut_source(run, pruning)
+        cut_model = run.folder.fetch_model(CUT)
+    checkpoint = _recover(run, cut_model) if run.config.trains else None
+    run.record.result_is_cut = checkpoint is None
+    both: dict[str, str | Path] = {"source": run.config.source, "cut": cut_model}
+    if checkpoint is None:
+        evidence.add_to_record(run, both)
+        require_finite_losses("The cut model", run.record.models["cut"].loss)
+        run.folder.write_model(RESULT, functools.partial(copy_model, cut_model))
+        run.record.models["recovered"] = run.record.models["cut"]  # Programs look for the result under this name.
+        log_tasks(run, {"cut": 0})
+    else:
+        run.folder.export(checkpoint)
+        evidence.add_to_record(run, {**both, "recovered": run.folder.fetch_model(RESULT)})
+        log_tasks(run, {"cut": 0, "recovered": batch_of(checkpoint.name)})
+
+
+def _recover(run: Run, cut_model: Path) -> Path | None:
+    """Return the last checkpoint, or None if it is worse than the cut."""
+    assert run.record.kept is not None
+    models = run.record.models
+    models.pop("discarded", None)
+    checkpoint = train_next_token(run, cut_model, "cut", "recovered", teacher_channels=run.record.kept.hidden)
+    trained = models.pop("recovered")
+    if "cut" not in models:  # Without `eval_first`.
+        models["cut"] = run.measure(cut_model)
+    if run.job.legacy or sum(trained.loss.values()) <= sum(models["cut"].loss.values()):
+        models["recovered"] = trained
+        return checkpoint
+    log.warning("Training raised the held-out loss, so the result is the cut. Try a lower optimizer.lr.")
+    models["discarded"] = trained
+    return None
+
+
+def _cut_source(run: Run, pruning: Pruning) -> None:
+    config = run.config
+    student, selection = one_shot.prune_source(
+        running=Parts(run.frozen.load(config.source)),  # On the device, perhaps sharded and in 16 bits.
+        stored=Parts(load_model(run.job, config.source)),  # Mapped from its files, whole and exact.
+        shapes=pruning.targets if run.record.shape is None else [run.record.shape],
+        calibration=calibration_for(run, pruning),
+        method=pruning.method,
+        refit=pruning.settings.refit,
+    )
+    # Stored in the dtype it trains in, so that each rank can map the file and copy only its shard.
+    dtype = DTYPES[config.model.master_weights_dtype]
+    run.folder.write_model(CUT, lambda path: save_model(path, student, run.data.tokenizer, dtype))
+    # A cut that is made again, on other hardware, can differ. The record must describe the one that is being trained.
+    if run.record.kept is None or not run.folder.checkpoints():
+        run.record.models.pop("cut", None)
+        record_cut(run, selection, Parts(student).shape)
