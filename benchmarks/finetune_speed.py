@@ -20,7 +20,7 @@ def ours(work, batch, *settings):
     folder = work / "run"
     shutil.rmtree(folder, ignore_errors=True)
     common = [long_examples(work), f"max_seq_len={LENGTH}", f"max_duration={STEPS}ba", "eval_sequences=1"]
-    common += ["precision=fp32", f"global_train_batch_size={batch}", "callbacks.speed_monitor={}"]
+    common += ["precision=fp32", "optimizer.lr=5e-5", f"global_train_batch_size={batch}", "callbacks.speed_monitor={}"]
     _, peak, _ = train("finetune", folder, *common, *settings)
     return step_seconds(
         [3600 * row["time/train"] for row in read_lines(folder / "metrics.jsonl") if "time/train" in row]

@@ -12,16 +12,17 @@ from fmchisel.pruning.osscar.utils.helpers import pack
 from llmcompressor import oneshot
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-name, neurons, scratch = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+name, neurons, groups, dtype, scratch = sys.argv[1:]
+neurons, groups = int(neurons), int(groups)
 rows = torch.load(f"{scratch}/calibration.pt")
-model = AutoModelForCausalLM.from_pretrained(name, torch_dtype=torch.bfloat16)
+model = AutoModelForCausalLM.from_pretrained(name, torch_dtype=dtype)
 oneshot(
     model=model,
     processor=AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>"),
     dataset=Dataset.from_dict({"input_ids": rows.tolist(), "attention_mask": torch.ones_like(rows).tolist()}),
-    recipe=OSSCARModifier(num_drop_mlp_neuron=neurons, num_drop_attn_group=1, update_iter_mlp=16),
+    recipe=OSSCARModifier(num_drop_mlp_neuron=neurons, num_drop_attn_group=groups, update_iter_mlp=16),
     num_calibration_samples=len(rows),
     max_seq_length=rows.shape[1],
 )
 model.save_pretrained(f"{scratch}/masked", save_compressed=False)
-pack(f"{scratch}/masked", neurons, 1, name)  # Replaces the masked model with the smaller one.
+pack(f"{scratch}/masked", neurons, groups, name)  # Replaces the masked model with the smaller one.

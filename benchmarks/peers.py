@@ -60,9 +60,9 @@ def torch_pruning(running, stored, shapes, calibration, *_):
     layers = activation.score_units(running, calibration).layers
     layers = activation.layers_by_loss(running, calibration.for_measuring(), layers, shape)
     parts = Parts(hub.load_model(stored.model.name_or_path).float())
-    for ids, *_ in calibration.for_ranking().batches:
+    for ids, *_ in calibration.batches:
         parts.model.zero_grad()
-        with torch.autocast("cpu", running.model.dtype):
+        with torch.autocast("cpu", torch.bfloat16, enabled=running.model.dtype == torch.bfloat16):
             loss = parts.model(ids, labels=ids).loss
         loss.backward()
         IMPORTANCES["Hessian"].accumulate_grad(parts.model)
@@ -84,17 +84,19 @@ def torch_pruning(running, stored, shapes, calibration, *_):
 
 def fmchisel(python, scratch, running, stored, shapes, calibration, *_):
     """Cut with fmchisel's OSSCAR, run by the interpreter `python`. It removes only neurons and whole key-value groups,
-    so it gets the target's parameter count and not its shape: it drops one group, and neurons for the rest."""
-    source, budget = stored.shape, stored.architecture.resized(shapes[0]).parameters
-    shape = replace(source, num_key_value_heads=source.num_key_value_heads - 1)
-    shape = replace(shape, num_attention_heads=shape.num_key_value_heads * source.group_size)
-    while stored.architecture.resized(shape).parameters > budget:
+    so it drops as many groups as the target does, and neurons until it has no more parameters than the target."""
+    [target], source = shapes, stored.shape
+    groups = target.num_key_value_heads
+    shape = replace(source, num_key_value_heads=groups, num_attention_heads=groups * source.group_size)
+    while stored.architecture.resized(shape).parameters > stored.architecture.resized(target).parameters:
         shape = replace(shape, intermediate_size=shape.intermediate_size - 1)
-    torch.save(torch.cat([batch.ids for batch in calibration.batches]), f"{scratch}/calibration.pt")
-    neurons = str(source.intermediate_size - shape.intermediate_size)
-    subprocess.run([python, "benchmarks/osscar.py", stored.model.name_or_path, neurons, scratch], check=True)
+    torch.save(torch.cat([batch.ids for batch in calibration.batches]), scratch / "calibration.pt")
+    dropped = (source.intermediate_size - shape.intermediate_size, source.num_key_value_heads - groups)
+    dtype = str(running.model.dtype).removeprefix("torch.")
+    command = [python, "benchmarks/osscar.py", stored.model.name_or_path, *map(str, dropped), dtype, scratch]
+    subprocess.run(command, check=True)
     unknown = torch.empty(0)
     selection = Selection(
         torch.arange(source.num_hidden_layers), unknown, unknown, unknown, torch.arange(source.hidden_size)
     )
-    return hub.load_model(f"{scratch}/masked").float(), selection
+    return hub.load_model(str(scratch / "masked")).float(), selection

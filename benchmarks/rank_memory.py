@@ -16,6 +16,7 @@ SETTINGS = [
     "prune.calibration_sequences=4",
     "max_seq_len=32",
     "max_duration=2ba",
+    "optimizer.lr=1e-5",
     "eval_sequences=4",
     "fsdp_config.state_dict_type=sharded",
 ]

@@ -78,7 +78,13 @@ if __name__ == "__main__":
     seconds = 0.0
     try:
         with on_batches(check):  # With no end in view, the rate is constant.
-            settings = ["precision=fp32", "scheduler=null", "max_duration=99ep", "eval_first=false"]
+            settings = [
+                "precision=fp32",
+                "optimizer.lr=5e-5",
+                "scheduler=null",
+                "max_duration=99ep",
+                "eval_first=false",
+            ]
             run_all(["train", "finetune", f"save_folder={arguments.work / 'plain'}", *settings])
     except StopIteration:
         rounds = summary(folder)["rounds"].values()

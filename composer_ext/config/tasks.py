@@ -15,12 +15,14 @@ def check_tasks(config: Config) -> tuple[list[Task], list[dict[str, Any]]]:
     if others:
         stack.require("llmfoundry", f"icl_tasks: {others[0].get('label')}: {why_not_ours(others[0])}")
     tasks = [task for entry in entries if entry not in others for task in tasks_of(entry)]
-    for task in tasks:
-        task.questions()
+    # llm-foundry crashes unless all the questions of a task have as many options.
+    uneven = {task.label for task in tasks if len({len(question.options) for question in task.questions()}) > 1}
     wants_them_in_training = (
         config.eval_gauntlet
         or config.eval_interval != "1dur"
         or enabled(config.loggers)
         or config.model.foundry_arguments
     )
-    return tasks, entries if wants_them_in_training and stack.has("llmfoundry") else others
+    if wants_them_in_training and stack.has("llmfoundry"):
+        return tasks, [entry for entry in entries if entry in others or entry["label"] not in uneven]
+    return tasks, others

@@ -106,12 +106,23 @@ def test_eval_gives_the_runs_figures(ranks, run, source, corpus, settings):
 
 @pytest.mark.slow
 @pytest.mark.foundry
-def test_llm_foundry_scores_the_same(run, source, corpus, settings, tmp_path):
-    on_ranks(1, run_all, tiny("prune", source, corpus, tmp_path, *settings, "eval_interval=6ba"))
-    key = "metrics/quiz/0-shot/InContextLearningMultipleChoiceAccuracy"
-    theirs = [row[key] for row in read_lines(tmp_path / "metrics.jsonl") if key in row]
-    ours = [summary(run)["models"][row]["tasks"]["quiz/0-shot"]["accuracy"] for row in ("cut", "recovered")]
-    assert theirs == pytest.approx(ours)
+def test_llm_foundry_scores_the_same_and_is_spared_a_task_that_it_would_crash_on(source, corpus, tmp_path):
+    even = [{**question, "choices": question["choices"][:2]} for question in questions()]
+    files = {
+        "even": write_records(tmp_path / "a.jsonl", even),
+        "uneven": write_records(tmp_path / "b.jsonl", questions()),
+    }
+    entries = [
+        {"label": label, "dataset_uri": str(file), "num_fewshot": [0], "icl_task_type": "multiple_choice"}
+        for label, file in files.items()
+    ]
+    run, settings = tmp_path / "run", [f"icl_tasks={json.dumps(entries)}", "icl_seq_len=64", "eval_interval=6ba"]
+    on_ranks(1, run_all, tiny("prune", source, corpus, run, *settings, "distill.weight=0.5"))
+    for label in files:
+        key = f"metrics/{label}/0-shot/InContextLearningMultipleChoiceAccuracy"
+        logged = [row[key] for row in read_lines(run / "metrics.jsonl") if key in row]
+        ours = [summary(run)["models"][row]["tasks"][f"{label}/0-shot"]["accuracy"] for row in ("cut", "recovered")]
+        assert logged == pytest.approx(ours)
 
 
 def test_a_bad_question_is_named_before_any_work(source, corpus, tmp_path):

@@ -114,7 +114,8 @@ def test_what_a_recipe_cannot_honour_is_refused(recipe, override, source, corpus
 @pytest.mark.slow
 def test_shear_refits_its_cut_if_that_helps(source, corpus, tmp_path):
     def train(name, *overrides):
-        [(code, output)] = on_ranks(1, said_by, tiny("shear", trained, corpus, tmp_path / name, *overrides))
+        command = tiny("shear", trained, corpus, tmp_path / name, "prune.target.intermediate_size=8", *overrides)
+        [(code, output)] = on_ranks(1, said_by, command)
         assert code == 0, output
         return output, sum(summary(tmp_path / name)["models"]["cut"]["loss"].values())
 

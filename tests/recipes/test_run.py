@@ -139,6 +139,7 @@ def test_interruptions_change_nothing_even_with_dropout_and_dynamic_loading(reci
         "mixture.reference_losses={pets: 5, sums: 9}",
         "eval_interval=2ba",
         "max_duration=2ep",
+        "distill=null",  # The teacher is random, so it would make the model worse than the cut.
     ]
     broken, unbroken = (
         tiny(recipe, source, tmp_path / "data", tmp_path / name, *settings) for name in ("broken", "unbroken")
