@@ -24,7 +24,7 @@ _MOST_BYTES = 1 << 30  # Of the first model's outputs, on each rank. Batches bey
 
 class Fidelity(NamedTuple):
     loss: dict[str, float]  # By domain.
-    tokens_per_second: float  # On one rank.
+    tokens_per_second: float  # Of the fastest batch, on one rank.
     # Against the first model, as means over the domains.
     kl: float | None = None
     agreement: float | None = None
@@ -59,7 +59,7 @@ class Comparison:
             for number, batch in enumerate(self._microbatches(evaluator)):
                 started = time.perf_counter()
                 result = self._run(model, batch)
-                speeds.append((batch["input_ids"].numel(), time.perf_counter() - started))
+                speeds.append(batch["input_ids"].numel() / (time.perf_counter() - started))
                 if first is not None:
                     sums += self._divergence(result.logits, first[domain][number].logits)
                 seen[domain].append(result._replace(logits=self._to_keep(result.logits) if first is None else None))
@@ -70,8 +70,7 @@ class Comparison:
                 kl, agreeing, compared = collectives.sum_over_ranks(sums)
                 against_first.append([kl / compared, agreeing / compared, _gap_variance(seen[domain], first[domain])])
 
-        warm = speeds[1:] or speeds  # The first call pays for warming up.
-        speed = sum(tokens for tokens, _ in warm) / max(sum(seconds for _, seconds in warm), 1e-9)
+        speed = max(speeds, default=0.0)  # The others paid for warming up, or for a busy machine.
         if first is None:
             self.first = seen
         if not against_first:

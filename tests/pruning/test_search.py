@@ -106,3 +106,15 @@ def test_a_candidates_loss_is_that_of_the_cut_and_refitted_model(family, hidden)
     [measured] = search.measure(parts, parts, activation.score_units(parts, calibration), shapes, calibration)
     with patch.object(descent, "_EXACT", float("inf")):  # The search leaves the gradient steps out.
         assert measured.loss == pytest.approx(prune(model, target, ids)(ids, labels=ids).loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("gain", "moves"), [(0.02, False), (0.04, True)])
+def test_the_search_leaves_its_first_shape_only_for_a_clear_gain(gain, moves):
+    parts = Parts(tiny_model())
+    shapes = shapes_for(parts.architecture, {"parameters": "80%"})
+
+    def measure(running, stored, scores, tried, calibration):
+        return [search.Measured(3 if shape == shapes[0] else 3 - gain, 1) for shape in tried]
+
+    with patch.object(search, "measure", measure):
+        assert (search.best_shape(parts, parts, None, shapes, Calibration.of(token_ids(64))) != shapes[0]) == moves
