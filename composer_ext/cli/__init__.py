@@ -90,8 +90,19 @@ def _parser() -> argparse.ArgumentParser:
     add("eval", commands.evaluate, json=True).add_argument(
         "items", metavar="MODEL", nargs="+", help="models, then overrides such as data_local=FOLDER"
     )
+    sample = add("sample", commands.sample)
+    sample.add_argument("model", metavar="MODEL")
+    sample.add_argument("out", metavar="OUT", help="a new .jsonl file")
+    sample.add_argument("--documents", type=_count, default=256, metavar="N")
+    sample.add_argument("--tokens", type=_count, default=256, metavar="N", help="the most that a document has")
     add("report", commands.report).add_argument("folder", metavar="SAVE_FOLDER")
     return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
 def _size(text: str) -> int:

@@ -185,6 +185,20 @@ def evaluate(arguments: Namespace) -> None:
         require_finite_losses(result["model"], result["loss"])
 
 
+def sample(arguments: Namespace) -> None:
+    """Have a model write text, on which to prune it if you lack its training data."""
+    path = Path(arguments.out)
+    if path.suffix.lower() != ".jsonl" or path.exists():
+        raise ConfigError(f"{path}: name a new file that ends in .jsonl.")
+    job = recipes.check(load_for_eval(arguments.model, [f"max_seq_len={arguments.tokens}"]), 1)
+
+    from composer_ext.training import sampling
+
+    sampling.write_samples(job, path, arguments.documents)
+    if _is_first_rank():
+        print(f"The text is in {path}")
+
+
 def report(arguments: Namespace) -> None:
     """Build report.html from a run that is finished, running or killed."""
     from composer_ext.report import history, page

@@ -1,0 +1,47 @@
+"""Have a model write text, to stand in for the data that it was trained on."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from composer_ext import files
+from composer_ext.config.job import Job
+from composer_ext.data import encoding
+from composer_ext.parallel import collectives
+from composer_ext.spin import generation
+from composer_ext.spin.journal import Journal, Row
+from composer_ext.training.frozen import FrozenModels
+from composer_ext.training.run_data import load_tokenizer
+from composer_ext.training.runtime import Runtime
+
+_BATCH = 32
+
+
+def write_samples(job: Job, path: Path, documents: int) -> None:
+    """Write JSON Lines. Each document is drawn from the model's own distribution, from the start of a text on."""
+    config = job.config
+    runtime = Runtime.start(job.precision, config.dist_timeout)
+    tokenizer = load_tokenizer(job)
+    bos = encoding.leading_bos(tokenizer)
+    start = np.array([tokenizer.eos_token_id if bos is None else bos])
+    model = FrozenModels(job, runtime).load_like_training(config.source)
+
+    def sample(numbers: list[int]) -> list[Row]:
+        prompts, limits = [start] * len(numbers), [config.max_seq_len - 1] * len(numbers)
+        seeds = [[config.seed, number] for number in numbers]
+        with runtime.autocast():
+            drawn = generation.generate(model, prompts, seeds, limits, {tokenizer.eos_token_id}, temperature=1, top_p=1)
+        return [{"text": tokenizer.decode(ids, skip_special_tokens=True)} for ids in drawn]
+
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    journal = Journal(unfinished / files.fingerprint([config.source, job.commit_of(config.source), config.max_seq_len]))
+    missing = journal.missing(documents)
+    journal.fill([missing[first : first + _BATCH] for first in range(0, len(missing), _BATCH)], sample, "Sampling")
+
+    def finish() -> None:
+        rows = (journal.rows[number] for number in range(documents))
+        files.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows if row["text"]))
+        files.remove(unfinished)
+
+    collectives.on_first_rank(finish)
