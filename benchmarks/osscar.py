@@ -3,7 +3,9 @@
 pip install 'fmchisel[inference]==0.1.2' torch==2.7.0 transformers==4.51.3 pyarrow==21.0.0
 """
 
+import json
 import sys
+from pathlib import Path
 
 import torch
 from datasets import Dataset
@@ -26,3 +28,9 @@ oneshot(
 )
 model.save_pretrained(f"{scratch}/masked", save_compressed=False)
 pack(f"{scratch}/masked", neurons, groups, name)  # Replaces the masked model with the smaller one.
+
+# The weights are dense, but this section would make transformers ask for compressed-tensors.
+file = Path(scratch, "masked", "config.json")
+config = json.loads(file.read_text())
+config.pop("quantization_config", None)
+file.write_text(json.dumps(config))

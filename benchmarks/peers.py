@@ -50,7 +50,7 @@ def _scores(parts, measure):
     return scores
 
 
-def torch_pruning(running, stored, shapes, calibration, *_):
+def torch_pruning(running, stored, shapes, calibration, **_):
     """Cut by whichever of torch-pruning's importances leaves the lowest loss on calibration text.
 
     Its pruner removes no layers, and no query heads from within a group. So it is given our choice of layers, and its
@@ -82,7 +82,7 @@ def torch_pruning(running, stored, shapes, calibration, *_):
     return min(results, key=lambda result: result[0])[1:]
 
 
-def fmchisel(python, scratch, running, stored, shapes, calibration, *_):
+def fmchisel(python, scratch, running, stored, shapes, calibration, **_):
     """Cut with fmchisel's OSSCAR, run by the interpreter `python`. It removes only neurons and whole key-value groups,
     so it drops as many groups as the target does, and neurons until it has no more parameters than the target."""
     [target], source = shapes, stored.shape
