@@ -125,7 +125,7 @@ class Store:
             computed = torch.cuda.current_stream(self._stream.device).record_event()
 
         def run() -> None:
-            if self._stream is None:
+            if self._stream is None or computed is None:
                 return work()
             with torch.cuda.stream(self._stream):
                 self._stream.wait_event(computed)

@@ -127,7 +127,7 @@ def _placement(name: str, weight: Tensor) -> _Placement:
     if not isinstance(weight, DTensor):
         return _Placement(start=0, sharded=False, primary=collectives.rank() == 0)
     mesh = weight.device_mesh
-    coordinates = mesh.get_coordinate() or []
+    coordinates = list(mesh.get_coordinate() or [])
     sharded_axes = [axis for axis, placement in enumerate(weight.placements) if not placement.is_replicate()]
     if len(sharded_axes) != 1 or not weight.placements[sharded_axes[0]].is_shard(0):
         raise ComposerExtError(f"{name} is placed as {weight.placements}. Tensor parallelism is not supported.")
