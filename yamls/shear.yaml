@@ -14,7 +14,7 @@ prune:
     parameters: auto  # 68%, unless you add a size such as num_hidden_layers; or write 90M or 70%
   shear:
     start: activation  # or published: all gates open
-    lr: 1.0
+    lr: 0.1  # 1.0, as published, suits thousands of steps
     warmup: 0.2
 
 distill: null

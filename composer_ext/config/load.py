@@ -31,7 +31,7 @@ _RELEASED_TARGET = (
 )
 _AS_RELEASED = {
     "prune": (_RELEASED_TARGET, "optimizer.lr=4e-4", "max_duration=80ba"),
-    "shear": (_RELEASED_TARGET,),
+    "shear": (_RELEASED_TARGET, "prune.shear.lr=1.0"),
     "continue_pretrain": ("optimizer.lr=1e-4",),
     "finetune": ("optimizer.lr=5e-5",),
 }

@@ -11,6 +11,7 @@ from composer_ext.pruning.selection import Selection, Units, select
 
 _TEMPERATURE = 2 / 3
 _LIMIT = math.log(100)
+_SETTLED = 12.0  # No noise moves a gate with such a logit.
 # How much faster the quadratic multiplier grows than the linear one. At equal rates, as published, the linear one
 # swings the sparsity around its target for longer than a short run lasts.
 _STIFFNESS = 10
@@ -115,10 +116,19 @@ class Gates:
         objective.backward()
         for group in self.optimizer.param_groups:
             group["lr"] = self.lr * rate
+        before = {axis: logits.detach().clone() for axis, logits in self.logits.items()}
         self.optimizer.step()
         with torch.no_grad():
-            for logits in self.logits.values():
-                logits.clamp_(-_LIMIT, _LIMIT)
+            for axis, logits in self.logits.items():
+                logits.copy_(before[axis].where(before[axis].abs() == _SETTLED, logits.clamp(-_LIMIT, _LIMIT)))
+
+    @torch.no_grad()
+    def settle(self, share: float) -> None:
+        """Fix for good that share of the gates that must close, and of those that must stay: the most decided first."""
+        for axis, logits in self.logits.items():
+            rank, size, keep = logits.argsort(stable=True).argsort(), logits.shape[1], self.keep[axis]
+            logits[rank < int(share * (size - keep))] = -_SETTLED
+            logits[rank >= size - int(share * keep)] = _SETTLED
 
     def _units(self, rows: dict[str, Tensor]) -> Units:
         return Units(

@@ -80,6 +80,25 @@ def test_expected_sparsity_reaches_the_target_on_every_axis(start):
     assert max(axis["worst_gap"] for axis in report.values()) < 0.02, report
 
 
+def test_the_last_steps_train_the_model_that_is_cut():
+    shearing = Shearing(TARGET)
+    trainer = build(algorithms=[shearing], max_duration="12ba", schedulers=None)
+    trainer.fit()
+    for axis, report in shearing.convergence().items():
+        assert report["undecided"] == 0 and report["worst_gap"] < 1e-4, axis
+
+
+def test_gates_saved_by_the_first_release_go_on_without_settling():
+    first = Shearing(TARGET)
+    build(algorithms=[first])
+    shearing = Shearing(TARGET)
+    trainer = build(algorithms=[shearing], max_duration="6ba", schedulers=None)
+    shearing.load_state_dict({**first.state_dict(), "version": 1})
+    trainer.fit()
+    assert shearing.state_dict()["version"] == 1
+    assert shearing.convergence()["neurons"]["worst_gap"] > 0.01
+
+
 def test_the_target_rises_within_an_epoch():
     logger = InMemoryLogger()
     trainer = build(

@@ -50,7 +50,7 @@ def train(run: Run, pruning: Pruning) -> None:
     # A learned method's options are in the section of its name, such as `prune.shear`.
     options = pruning.settings.model_dump()[pruning.settings.method]
     gates_are_saved = bool(run.folder.checkpoints())
-    algorithm = implementation.build_algorithm(shape, None if gates_are_saved else scores, options)
+    algorithm = implementation.build_algorithm(shape, None if gates_are_saved else scores, options, run.job.legacy)
 
     def masked(model: PreTrainedModel) -> AbstractContextManager[Any]:
         """Whole, the source has nothing to learn, and so no rate would seem to help."""
