@@ -47,6 +47,7 @@ test-stacks:
 	$(MAKE) setup STACK=pinned
 	$(MAKE) setup STACK=current
 	$(PYTEST) -m both_stacks
+	$(PYTEST:$(VENV)/%=.venv-current/%) -m each_stack
 
 wheels: | $(VENV)/bin/uv
 	$(BIN)/python scripts/wheels.py wheels

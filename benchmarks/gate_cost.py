@@ -32,6 +32,6 @@ def stepper(algorithms):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    target = dict(zip(AXES, (448, 26, 4, 2, 1024), strict=True))
+    target = dict(zip(AXES, (448, 26, 4, 2, 1024), strict=False))
     seconds = median_seconds({"plain": stepper([]), "gated": stepper([Shearing(target)])}, rounds=7)
     show(["step", "seconds", "ratio"], *([name, time, time / seconds["plain"]] for name, time in seconds.items()))

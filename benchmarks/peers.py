@@ -11,7 +11,7 @@ from torch_pruning.dependency import Group
 from composer_ext.models import hub
 from composer_ext.models.families import Layout
 from composer_ext.pruning import activation
-from composer_ext.pruning.cut import cut
+from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
 
@@ -50,19 +50,19 @@ def _scores(parts, measure):
     return scores
 
 
-def torch_pruning(running, stored, shapes, calibration, **_):
+def torch_pruning(source, shapes, calibration, *_):
     """Cut by whichever of torch-pruning's importances leaves the lowest loss on calibration text.
 
     Its pruner removes no layers, and no query heads from within a group. So it is given our choice of layers, and its
     scores go through our cut, which reaches the same shape as ours.
     """
     [shape] = shapes
-    layers = activation.score_units(running, calibration).layers
-    layers = activation.layers_by_loss(running, calibration.for_measuring(), layers, shape)
-    parts = Parts(hub.load_model(stored.model.name_or_path).float())
+    layers = activation.score_units(source, calibration).layers
+    layers = activation.layers_by_loss(source, calibration.for_measuring(), layers, shape)
+    parts = Parts(hub.load_model(source.model.name_or_path).float())
     for ids, *_ in calibration.batches:
         parts.model.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, enabled=running.model.dtype == torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=source.dtype == torch.bfloat16):
             loss = parts.model(ids, labels=ids).loss
         loss.backward()
         IMPORTANCES["Hessian"].accumulate_grad(parts.model)
@@ -74,29 +74,27 @@ def torch_pruning(running, stored, shapes, calibration, **_):
     results = []
     for name, measure in IMPORTANCES.items():
         selection = select_by_heads(replace(_scores(parts, measure), layers=layers), parts.shape, shape)
-        student = cut(stored.model, selection)
+        cut = Cut(source, selection)
+        student = cut.build()
         with torch.no_grad():
             loss = sum(float(student(ids, labels=ids).loss) for ids, *_ in calibration.batches[-2:]) / 2
         print(f"torch-pruning, {name}: calibration loss {loss:.2f}", flush=True)
-        results.append((loss, student, selection))
-    return min(results, key=lambda result: result[0])[1:]
+        results.append((loss, cut))
+    return min(results, key=lambda result: result[0])[1]
 
 
-def fmchisel(python, scratch, running, stored, shapes, calibration, **_):
+def fmchisel(python, scratch, parts, shapes, calibration, *_):
     """Cut with fmchisel's OSSCAR, run by the interpreter `python`. It removes only neurons and whole key-value groups,
     so it drops as many groups as the target does, and neurons until it has no more parameters than the target."""
-    [target], source = shapes, stored.shape
+    [target], source = shapes, parts.shape
     groups = target.num_key_value_heads
     shape = replace(source, num_key_value_heads=groups, num_attention_heads=groups * source.group_size)
-    while stored.architecture.resized(shape).parameters > stored.architecture.resized(target).parameters:
+    while parts.architecture.resized(shape).parameters > parts.architecture.resized(target).parameters:
         shape = replace(shape, intermediate_size=shape.intermediate_size - 1)
     torch.save(torch.cat([batch.ids for batch in calibration.batches]), scratch / "calibration.pt")
     dropped = (source.intermediate_size - shape.intermediate_size, source.num_key_value_heads - groups)
-    dtype = str(running.model.dtype).removeprefix("torch.")
-    command = [python, "benchmarks/osscar.py", stored.model.name_or_path, *map(str, dropped), dtype, scratch]
+    dtype = str(parts.dtype).removeprefix("torch.")
+    command = [python, "benchmarks/osscar.py", parts.model.name_or_path, *map(str, dropped), dtype, scratch]
     subprocess.run(command, check=True)
-    unknown = torch.empty(0)
-    selection = Selection(
-        torch.arange(source.num_hidden_layers), unknown, unknown, unknown, torch.arange(source.hidden_size)
-    )
-    return hub.load_model(str(scratch / "masked")).float(), selection
+    result = Parts(hub.load_model(str(scratch / "masked")).float())
+    return Cut(result, Selection.whole(result.shape))

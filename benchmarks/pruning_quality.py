@@ -25,7 +25,7 @@ def prune_by_each(arguments):
     settings += [f"max_duration={arguments.tokens}tok"] if arguments.tokens else []
     run_recipe("prune", arguments.work / "activation", *settings)
     shape = json.loads((arguments.work / "activation" / "summary.json").read_text())["shape"]
-    settings += [f"prune.target.{axis}={shape[axis]}" for axis in AXES]
+    settings += [f"prune.target.{axis}={shape[axis]}" for axis in AXES if axis in shape]
     models = {}
     for method in arguments.methods:
         folder = arguments.work / method

@@ -22,9 +22,9 @@ from tests.support.recipes import run_all, summary, tiny
 ROOT = Path(__file__).parents[1]
 
 
-def choose_units(running, stored, shapes, calibration):
+def choose_units(source, shapes, calibration):
     """This module serves as a method, which keeps the first units on every axis."""
-    return select(Units.full(stored.shape, 0.0), stored.shape, shapes[0])
+    return select(Units.full(source.shape, 0.0), source.shape, shapes[0])
 
 
 def test_a_new_method_needs_only_its_entry():

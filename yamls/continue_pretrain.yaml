@@ -38,7 +38,7 @@ algorithms:
 
 fsdp_config:
   sharding_strategy: FULL_SHARD
-  state_dict_type: full
+  state_dict_type: sharded
 
 eval_interval: 20ba
 

@@ -40,7 +40,7 @@ algorithms:
 
 fsdp_config:
   sharding_strategy: FULL_SHARD
-  state_dict_type: full
+  state_dict_type: sharded
 
 run_name: distill
 save_folder: runs/${run_name}

@@ -14,7 +14,7 @@ NAME = "manifest.json"
 VERSION = 1
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     size: int
     checksum: str
 
@@ -57,24 +57,27 @@ def verify(path: Path, part: int = 0, parts: int = 1) -> None:
     if format_ != "local" and not manifest.exists():
         _verify_stock(path, part, parts)
         return
-    for name, expected in sorted(_entries(manifest).items())[part::parts]:
-        file = path if format_ == "full" else path / name
-        if not file.is_file():
-            raise CheckpointError(f"{file}: this file is missing.")
-        size = file.stat().st_size
-        if size != expected.size:
-            raise CheckpointError(f"{file}: it has {size:,} bytes, but {expected.size:,} were saved.")
-        if files.checksum(file) != expected.checksum:
-            raise CheckpointError(f"{file}: its contents have changed since it was saved (wrong checksum).")
+    for name, expected in sorted(entries(manifest).items())[part::parts]:
+        verify_file(path if format_ == "full" else path / name, expected)
 
 
-def _entries(manifest: Path) -> dict[str, _Entry]:
+def verify_file(file: Path, expected: Entry) -> None:
+    if not file.is_file():
+        raise CheckpointError(f"{file}: this file is missing.")
+    size = file.stat().st_size
+    if size != expected.size:
+        raise CheckpointError(f"{file}: it has {size:,} bytes, but {expected.size:,} were saved.")
+    if files.checksum(file) != expected.checksum:
+        raise CheckpointError(f"{file}: its contents have changed since it was saved (wrong checksum).")
+
+
+def entries(manifest: Path) -> dict[str, Entry]:
     try:
         contents = json.loads(manifest.read_bytes())
         if not checked.is_intact(contents, required=False):
             raise ValueError("its checksum is wrong")
         if contents["version"] <= VERSION:
-            return {name: _Entry(int(entry["bytes"]), entry["xxh3_128"]) for name, entry in contents["files"].items()}
+            return {name: Entry(int(entry["bytes"]), entry["xxh3_128"]) for name, entry in contents["files"].items()}
     except FileNotFoundError:
         raise CheckpointError(f"{manifest}: this file is missing.") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -101,7 +104,7 @@ def _verify_stock(path: Path, part: int, parts: int) -> None:
         file = path / location.relative_path
         if not file.is_file():
             raise CheckpointError(f"{file}: this file is missing.")
-        _verify_zip(sharded.read_item(path, location), file)
+        _verify_zip(sharded.read_item(file, location), file)
 
 
 def _verify_zip(stream: IO[bytes], file: Path) -> None:

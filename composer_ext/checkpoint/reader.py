@@ -2,14 +2,17 @@
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from composer_ext.checkpoint import manifest
+from composer_ext.checkpoint.download import Download
 from composer_ext.checkpoint.folder import Folder
 from composer_ext.checkpoint.formats import full, local, sharded
 from composer_ext.checkpoint.location import open_folder
+from composer_ext.checkpoint.remote import RemoteFolder
 from composer_ext.errors import CheckpointError, first_line
 from composer_ext.parallel import collectives
 
@@ -51,12 +54,20 @@ def verify(path: Path) -> None:
 
 
 def newest_good(folder: Folder) -> tuple[Path | None, list[str]]:
-    """Return the newest checkpoint that is whole, if there is any checkpoint, and the names of those passed over."""
+    """Return the newest checkpoint that is whole, if there is any checkpoint, and the names of those passed over.
+
+    From an object store, a machine may get only some of its files. `read` and `fetch_rest` get the others.
+    """
     damaged: dict[str, str] = {}
     for name in collectives.on_first_rank(folder.checkpoints):
-        path = pull(folder, name)
+        path = folder.root / name
         try:
-            verify(path)
+            if isinstance(folder, RemoteFolder) and collectives.on_first_rank(
+                partial(folder.has, f"{name}/{manifest.NAME}")
+            ):
+                Download.begin(folder, name)
+            else:
+                verify(pull(folder, name))
         except CheckpointError as error:
             log.warning("Passing over %s, which is damaged. %s", name, error)
             damaged[name] = str(error)
@@ -71,11 +82,20 @@ def newest_good(folder: Folder) -> tuple[Path | None, list[str]]:
     return None, []
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Return a verified checkpoint's tree, with its tensors still on disk."""
-    reader = FORMATS[manifest.format_of(path)]
+def _download(folder: Folder | None, path: Path) -> Download | None:
+    return Download(folder, path.name) if isinstance(folder, RemoteFolder) and (path / manifest.NAME).exists() else None
+
+
+def fetch_rest(folder: Folder, path: Path) -> None:
+    if download := _download(folder, path):
+        download.fetch()
+
+
+def read(path: Path, folder: Folder | None = None) -> dict[str, Any]:
+    """Return a verified checkpoint's tree, with its tensors still on disk. It may be the `newest_good` of `folder`."""
+    reader, download = FORMATS[manifest.format_of(path)], _download(folder, path)
     try:
-        tree = reader.read(path)
+        tree = reader.read(path, download.file) if download else reader.read(path)
         tree["state"]["model"].keys()  # Raises if the file holds something other than a Trainer's state.
     except Exception as error:  # Unpickling can raise anything.
         raise CheckpointError(

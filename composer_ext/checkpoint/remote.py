@@ -1,13 +1,14 @@
 """A run's folder in an object store. Objects cannot be renamed, so the manifest, uploaded last, is the commit."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from composer_ext import files, machine
 from composer_ext.checkpoint import manifest
 from composer_ext.checkpoint.folder import LATEST_POINTER, Folder
+from composer_ext.errors import CheckpointError
 from composer_ext.storage import inventory, locks
 from composer_ext.storage.lease import Lease
 from composer_ext.storage.object_store import ObjectStore, key_of
@@ -92,6 +93,20 @@ class RemoteFolder(Folder):
                 if not key.endswith("/") and ".." not in Path(key).parts:
                     self.store.download(self.prefix + key, self.root / key)
         return self.root / name
+
+    def pull_once(self, name: str, check: Callable[[Path], None]) -> Path:
+        """Fetch a file unless another rank of this machine has. One that fails `check` is not kept."""
+        path = self.root / name
+        with locks.waiting_for(self.root):
+            if not path.exists():
+                if self.has(name):
+                    self.store.download(self.prefix + name, path)
+                try:
+                    check(path)
+                except CheckpointError:
+                    path.unlink(missing_ok=True)
+                    raise
+        return path
 
     def push(self, name: str) -> None:
         self._wait_for_uploads()  # Or an older version of the file could arrive after this one.

@@ -12,6 +12,7 @@ from composer_ext.checkpoint import other_stack, snapshot
 from composer_ext.checkpoint.tree import Stored, materialize
 from composer_ext.errors import CheckpointError
 from composer_ext.parallel import compat, layout
+from composer_ext.tensors import pages
 
 
 @torch.no_grad()
@@ -76,6 +77,7 @@ def _load_model(saved: dict[str, Any], model: nn.Module, shards: list[layout.Sha
     for shard, saved_name in saved_names.items():
         if saved_name and shard.stop > shard.start:
             shard.write(shard.parameter, saved[saved_name].read(shard.start, shard.stop))
+            pages.release(shard.parameter)
     for name in buffers.keys() & saved.keys():
         buffers[name].copy_(saved[name].whole())
     for name in extras.keys() & saved.keys():

@@ -232,7 +232,7 @@ class SafeCheckpointSaver(CheckpointSaver):
                 reader.verify(found)
 
             def load() -> None:
-                tree = reader.read(found)
+                tree = reader.read(found, None if self._resumed_from is None else self._store)
                 if ignore_keys:
                     remove_ignored = ignore_keys if callable(ignore_keys) else glob_filter(ignore_keys)
                     remove_ignored(tree)

@@ -15,6 +15,7 @@ from composer_ext.checkpoint import tree
 from composer_ext.checkpoint.tree import Slot
 from composer_ext.errors import SaveError
 from composer_ext.parallel import collectives, compat, layout
+from composer_ext.tensors import pages
 from composer_ext.tensors.finite import is_finite
 
 CHANNEL = "checkpoint"  # The writer has a thread of its own, so it has a process group of its own.
@@ -61,7 +62,7 @@ class Snapshot:
         return {
             piece.slot.key.removeprefix("model/")
             for piece in self.pieces
-            if piece.slot.key.startswith("model/") and not is_finite(piece.data)
+            if piece.slot.key.startswith("model/") and not is_finite(piece.data, after_chunk=pages.release)
         }
 
     def sample(self) -> "Snapshot":
@@ -98,6 +99,7 @@ class HostCopy:
             if key not in self.buffers:
                 self.buffers[key] = torch.empty(len(data), dtype=data.dtype)
             self.buffers[key].copy_(data)
+            pages.release(data)
         snapshot.pieces = [
             piece._replace(data=self.buffers[key]) for key, piece in zip(keys, snapshot.pieces, strict=True)
         ]

@@ -80,7 +80,7 @@ def check(arguments: Namespace) -> None:
             "world_size": arguments.world_size,
             "fsdp_config": job.fsdp.config,
             "changes": [asdict(change) for change in job.fsdp.changes],
-            "shapes": [{"role": role, **asdict(model.shape), "parameters": model.parameters} for role, model in models],
+            "shapes": [{"role": role, **model.as_dict()} for role, model in models],
             "domains": [domain.name for domain in job.domains],
         }
         print(json.dumps(result, indent=2))
@@ -89,7 +89,7 @@ def check(arguments: Namespace) -> None:
     has_candidates = job.pruning is not None and len(job.pruning.targets) > 1
     for role, model in models[: 1 + _MOST_CANDIDATES]:
         label = "candidate" if role == "target" and has_candidates else role
-        print(f"{label}: {model.shape}; {model.parameters:,} parameters")
+        print(f"{label}: {model.describe()}")
     if len(models) > 1 + _MOST_CANDIDATES:
         print(f"and {len(models) - 1 - _MOST_CANDIDATES} more, which --json lists")
     print(f"domains: {', '.join(domain.name for domain in job.domains) or 'those of train_loader'}")
@@ -128,7 +128,7 @@ def plan(arguments: Namespace) -> None:
     )
     print(f"{written.table()}\n")
     if written.fits:
-        print("This fits as it is.")
+        print("\n".join(filter(None, ["This fits as it is.", written.time_note])))
         return
     print(f"This needs {'; '.join(written.shortfalls())}.\n{planner.advice()}\n\n{fastest.table()}")
 

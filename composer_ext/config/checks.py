@@ -93,7 +93,7 @@ def check(
     _check_mixture(config.mixture, [domain.name for domain in domains])
     family = FAMILIES.get(model_config.get("model_type", ""))
     needs_float32 = family is not None and family.needs_float32
-    return Job(
+    job = Job(
         config=config,
         recipe=recipe,
         world_size=world_size,
@@ -108,6 +108,8 @@ def check(
         unused=unused_keys(config, pruning),
         legacy=legacy,
     )
+    _check_offloaded_weights(job)
+    return job
 
 
 def _hub_commits(config: Config, pinned: Mapping[str, str]) -> dict[str, str]:
@@ -174,21 +176,37 @@ def _same_place(first: str, second: str) -> bool:
 
 
 def with_overrides(job: Job, overrides: Mapping[str, Any]) -> Job:
-    """Return the job under other memory settings, given by their dotted keys."""
+    """Return the job under other settings that save memory, given by their dotted keys."""
     config = overridden(job.config, overrides)
     _check_memory(config)
-    return replace(job, config=config)
+    pruning = replace(job.pruning, settings=config.prune) if job.pruning and config.prune else None
+    changed = replace(job, config=config, pruning=pruning)
+    _check_offloaded_weights(changed)
+    return changed
+
+
+def _check_offloaded_weights(job: Job) -> None:
+    if job.streams_weights and job.built_by_foundry:
+        raise ConfigError("memory.offload_weights: it cannot take a model that llm-foundry builds. Set it to false.")
 
 
 def _check_memory(config: Config) -> None:
+    if config.stores_teacher:
+        for key, is_used in (
+            ("train_loader", config.train_loader),
+            ("mixture.dynamic", config.mixture.dynamic),
+            ("load_path", config.load_path and not config.load_weights_only),
+        ):
+            if is_used:
+                raise ConfigError(f"distill.precompute: with {key}, the samples are not known ahead. Set it to false.")
     if config.model.in_bfloat16 and config.optimizer["name"] != "adam_mini":
         raise ConfigError(
             "model.master_weights_dtype: bfloat16 weights lose small updates unless they are rounded stochastically.\n"
             "Set optimizer.name=adam_mini, which does that."
         )
-    if config.precision == "amp_fp16" and (config.memory.offload != "none" or config.model.in_bfloat16):
+    if config.precision == "amp_fp16" and (config.memory.offloads or config.model.in_bfloat16):
         raise ConfigError("precision: amp_fp16 must unscale float32 gradients on the device. Use amp_bf16 or fp32.")
-    if config.memory.offload != "none" and "optimizer_monitor" in enabled(config.callbacks):
+    if config.memory.offloads and "optimizer_monitor" in enabled(config.callbacks):
         raise ConfigError("callbacks.optimizer_monitor: it cannot see what memory.offload moves away. Set it to null.")
 
 

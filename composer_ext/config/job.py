@@ -52,10 +52,12 @@ class Job:
 
     @property
     def built_by_foundry(self) -> bool:
-        """Whether llm-foundry builds the model: MPT, or an altered one in a recipe that is llm-foundry's anyway."""
+        """Whether llm-foundry builds the model: MPT, or a random one in a recipe that is llm-foundry's anyway."""
         model = self.config.model
-        is_its_recipe = bool(self.config.train_loader) or model.init_device == "meta" or self.legacy
-        return model.is_mpt or (bool(model.foundry_arguments) and is_its_recipe and stack.has("llmfoundry"))
+        is_its_job = self.legacy or (
+            not model.pretrained and (bool(self.config.train_loader) or model.init_device == "meta")
+        )
+        return model.is_mpt or (bool(model.foundry_arguments) and is_its_job and stack.has("llmfoundry"))
 
     @property
     def goal(self) -> str | int:
@@ -81,18 +83,20 @@ class Job:
 
     @property
     def recomputes(self) -> bool:
-        """Whether activation checkpointing is on, by either key."""
-        fsdp = self.fsdp.config or {}
-        return bool(self.config.memory.activation_checkpointing or fsdp.get("activation_checkpointing"))
+        """Whether activation checkpointing is on, by either key or because offloaded weights need it."""
+        fsdp, memory = self.fsdp.config or {}, self.config.memory
+        return bool(memory.activation_checkpointing or fsdp.get("activation_checkpointing") or memory.offload_weights)
 
     @property
     def fsdp_to_wrap_with(self) -> dict[str, Any] | None:
         """`fsdp.config`, or None if FSDP has nothing to do and would only keep gradients from being offloaded."""
-        fsdp = self.fsdp.config or {}
-        has_work = (
-            self.sharded
-            or fsdp.get("cpu_offload")
-            or fsdp.get("activation_cpu_offload")
-            or isinstance(fsdp.get("mixed_precision"), dict)
-        )
-        return self.fsdp.config if has_work or self.config.memory.offload == "none" else None
+        fsdp, memory = self.fsdp.config or {}, self.config.memory
+        has_work = self.sharded or fsdp.get("activation_cpu_offload") or isinstance(fsdp.get("mixed_precision"), dict)
+        if memory.offload_weights:
+            return {**fsdp, "cpu_offload": True} if has_work else None
+        return self.fsdp.config if has_work or fsdp.get("cpu_offload") or not memory.offloads else None
+
+    @property
+    def streams_weights(self) -> bool:
+        """Whether `memory/weights.py` offloads the model in training. One that FSDP wraps, FSDP offloads."""
+        return self.config.memory.offload_weights and self.fsdp_to_wrap_with is None

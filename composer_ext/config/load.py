@@ -39,7 +39,7 @@ _MOST_BYTES = 1 << 20
 _MOST_VALUES = 20_000
 _DEEPEST = 32
 _EVAL_KEYS = """data_local max_seq_len eval_sequences device_eval_batch_size precision seed model tokenizer eval_prompts
-    icl_tasks icl_seq_len icl_subset_num_batches""".split()
+    icl_tasks icl_seq_len icl_subset_num_batches memory.offload_weights""".split()
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -64,7 +64,7 @@ def load_for_eval(model: str, overrides: Sequence[str]) -> Config:
     """Return a config that measures `model` as the bundled recipes do."""
     for override in overrides:
         key, _, _ = override.partition("=")
-        if key.split(".")[0] not in _EVAL_KEYS:
+        if not {key, key.split(".")[0]} & set(_EVAL_KEYS):
             raise ConfigError(f"{key}: eval does not take this key. {suggest(key, _EVAL_KEYS)}")
     _require_utf8(model)
     both = _read("continue_pretrain")

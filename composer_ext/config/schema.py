@@ -162,6 +162,7 @@ class Target(Section):
     num_attention_heads: Count | None = None
     num_key_value_heads: Count | None = None
     intermediate_size: Count | None = None
+    num_experts: Count | None = None
     parameters: Literal["auto"] | Text | None = None
 
 
@@ -199,6 +200,7 @@ class Distill(Section):
     weight: Share = 1.0
     hidden_weight: NonNegativeFloat = 0.0
     temperature: PositiveFloat = 1.0
+    precompute: bool = False
 
 
 class Mixture(Section):
@@ -234,6 +236,7 @@ class Spin(Dpo):
 class Memory(Section):
     budget: Annotated[int | str, BeforeValidator(_budget)] | None = None
     offload: Annotated[Literal["none", "cpu", "disk"], BeforeValidator(lambda place: place or "none")] = "none"
+    offload_weights: bool = False
     offload_folder: Text | None = None
     activation_checkpointing: bool = False
     background_save: bool | None = None
@@ -244,9 +247,14 @@ class Memory(Section):
         return self.budget if isinstance(self.budget, int) else None
 
     @property
+    def offloads(self) -> bool:
+        """Gradients and optimizer state go where the weights do. If `offload` names no place, the plan chooses one."""
+        return self.offload != "none" or self.offload_weights
+
+    @property
     def saves_in_background(self) -> bool:
         """That takes a copy of the whole state, so a run that is short of memory does without unless it asks."""
-        lean = self.offload != "none" or self.activation_checkpointing
+        lean = self.offloads or self.activation_checkpointing
         return not lean if self.background_save is None else self.background_save
 
 
@@ -327,6 +335,10 @@ class Config(Section):
         if self.distill is None or self.distill.weight == 0:
             return None
         return self.distill.teacher or (self.source if self.prune else None)
+
+    @property
+    def stores_teacher(self) -> bool:
+        return self.teacher is not None and self.distill is not None and self.distill.precompute
 
     @property
     def trains(self) -> bool:

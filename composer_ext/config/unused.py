@@ -26,8 +26,12 @@ def unused_keys(config: Config, pruning: Pruning | None) -> dict[str, str]:
         keys = ("reference_losses", "reference_models", "eta", "floor", "cap")
         add("mixture.dynamic is false", *(f"mixture.{key}" for key in keys))
     if config.distill is not None and config.distill.weight == 0:
-        add("distill.weight is 0", "distill.teacher", "distill.hidden_weight", "distill.temperature")
-    if config.memory.offload != "disk" and config.memory.budget is None:
+        add(
+            "distill.weight is 0",
+            *(f"distill.{key}" for key in ("teacher", "hidden_weight", "temperature", "precompute")),
+        )
+    memory = config.memory
+    if not (memory.offload == "disk" or memory.budget or memory.offload_weights or pruning):
         add("memory.offload is not disk", "memory.offload_folder")
     if not config.icl_tasks:
         add("there are no icl_tasks", "icl_seq_len", "icl_subset_num_batches")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from composer import DataSpec
@@ -49,6 +49,12 @@ class TrainingRows(_Rows):
         batches = samples // batch_size if whole_batches else math.ceil(samples / batch_size)
         self.batches_per_epoch = max(1, batches)
         self._done_in_epoch = 0
+
+    def limited_to(self, batches: int) -> Self:
+        """End each epoch after so many, unless that is -1. Composer's own count starts again when a run resumes."""
+        if batches > 0:
+            self.batches_per_epoch = min(self.batches_per_epoch, batches)
+        return self
 
     def __len__(self) -> int:
         return self.batches_per_epoch * self.device_batch_size

@@ -11,21 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from composer_ext.models.labels import IGNORE
+from composer_ext.models.logits import IDENTITY, Transform
 
 LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 26}  # A GPU needs bigger chunks to stay busy.
 
 
 class Logits(NamedTuple):
-    """Logits that have not been multiplied out: `hidden @ weight.T + bias`, or `hidden` itself with no weight."""
+    """Logits that have not been multiplied out: `transform(hidden @ weight.T + bias)`, or with no weight `hidden`."""
 
     hidden: Tensor  # [N, D]
     weight: Tensor | None = None  # [V, D]
     bias: Tensor | None = None  # [V]
+    transform: Transform = IDENTITY
 
     def to(self, dtype: torch.dtype) -> "Logits":
         if self.weight is None:
             return self
-        return Logits(self.hidden.to(dtype), self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype))
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return Logits(self.hidden.to(dtype), self.weight.to(dtype), bias, self.transform)
 
     @property
     def vocabulary(self) -> int:
@@ -33,7 +36,11 @@ class Logits(NamedTuple):
 
     def rows(self, rows: Tensor) -> Tensor:
         hidden = self.hidden[rows]
-        return hidden if self.weight is None else F.linear(hidden, self.weight, self.bias)
+        return hidden if self.weight is None else self.transform(F.linear(hidden, self.weight, self.bias))
+
+    def log_softmax_and_slope(self, rows: Tensor) -> tuple[Tensor, Tensor | float]:
+        logits = self.rows(rows)
+        return logits.log_softmax(-1, dtype=torch.float32), self.transform.slope(logits)
 
 
 def token_loss(
@@ -68,6 +75,7 @@ class _TokenLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
+        transform: Transform,
         labels: Tensor,
         labelled: Tensor,
         teacher: Logits | None,
@@ -76,18 +84,18 @@ class _TokenLoss(torch.autograd.Function):
         wants_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
         dtype = _compute_dtype(hidden)
-        student = Logits(hidden, weight, bias).to(dtype)
+        student = Logits(hidden, weight, bias, transform).to(dtype)
         if teacher is not None:
             teacher = teacher.to(dtype)
             shared = min(student.vocabulary, teacher.vocabulary)
             kl_is_of_p = shared == student.vocabulary and temperature == 1
         needed = [wants_gradient and needs_grad for needs_grad in ctx.needs_input_grad]
-        ctx.gradients = _zero_gradients(Logits(hidden, weight, bias), needed)
+        ctx.gradients = _zero_gradients((hidden, weight, bias), needed)
         cross_entropy, divergence = torch.zeros(2, device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunks(student, labelled):
                 answers = labels[rows, None]
-                log_p = student.rows(rows).log_softmax(-1, dtype=torch.float32)
+                log_p, slope = student.log_softmax_and_slope(rows)
                 cross_entropy -= log_p.gather(1, answers).sum()
                 if teacher is not None:
                     log_q = _softened(teacher.rows(rows)[:, :shared], temperature)
@@ -104,7 +112,7 @@ class _TokenLoss(torch.autograd.Function):
                         d_logits.mul_(1 - teacher_weight)[:, :shared].add_(log_soft_p.exp_(), alpha=scale)
                     d_logits[:, :shared].sub_(q, alpha=scale)
                 d_logits.scatter_add_(1, answers, d_logits.new_full(answers.shape, teacher_weight - 1))
-                _add_gradients(ctx.gradients, student, rows, d_logits)
+                _add_gradients(ctx.gradients, student, rows, d_logits, slope)
         loss = (1 - teacher_weight) * cross_entropy + teacher_weight * temperature**2 * divergence
         reported_cross_entropy = cross_entropy.clone()
         ctx.mark_non_differentiable(reported_cross_entropy)
@@ -114,7 +122,7 @@ class _TokenLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         d_hidden, d_weight, d_bias = (None if gradient is None else gradient.mul_(scale) for gradient in gradients)
-        return d_hidden, d_weight, d_bias, None, None, None, None, None, None
+        return d_hidden, d_weight, d_bias, None, None, None, None, None, None, None
 
 
 def _softened(logits: Tensor, temperature: float) -> Tensor:
@@ -141,11 +149,17 @@ class _LogProbabilities(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, labels: Tensor, labelled: Tensor
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        transform: Transform,
+        labels: Tensor,
+        labelled: Tensor,
     ) -> Tensor:
-        ctx.dtype = _compute_dtype(hidden)
+        ctx.dtype, ctx.transform = _compute_dtype(hidden), transform
         ctx.save_for_backward(hidden, weight, bias, labels, labelled)
-        logits = Logits(hidden, weight, bias).to(ctx.dtype)
+        logits = Logits(hidden, weight, bias, ctx.transform).to(ctx.dtype)
         result = torch.zeros(len(labels), device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunks(logits, labelled):
@@ -157,14 +171,17 @@ class _LogProbabilities(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, labelled = ctx.saved_tensors
-        logits = Logits(hidden, weight, bias).to(ctx.dtype)
-        gradients = _zero_gradients(Logits(hidden, weight, bias), ctx.needs_input_grad)
+        logits = Logits(hidden, weight, bias, ctx.transform).to(ctx.dtype)
+        gradients = _zero_gradients((hidden, weight, bias), ctx.needs_input_grad)
         for rows in chunks(logits, labelled):
             # A log-probability's gradient is one_hot(label) - softmax(logits).
-            d_logits = logits.rows(rows).softmax(-1, dtype=torch.float32).mul_(-scales[rows, None])
+            chunk = logits.rows(rows)
+            d_logits, slope = chunk.softmax(-1, dtype=torch.float32), logits.transform.slope(chunk)
+            del chunk
+            d_logits.mul_(-scales[rows, None])
             d_logits.scatter_add_(1, labels[rows, None], scales[rows, None])
-            _add_gradients(gradients, logits, rows, d_logits)
-        return (*gradients, None, None)
+            _add_gradients(gradients, logits, rows, d_logits, slope)
+        return (*gradients, None, None, None)
 
 
 def _compute_dtype(hidden: Tensor) -> torch.dtype:
@@ -181,15 +198,19 @@ def chunks(logits: Logits, rows: Tensor) -> tuple[Tensor, ...]:
     return rows.split(max(1, LOGITS_AT_ONCE[rows.device.type] // logits.vocabulary))
 
 
-def _zero_gradients(logits: Logits, needed: Sequence[bool]) -> list[Tensor | None]:
+def _zero_gradients(tensors: Sequence[Tensor | None], needed: Sequence[bool]) -> list[Tensor | None]:
     return [
         torch.zeros_like(tensor) if wanted and tensor is not None else None
-        for tensor, wanted in zip(logits, needed, strict=False)
+        for tensor, wanted in zip(tensors, needed, strict=False)
     ]
 
 
-def _add_gradients(gradients: list[Tensor | None], logits: Logits, rows: Tensor, d_logits: Tensor) -> None:
+def _add_gradients(
+    gradients: list[Tensor | None], logits: Logits, rows: Tensor, d_logits: Tensor, slope: Tensor | float
+) -> None:
     d_hidden, d_weight, d_bias = gradients
+    if logits.transform != IDENTITY:
+        d_logits.mul_(slope)
     if d_bias is not None:
         d_bias += d_logits.sum(0)
     if logits.weight is not None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from composer_ext.memory.store import RUN, Store
 from composer_ext.parallel import collectives, layout
+from composer_ext.tensors import pages
 
 BUCKET = 1 << 24  # Weights that step together. Three buckets are on the device: coming, stepping and leaving.
 _GRADIENT = "gradient"
@@ -102,6 +103,7 @@ class Offload:
             for transfer in transfers:
                 transfer.result()
             for weight in bucket:
+                pages.prepare_to_write(weight)
                 weight.grad = fetched[weight].pop(_GRADIENT, on_device.pop(weight, None))
                 if fetched[weight]:
                     self.optimizer.state[weight].update(fetched.pop(weight))
@@ -112,6 +114,7 @@ class Offload:
             for weight in bucket:
                 weight.grad = None
                 self.offload_state(weight, self.optimizer.state.get(weight, {}))
+            pages.release(*bucket)
         self.start_batch()
 
     def _prefetch(self, bucket: list[Tensor]) -> _Prefetch:

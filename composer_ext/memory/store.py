@@ -1,4 +1,4 @@
-"""Offloaded copies of gradients and optimizer state, and a thread that moves tensors off the device and back."""
+"""Offloaded copies of weights, gradients and optimizer state, and a thread that moves tensors there and back."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,12 +27,14 @@ class _Transfer(NamedTuple):
 class Store:
     """Keeps, for each weight, one tensor of each kind: in host memory, or in scratch files in `folder`."""
 
-    def __init__(self, weights: list[Tensor], folder: Path | None) -> None:
+    def __init__(self, weights: list[Tensor], folder: Path | None, device: torch.device | None = None) -> None:
+        """`device` is the one that tensors move to and from, if not that of the weights."""
         self.weights = [weight for weight in weights if weight.numel()]
         self.folder = folder
         self._copies: dict[tuple[str, torch.dtype], dict[Tensor, Tensor]] = {}
         self._pending: deque[_Transfer] = deque()
-        gpu = next((weight.device for weight in weights if weight.is_cuda), None)
+        devices = [weight.device for weight in weights] if device is None else [device]
+        gpu = next((each for each in devices if each.type == "cuda"), None)
         self._thread = worker_thread("offload", gpu)
         self._stream = torch.cuda.Stream(gpu) if gpu else None
         # Only this buffer is pinned. Pinned memory cannot be swapped or reclaimed, so much of it gets a process killed.
@@ -68,14 +70,17 @@ class Store:
                     target.add_(self._on_host(source))
                 else:
                     target.copy_(self._on_host(source))
+                pages.release(source)
 
         self._submit(work, tensor.nbytes)
         while len(self._pending) > 1 and sum(transfer.nbytes for transfer in self._pending) > IN_FLIGHT:
             self._wait_for_oldest()
 
-    def get(self, offloaded: Tensor, device: torch.device) -> tuple[Tensor, Future[None]]:
+    def get(
+        self, offloaded: Tensor, device: torch.device, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Future[None]]:
         """Start to copy an offloaded tensor to `device`. The result may be used once the future is done."""
-        tensor = torch.empty_like(offloaded, device=device)
+        tensor = torch.empty(offloaded.shape, device=device, dtype=dtype or offloaded.dtype)
 
         def work() -> None:
             for target, source in self._chunks(tensor, offloaded, writing=False):
@@ -97,16 +102,19 @@ class Store:
     @contextmanager
     def resident(self, offloaded: Tensor, writing: bool = False) -> Iterator[None]:
         """Wrap each use of an offloaded copy, so that one in a file leaves resident memory afterwards."""
-        if self.folder is not None and writing:
+        if writing:
             pages.prepare_to_write(offloaded)
+        else:
+            pages.prepare_to_read(offloaded)
         yield
-        if self.folder is not None:
-            pages.drop(offloaded)
+        pages.release(offloaded)
 
     def _chunks(self, tensor: Tensor, offloaded: Tensor, writing: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield matching chunks of a tensor and of its offloaded copy, of which one at a time is resident."""
         count = RUN // offloaded.itemsize
-        for chunk, offloaded_chunk in zip(tensor.view(-1).split(count), offloaded.view(-1).split(count), strict=True):
+        for chunk, offloaded_chunk in zip(
+            tensor.view(-1).split(count), offloaded.reshape(-1).split(count), strict=True
+        ):
             with self.resident(offloaded_chunk, writing):
                 yield chunk, offloaded_chunk
 

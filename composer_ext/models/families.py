@@ -1,7 +1,7 @@
 """The model families that can be pruned. All that the other packages know about a family is its entry here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
@@ -24,50 +24,94 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A mixture of gated MLPs in the place of one MLP. `models/experts.py` finds their weights."""
+
+    count: str = "num_experts"  # The config key that says how many a layer has.
+    width: str = "intermediate_size"  # The one that says how many neurons each has.
+    renormalised: bool | str = True  # The chosen experts' weights are scaled to add up to 1.
+
+
+@dataclass(frozen=True)
 class Family:
-    """Where a family keeps each module, and how its weights are laid out. The defaults are Llama's."""
+    """Where a family keeps each module, and how its weights are laid out. The defaults are Llama's.
+
+    A fact that may be a constant or a string is, as a string, the config key that states it.
+    """
 
     # Paths from the model.
     embedding: str = "model.embed_tokens"
     layers: str = "model.layers"
     final_norm: str = "model.norm"
-    # Paths from a layer.
-    attention_norm: str = "input_layernorm"
+    # Paths from a layer. Each of the two blocks may have a norm before it, a norm after it, or both.
+    attention_norm: str | None = "input_layernorm"
     attention_in: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
+    attention_post_norm: str | None = None
+    mlp_norm: str | None = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
+    mlp_post_norm: str | None = None
+    experts: Experts | None = None  # They take the place of `mlp_in` and `mlp_out`.
 
     attention_layout: Layout = Layout.SEPARATE
     mlp_layout: Literal[Layout.SEPARATE, Layout.STACKED] = Layout.SEPARATE
     norm: Norm = Norm()
-    # Whether projections have biases: a constant, or the config key that says.
+    # The attention's `q_norm` and `k_norm`, if it has them: one that each head takes in turn, or one over all at once.
+    head_norms: Literal["each", "across"] | None = None
+    parallel: bool | str = False  # The MLP reads the layer's input, and not what the attention made of it.
+    residual_scale: float | str = 1.0  # Each block's output is multiplied by it.
+    embedding_grows: bool = False  # The embedding is multiplied by the square root of the hidden size.
+    # Every so many layers, one attends to all, and the others to a window. A layer's place is all that says which.
+    window_period: int | str = 1
+
     attention_in_bias: bool | str = "attention_bias"
     attention_out_bias: bool | str = "attention_bias"
     mlp_bias: bool | str = "mlp_bias"
+    head_bias: bool = False
+
     grouped_queries: bool = True  # The class reads `num_key_value_heads`. If not, each head has its own key and value.
-    head_norms: bool = False  # Queries and keys have a norm of their own, shared by all heads.
-    derived_head_dim: bool = False  # The class ignores `head_dim` and takes hidden_size / heads.
+    derived_head_dim: bool | str = False  # The class ignores `head_dim` and takes hidden_size / heads.
     heads_divide_hidden: bool = False  # transformers 5 refuses a hidden_size that is no multiple of the heads.
-    served_with_derived_head_dim: bool = False  # The class takes any `head_dim`, but llama.cpp and vLLM do not.
+    served_with_derived_head_dim: bool = False  # The class takes any `head_dim`, but llama.cpp or vLLM does not.
     needs_float32: bool = False  # Its logits are too large for bfloat16, so `precision: auto` avoids that.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # For keys that config.json may omit.
+    requires: Mapping[str, Any] = field(default_factory=dict)  # With other values, this entry does not describe it.
 
     @property
     def rows_per_neuron(self) -> int:
         """The number of rows that one neuron has in each weight of `mlp_in`."""
         return 2 if self.mlp_layout is Layout.STACKED else 1
 
+    @property
+    def norms(self) -> set[str]:
+        """The paths of a layer's norms that are as wide as the residual stream."""
+        paths = (self.attention_norm, self.attention_post_norm, self.mlp_norm, self.mlp_post_norm)
+        return {path for path in paths if path is not None}
+
+
+_UNBIASED = Family(attention_in_bias=False, attention_out_bias=False, mlp_bias=False)
+_POST_NORMED = Family(
+    attention_post_norm="post_attention_layernorm", mlp_post_norm="post_feedforward_layernorm", mlp_bias=False
+)
+_GEMMA = replace(
+    _POST_NORMED,
+    mlp_norm="pre_feedforward_layernorm",
+    norm=Norm(offset=1.0, epsilon="eps"),
+    embedding_grows=True,
+    heads_divide_hidden=True,
+    defaults={"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True, "sliding_window_pattern": 6},
+)
+_OLMO = replace(
+    _POST_NORMED, attention_norm=None, mlp_norm=None, head_norms="across", served_with_derived_head_dim=True
+)
 
 # By the `model_type` in config.json.
 FAMILIES = {
     "llama": Family(heads_divide_hidden=True),
-    "mistral": Family(attention_in_bias=False, attention_out_bias=False, mlp_bias=False),
-    "qwen2": Family(
-        attention_in_bias=True, attention_out_bias=False, mlp_bias=False, served_with_derived_head_dim=True
-    ),
-    "qwen3": Family(mlp_bias=False, head_norms=True, defaults={"head_dim": 128}),
+    "mistral": _UNBIASED,
+    "qwen2": replace(_UNBIASED, attention_in_bias=True, served_with_derived_head_dim=True),
+    "qwen3": Family(mlp_bias=False, head_norms="each", defaults={"head_dim": 128}),
     "gpt_neox": Family(
         embedding="gpt_neox.embed_in",
         layers="gpt_neox.layers",
@@ -78,11 +122,54 @@ FAMILIES = {
         mlp_out="mlp.dense_4h_to_h",
         attention_layout=Layout.INTERLEAVED,
         norm=Norm(centred=True, epsilon="eps"),
+        parallel="use_parallel_residual",
         mlp_bias=True,
         grouped_queries=False,
         derived_head_dim=True,
         needs_float32=True,
-        defaults={"attention_bias": True},
+        defaults={"attention_bias": True, "use_parallel_residual": True},
+    ),
+    "gemma2": replace(_GEMMA, window_period=2),
+    "gemma3_text": replace(_GEMMA, head_norms="each", window_period="sliding_window_pattern"),
+    "phi": Family(
+        final_norm="model.final_layernorm",
+        attention_out="self_attn.dense",
+        mlp_norm="input_layernorm",
+        mlp_in=("mlp.fc1",),
+        mlp_out="mlp.fc2",
+        norm=Norm(centred=True, epsilon="eps"),
+        parallel=True,
+        attention_in_bias=True,
+        attention_out_bias=True,
+        mlp_bias=True,
+        head_bias=True,
+        served_with_derived_head_dim=True,
+        requires={"qk_layernorm": False},
+    ),
+    "phi3": replace(
+        _UNBIASED,
+        attention_in=("self_attn.qkv_proj",),
+        attention_layout=Layout.STACKED,
+        mlp_in=("mlp.gate_up_proj",),
+        mlp_layout=Layout.STACKED,
+        derived_head_dim="rope_scaling",  # The config checks the lengths of its factors so.
+        served_with_derived_head_dim=True,
+    ),
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
+    "granite": Family(residual_scale="residual_multiplier", defaults={"residual_multiplier": 1.0}),
+    "mixtral": replace(_UNBIASED, experts=Experts(count="num_local_experts")),
+    "qwen3_moe": Family(
+        head_norms="each",
+        experts=Experts(width="moe_intermediate_size", renormalised="norm_topk_prob"),
+        requires={"decoder_sparse_step": 1, "mlp_only_layers": []},
+    ),
+    "olmoe": Family(head_norms="across", experts=Experts(renormalised="norm_topk_prob"), derived_head_dim=True),
+    "granitemoe": Family(
+        experts=Experts(count="num_local_experts"),
+        residual_scale="residual_multiplier",
+        derived_head_dim=True,
+        defaults={"residual_multiplier": 1.0},
     ),
 }
 

@@ -103,18 +103,17 @@ def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None, le
     contents = _stored_config(name, key, revision)
     if legacy:
         if "rope_parameters" in contents and "rope_theta" not in contents:
-            _warn_of_ignored_rope(name)
+            _warn_once(
+                f"This run began under a release that ignored the rope_parameters of {name}, and it goes on so. That "
+                "harms the model. Start anew in another save_folder."
+            )
         return {field: value for field, value in contents.items() if field != "rope_parameters"}
     return configs.as_meant(contents, name, key)
 
 
 @functools.cache
-def _warn_of_ignored_rope(name: str) -> None:
-    log.warning(
-        "This run began under a release that ignored the rope_parameters of %s, and it goes on so. That harms the "
-        "model. Start anew in another save_folder.",
-        name,
-    )
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _stored_config(name: str, key: str, revision: str | None) -> dict[str, Any]:
@@ -204,11 +203,11 @@ def with_layers(config: Any, kept: Sequence[int]) -> Any:
 def empty_model(config: Any, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
     """Build a causal model on the meta device, where it takes no memory."""
     import torch
-    from transformers import AutoModelForCausalLM
+    import transformers.modeling_utils  # It imports parts of torch that fail if they first load on the meta device.
 
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, **{stack.DTYPE: dtype}, **options)
+            return transformers.AutoModelForCausalLM.from_config(config, **{stack.DTYPE: dtype}, **options)
     except (ValueError, ImportError) as error:
         raise ConfigError(f"{MODEL_KEY}: this is no causal model that can be built: {first_line(error)}") from error
 
@@ -247,5 +246,8 @@ def load_model(
         raise ConfigError(f"{key}: the weights of {name} do not match its config: {error}") from error
     for kind in ("missing", "unexpected"):
         if names := found[f"{kind}_keys"]:
-            raise ConfigError(f"{key}: {name} has {len(names)} {kind} weights, such as {sorted(names)[0]}.")
+            problem = f"{name} has {len(names)} {kind} weights, such as {sorted(names)[0]}."
+            if not overrides:
+                raise ConfigError(f"{key}: {problem}")
+            _warn_once(f"With model.config_overrides, {problem}")
     return model

@@ -1,13 +1,13 @@
-"""Write a model that is in memory as a Hugging Face folder, and check the form of such a folder."""
+"""Write a model as a Hugging Face folder, and check the form of such a folder."""
 
 import copy
 import json
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -18,20 +18,15 @@ from composer_ext.stack.weights import as_in_files
 from composer_ext.tensors.streaming import LazyTensor, write_weights
 
 
-def save_model(path: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> None:
-    """The weights are converted to `dtype` as they are written, so no second copy of the model is made."""
-    all_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    tied_names = all_names - {name for name, _ in model.named_parameters()}
-    weights = {
-        name: LazyTensor.of(tensor, dtype if tensor.is_floating_point() else None)
-        for name, tensor in model.state_dict().items()
-        if name not in tied_names
-    }
+def save_model(
+    path: Path, model: PreTrainedModel, weights: Mapping[str, LazyTensor], tokenizer: PreTrainedTokenizerBase
+) -> None:
+    """`model` says how to lay the `weights` out, and need have none of its own."""
     with files.atomic(path) as folder:
         folder.mkdir()
         write_weights(folder, as_in_files(model, weights))
         config = copy.deepcopy(model.config)
-        setattr(config, stack.DTYPE, dtype)
+        setattr(config, stack.DTYPE, next(iter(weights.values())).dtype)
         configs.write(config, folder)
         model.generation_config.to_json_file(folder / "generation_config.json")
         tokenizers.save(tokenizer, folder)

@@ -87,6 +87,14 @@ def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def broadcast(tensor: torch.Tensor) -> torch.Tensor:
+    """Give `tensor` the values that it has on rank 0, in place."""
+    if world_size() > 1:
+        with _explaining_silence():
+            dist.broadcast(tensor, 0, group=host_group() if tensor.is_cpu else None)
+    return tensor
+
+
 def gather(value: T, channel: str = "main") -> list[T]:
     """Return every rank's `value`, on every rank."""
     if world_size() == 1:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError, first_line, suggest
 from composer_ext.models import hub, lora
-from composer_ext.models.architecture import Shape
+from composer_ext.models.architecture import Architecture, Shape
 
 _MPT_NAMES = {"num_hidden_layers": "n_layers"}
 
@@ -31,7 +31,7 @@ class Blueprint:
             return cls._of_mpt(config.model.foundry_arguments)
         options = config.model.loading_options
         name = name or config.source
-        overrides = config.model.config_overrides or {}
+        overrides = (config.model.config_overrides if name == config.source else None) or {}
         model_config = hub.load_config(
             name,
             options["trust_remote_code"],
@@ -61,7 +61,7 @@ class Blueprint:
 
     def resized(self, shape: Shape) -> "Blueprint":
         config = hub.with_layers(self.config, range(shape.num_hidden_layers))
-        config.update(asdict(shape))
+        config.update(Architecture.of(config.to_dict()).resized(shape).config_values())
         return replace(self, config=config)
 
     def with_adapters(self, adapters: Mapping[str, Any] | None) -> "Blueprint":

@@ -62,4 +62,6 @@ def _plan_that_fits(planner: Planner) -> Plan:
         log.warning("This run needs about %s, so it may run out. %s", "; ".join(plan.shortfalls()), planner.advice())
     if plan.arguments():
         log.info("memory.budget: %s", planner.advice())
+    elif plan.time_note:
+        log.info("%s", plan.time_note)
     return plan

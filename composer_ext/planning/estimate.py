@@ -3,55 +3,19 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from composer_ext.memory import loss, offload, store
-from composer_ext.planning.trace import Activations, Sizes
+from composer_ext.planning.trace import Sizes
+from composer_ext.planning.workload import Cutting, Frozen, Workload
+from composer_ext.pruning.calibration import ROWS_OF_LOGITS
 
 # Measured: Python with torch, Composer and llm-foundry, of which the last takes 85 MiB; and what a real model adds, in
 # its tokenizer and in kernels.
 _LIBRARIES, _KERNELS = 975 << 20, 225 << 20
 _KERNEL_BYTES_PER_WEIGHT = 8  # A tiny model adds less. Measured roughly.
-_GENERATION_STATES = 20  # Hidden states' worth that one layer holds while it reads a prompt. An allowance.
+_FORWARD_STATES = 20  # Hidden states' worth that one layer holds in a forward pass alone. An allowance.
 _CUDA_ON_DEVICE, _CUDA_ON_HOST = 1 << 29, 1 << 30  # Allowances, not measured.
 _HEAP_SLACK = 0.15  # Of the activations: what an allocator holds beyond what is in use.
-
-
-class Cutting(NamedTuple):
-    source: Sizes
-    result_weights: int
-    mlp_weights: int  # Of one layer, if it is refitted.
-    stored_bytes: int  # Bytes for each of the source's weights in its files.
-    calibration_tokens: int
-    widest_input: int  # Of the projections that are refitted.
-
-
-@dataclass(frozen=True)
-class Workload:
-    model: Sizes
-    activations: Activations
-    tokens: int  # In a microbatch.
-    whole_logits: bool  # The loss cannot take them a few rows at a time.
-    accumulates: bool  # A step has several microbatches.
-    on_gpu: bool
-    weight_bytes: int  # For each stored weight, and for each gradient.
-    compute_bytes: int  # For each value in the forward pass.
-    state_bytes: int  # Of optimizer state, for each trained weight.
-    ranks: int = 1
-    ranks_per_machine: int = 1
-    ranks_per_disk: int = 1  # Those whose scratch files share one.
-    strategy: str | None = None  # FSDP's, if it wraps the model.
-    shards: int = 1
-    fsdp_offload: bool = False
-    offload: str = "none"
-    teacher: Sizes | None = None
-    cutting: Cutting | None = None
-    generation_tokens: int = 0
-    gathers_to_save: bool = False
-    background_save: bool = True
-    saves_midway: bool = True
-    checkpoints: int = 2  # On disk at once.
-    exports: int = 1  # Hugging Face folders.
 
 
 @dataclass
@@ -67,7 +31,7 @@ class Estimate:
     """On a CPU the device is the host, and all is counted under `host`."""
 
     def __init__(self, work: Workload) -> None:
-        self.on_gpu = work.on_gpu
+        self.work, self.on_gpu = work, work.on_gpu
         self.places = ("device", "host") if work.on_gpu else ("host",)
         self.compute_place = self.places[0]
         self.moments = _Moments(work).all()
@@ -78,6 +42,9 @@ class Estimate:
 
     def peak(self, place: str, phase: str | None = None) -> int:
         return self.items(place, phase).total()
+
+    def fullest_phase(self, place: str) -> str:
+        return max(self.phases, key=partial(self.peak, place))
 
     def items(self, place: str, phase: str | None = None) -> Counter[str]:
         """Return the items in `device` or `host` when it is fullest, during one phase or the whole run."""
@@ -97,11 +64,16 @@ def _disk(work: Workload) -> Counter[str]:
     weights = work.model.weights * work.weight_bytes
     state = work.model.trained * work.state_bytes
     scratch = 0
-    if work.offload == "disk":
+    if work.offload == "disk" and work.trains:
         gradients = 0 if work.strategy else work.model.trained * work.weight_bytes  # FSDP keeps its own.
-        scratch = (state + gradients) * work.ranks_per_disk // work.shards
-    checkpoints = (weights + state) * work.checkpoints
-    return _without_zeros(Counter(scratch=scratch, checkpoints=checkpoints, exports=weights * work.exports))
+        scratch = (state + gradients + weights * work.streams_weights) * work.ranks_per_disk // work.shards
+    if work.cutting and work.calibration_place == "disk":
+        scratch = max(scratch, work.cutting.held * work.compute_bytes * work.ranks_per_disk // work.ranks)
+    sizes = Counter(scratch=scratch, checkpoints=(weights + state) * work.checkpoints, exports=weights * work.exports)
+    if work.teacher and work.stores_teacher and work.steps:
+        tokens = work.steps * work.microbatches * work.tokens * work.ranks
+        sizes["teacher"] = tokens * work.teacher.sizes.hidden * work.compute_bytes
+    return _without_zeros(sizes)
 
 
 class _Moments:
@@ -120,11 +92,16 @@ class _Moments:
         self.logits_at_once = loss.LOGITS_AT_ONCE["cuda" if work.on_gpu else "cpu"]
 
     def all(self) -> list[Moment]:
-        moments = []
-        if self.work.generation_tokens:
+        work = self.work
+        moments = [self._running("measuring", model, work.eval_tokens) for model in work.measured]
+        if work.generation_tokens:
             moments.append(self._generating())
-        if self.work.cutting:
-            moments.append(self._cutting(self.work.cutting))
+        if work.cutting:
+            moments += self._cutting(work.cutting)
+        if not work.trains:
+            return moments
+        if work.teacher and work.stores_teacher:
+            moments.append(self._running("precomputing", work.teacher, work.tokens))
         return [*moments, self._loading(), *self._training(), self._saving()]
 
     def _libraries_only(self, phase: str) -> Moment:
@@ -135,19 +112,43 @@ class _Moments:
             moment.host["libraries"] += _CUDA_ON_HOST
         return moment
 
-    def _frozen_model(self, model: Sizes) -> int:
-        """Its blocks are sharded over all ranks if the run shards, and two of them are gathered at a time."""
-        weights = model.weights
-        if self.work.shards > 1:
-            weights = model.outside + (model.weights - model.outside) // self.work.ranks + 2 * model.block
-        return weights * self.work.compute_bytes
+    def _streamed(self, model: Sizes, is_converted: bool) -> int:
+        """Return how many offloaded weights are in use. A CPU reads a block in place, unless it converts it."""
+        return max(model.head, (2 if self.work.on_gpu or is_converted else 1) * model.block)
 
-    def _in_training(self, phase: str, has_gradients: bool, **on_device: int) -> Moment:
+    def _frozen_model(self, model: Frozen, sharded: bool = True) -> int:
+        """Its blocks are sharded over all ranks if the run shards, and two of them are gathered at a time."""
+        work, sizes = self.work, model.sizes
+        weights = sizes.weights
+        if work.offloads_frozen:
+            weights = self._streamed(sizes, model.stored_bytes != work.compute_bytes)
+        elif work.shards > 1 and sharded:
+            weights = sizes.outside + (sizes.weights - sizes.outside) // work.ranks + 2 * sizes.block
+        return weights * work.compute_bytes
+
+    def _teacher(self) -> int:
+        teacher = self.work.teacher
+        if teacher is None:
+            return 0
+        return teacher.sizes.head * self.work.compute_bytes if self.work.stores_teacher else self._frozen_model(teacher)
+
+    def _place_weights(self, moment: Moment, in_use: int) -> None:
+        """`in_use` are the elements that are on the device, or resident, if the weights are streamed."""
+        work = self.work
+        if not work.streams_weights:
+            (moment.host if work.fsdp_offload else moment.device)["weights"] += self.weights
+            return
+        if work.offload != "disk":
+            moment.host["weights"] += self.weights
+        if work.offload == "disk" or work.on_gpu:
+            moment.device["weights"] += in_use * work.weight_bytes
+
+    def _in_training(self, phase: str, has_gradients: bool, weights_in_use: int = 0, **on_device: int) -> Moment:
         """Return all that lasts from step to step, with more items `on_device`."""
         work = self.work
         moment = self._libraries_only(phase)
         with_weights = moment.host if work.fsdp_offload else moment.device
-        with_weights["weights"] += self.weights
+        self._place_weights(moment, weights_in_use)
         if work.offload == "none":
             with_weights["optimizer"] += self.state
         elif work.offload == "cpu":
@@ -163,8 +164,7 @@ class _Moments:
         elif work.offload == "cpu":
             moment.host["gradients"] += self.gradients
 
-        if work.teacher:
-            moment.device["teacher"] += self._frozen_model(work.teacher)
+        moment.device["teacher"] += self._teacher()
         if work.background_save and (work.saves_midway or phase == "saving"):
             moment.host["save buffers"] += self.weights + self.state
         moment.device.update(on_device)
@@ -173,11 +173,12 @@ class _Moments:
     def _loading(self) -> Moment:
         work = self.work
         moment = self._libraries_only("loading")
-        moment.device["weights"] += self.weights
-        if work.teacher:
-            moment.device["teacher"] += self._frozen_model(work.teacher)
+        self._place_weights(moment, in_use=0)
+        moment.device["teacher"] += self._teacher()
         mapped = work.model.weights if work.strategy else work.model.head
-        moment.host["buffers"] += mapped * work.weight_bytes // self.ranks_sharing
+        if work.shards > 1:  # A block, or all that is outside them, both as it is and flattened.
+            mapped = 2 * max(work.model.block, work.model.outside)
+        moment.host["buffers"] += mapped * work.weight_bytes
         return moment
 
     def _training(self) -> list[Moment]:
@@ -200,27 +201,26 @@ class _Moments:
         left_on_device = self.gradients if work.on_gpu and work.fsdp_offload and work.shards == 1 else 0
 
         moment = partial(self._in_training, "training")
+        blocks = model.block * (2 if work.on_gpu else 1)  # One is on its way.
+        stepping = moment(has_gradients=True)
+        (stepping.host if work.streams_weights else stepping.device)["buffers"] += self._step_buffers()
         # Only an earlier microbatch leaves gradients before the backward pass.
         return [
             # At the loss.
             moment(
-                has_gradients=work.accumulates,
+                work.accumulates,
+                model.head,
                 activations=kept,
                 logits=self._logits(),
                 gradients=head_gradient,
                 buffers=gathered,
             ),
             # In the last block's backward pass, and then in the first block's.
-            moment(
-                has_gradients=work.accumulates, activations=kept + working, gradients=head_gradient, buffers=buffers
-            ),
-            moment(
-                has_gradients=True, activations=working, gradients=waiting_gradient + left_on_device, buffers=buffers
-            ),
+            moment(work.accumulates, blocks, activations=kept + working, gradients=head_gradient, buffers=buffers),
+            moment(True, blocks, activations=working, gradients=waiting_gradient + left_on_device, buffers=buffers),
             # In the embedding's backward pass.
             moment(has_gradients=True, gradients=embedding_gradients + left_on_device, buffers=buffers),
-            # In the optimizer's step.
-            moment(has_gradients=True, buffers=self._step_buffers()),
+            stepping,
         ]
 
     def _logits(self) -> int:
@@ -260,6 +260,8 @@ class _Moments:
             size += 2 * model.largest * work.weight_bytes
         if work.offload != "none":
             size += min(model.trained, model.largest + 2 * offload.BUCKET) * (work.weight_bytes + work.state_bytes)
+        if work.streams_weights and work.offload == "disk":
+            size += min(model.trained, model.largest + offload.BUCKET) * work.weight_bytes
         return size
 
     def _saving(self) -> Moment:
@@ -270,24 +272,52 @@ class _Moments:
             moment.host["save buffers"] += (self.weights + self.state) * work.shards // self.ranks_sharing
         return moment
 
-    def _cutting(self, cutting: Cutting) -> Moment:
-        work, source = self.work, cutting.source
-        moment = self._libraries_only("cutting")
-        moment.device["teacher"] += self._frozen_model(source)
-        moment.host["buffers"] += source.weights * cutting.stored_bytes // self.ranks_sharing
-        moment.host["weights"] += cutting.result_weights * max(cutting.stored_bytes, work.compute_bytes)
-        # The refit holds seven versions of the hidden states, one projection's inputs, and three float64 matrices.
-        values = cutting.calibration_tokens // work.ranks * (7 * source.hidden + cutting.widest_input)
-        moment.device["activations"] += values * work.compute_bytes + 3 * 8 * cutting.widest_input**2
-        moment.device["optimizer"] += 4 * 4 * cutting.mlp_weights  # A float32 copy, its gradient and Adam's state.
-        moment.device["logits"] += 3 * 4 * self.logits_at_once
+    def _running(self, phase: str, model: Frozen, tokens: int) -> Moment:
+        work, sizes = self.work, model.sizes
+        moment = self._libraries_only(phase)
+        moment.device[model.role] += self._frozen_model(model)
+        if model.role == "source" and work.offloads_frozen:  # Its head stays, while the other models are compared.
+            moment.device[model.role] += sizes.head * work.compute_bytes
+        moment.device["activations"] += tokens * _FORWARD_STATES * sizes.hidden * work.compute_bytes
+        moment.device["logits"] += 4 * 4 * min(self.logits_at_once, tokens * sizes.head // sizes.hidden)
         return moment
+
+    def _cutting(self, cutting: Cutting) -> list[Moment]:
+        work, source, width = self.work, cutting.source.sizes, cutting.widest_input
+        blocks = source.block * (2 if work.on_gpu or cutting.source.stored_bytes != work.compute_bytes else 1)
+
+        def moment(source_weights: int, weights: int, **on_device: int) -> Moment:
+            result = self._libraries_only("cutting")
+            result.device.update(
+                source=source_weights * work.compute_bytes, weights=weights * work.compute_bytes, **on_device
+            )
+            if work.calibration_place != "disk":
+                getattr(result, work.calibration_place)["calibration"] += (
+                    cutting.held * work.compute_bytes // work.ranks
+                )
+            return result
+
+        working = cutting.working * work.compute_bytes
+        # The float64 system and three times its solution, and a slice of one batch's product.
+        solving = 8 * width * (width + 3 * source.hidden) + work.compute_bytes * width * min(width, 4096)
+        descending = cutting.mlp * (4 * 4 + (2 if work.compute_bytes < 4 else 0))  # A copy, its gradient, Adam's state.
+        writing = self._libraries_only("cutting")
+        writing.host["buffers"] += work.model.largest * work.weight_bytes
+        return [
+            moment(blocks, cutting.layer, activations=working, buffers=solving),
+            moment(blocks, cutting.layer, activations=working, optimizer=descending),
+            moment(source.head, cutting.head, logits=3 * 4 * ROWS_OF_LOGITS * source.head // source.hidden),
+            writing,
+        ]
 
     def _generating(self) -> Moment:
         work, model = self.work, self.work.model
         moment = self._libraries_only("generating")
-        in_blocks = model.weights - model.outside
-        moment.device["weights"] += in_blocks * work.compute_bytes + model.outside * work.weight_bytes
-        values_per_token = model.cache_per_token + _GENERATION_STATES * model.hidden
+        opponent = Frozen("weights", model, work.weight_bytes)
+        moment.device["weights"] += self._frozen_model(opponent, work.shards_opponent)
+        moment.device["weights"] += (
+            model.outside * (work.weight_bytes - work.compute_bytes) * (not work.offloads_frozen)
+        )
+        values_per_token = model.cache_per_token + _FORWARD_STATES * model.hidden
         moment.device["activations"] += work.generation_tokens * values_per_token * work.compute_bytes
         return moment

@@ -1,13 +1,14 @@
 """A job's estimated memory, held against a machine's."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from composer_ext import machine
 from composer_ext.config.job import Job
 from composer_ext.planning.estimate import Estimate
+from composer_ext.planning.timing import offload_note
 from composer_ext.report.tables import table
 
 MICROBATCH = "device_train_microbatch_size"
@@ -20,6 +21,9 @@ _ITEMS = (
     "activations",
     "logits",
     "teacher",
+    "source",
+    "reference",
+    "calibration",
     "buffers",
     "save buffers",
 )
@@ -59,6 +63,19 @@ class Plan:
     def peak(self) -> int:
         """The most bytes in the place where the model computes."""
         return self.estimate.peak(self.estimate.compute_place)
+
+    @property
+    def calibration_place(self) -> Literal["device", "host", "disk"]:
+        """Where a cut keeps the activations of its calibration text."""
+        return self.estimate.work.calibration_place
+
+    @property
+    def shards_opponent(self) -> bool:
+        return self.estimate.work.shards_opponent
+
+    @property
+    def time_note(self) -> str | None:
+        return offload_note(self.estimate.work)
 
     @property
     def fits(self) -> bool:

@@ -1,7 +1,10 @@
 """Search for the fastest settings with which a job fits."""
 
 import itertools
+import json
+import shlex
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,19 +17,21 @@ from composer_ext.config.load import overridden
 from composer_ext.errors import ConfigError
 from composer_ext.planning.estimate import Estimate
 from composer_ext.planning.plan import MICROBATCH, WEIGHTS_DTYPE, Limits, Plan
-from composer_ext.planning.workload import ranks_per_machine, workload
+from composer_ext.planning.workload import Workload, ranks_per_machine, workload
 
 # Tokens in an `auto` microbatch: enough to keep the hardware busy.
 _CPU_MICROBATCH_TOKENS, _GPU_MICROBATCH_TOKENS = 1024, 4096
 _OFFLOAD_COST = 2  # A guess, in sequences' worth of computing a step, for each step further from the device.
+_COMFORTABLE = 0.85  # The share of memory up to which a choice that the user cannot overrule may fill it.
 _AFTER_RUNNING_OUT = 0.8  # The share of a failed plan's peak to aim for next.
 
 
 class _Savings(NamedTuple):
-    """The two ways to save memory that leave the numbers as they are."""
+    """The ways to save memory that leave the numbers as they are."""
 
     offload: str
     recompute: bool
+    offload_weights: bool
 
 
 class Planner:
@@ -36,12 +41,14 @@ class Planner:
         self.on_gpu = limits.device is not None
 
     def as_written(self) -> Plan:
-        """Return the job's own plan. What it leaves open, an automatic microbatch and background saves, is fitted."""
+        """Return the job's own plan. What it leaves open, such as an automatic microbatch, is fitted."""
         config = self.job.config
-        largest = self._plan({}).microbatch_size
+        largest = self._largest_microbatch(self.job)
         sizes = _halvings(largest) if config.device_train_microbatch_size == "auto" else [largest]
         choices: list[dict[str, Any]] = [{}]
-        if config.memory.background_save is None:
+        if self.job.streams_weights and config.memory.offload == "none":
+            choices = [{"memory.offload": place} for place in self._offload_places()[1:]]
+        elif config.memory.background_save is None:
             choices.append({"memory.background_save": False})
         plan = _first_that_fits(self._plan(choice, size) for size, choice in itertools.product(sizes, choices))
         return replace(plan, overrides={}, filled_in=plan.overrides)
@@ -57,27 +64,60 @@ class Planner:
             advice = f"The fastest settings that fit: {settings}"
             if WEIGHTS_DTYPE in plan.overrides:
                 advice += "\nThat trains bfloat16 weights, so the result differs a little."
-            return advice
-        device_is_short = self.limits.device is not None and plan.peak > self.limits.device
-        [(item, size)] = plan.estimate.items("device" if device_is_short else "host").most_common(1)
+            return "\n".join(filter(None, [advice, plan.time_note]))
+        place = "device" if self.limits.device is not None and plan.peak > self.limits.device else "host"
+        [(item, size)] = plan.estimate.items(place).most_common(1)
+        phase = plan.estimate.fullest_phase(place)
         return (
             f"No settings fit. The leanest ({settings}) need {'; '.join(plan.shortfalls())}.\n"
-            f"The largest item is {item}, at {machine.gibibytes(size)}. {_other_cures(self.job)}"
+            f"The largest item is {item}, at {machine.gibibytes(size)}, while {phase}. {self._cures(plan)}"
         )
 
-    def _plan(self, overrides: dict[str, Any], largest_microbatch: int | None = None) -> Plan:
-        job = checks.with_overrides(self.job, overrides)
+    def _cures(self, leanest: Plan) -> str:
+        """Name those of the changes that the planner does not make by itself with which the leanest plan would fit."""
+        working = []
+        for alternatives in _changes_to_try(self.job):
+            for change in alternatives:
+                with suppress(ConfigError):
+                    if self._plan({**leanest.overrides, **change}, leanest.microbatch_size).fits:
+                        working.append(" ".join(f"{key}={_as_yaml(value)}" for key, value in change.items()))
+                        break
+        if not working:
+            return "No one change of the recipe is enough. It needs more memory, or more ranks to shard over."
+        return f"It would fit with those and {', or '.join(working)}."
+
+    def _largest_microbatch(self, job: Job) -> int:
         size = job.config.device_train_microbatch_size
         if size == "auto":
             tokens = _GPU_MICROBATCH_TOKENS if self.on_gpu else _CPU_MICROBATCH_TOKENS
             size = max(1, tokens // job.config.max_seq_len // job.recipe.sequences_per_sample)
-        size = min(size, largest_microbatch or size, job.rank_batch_size)
-        estimate = Estimate(workload(job, self.on_gpu, self.precision, size))
-        return Plan(job, overrides, size, self.precision, estimate, self.limits)
+        return min(size, job.rank_batch_size)
+
+    def _plan(self, overrides: dict[str, Any], largest_microbatch: int) -> Plan:
+        job = checks.with_overrides(self.job, overrides)
+        size = min(self._largest_microbatch(job), largest_microbatch)
+        work = workload(job, self.on_gpu, self.precision, size)
+        # Two choices have no key. Each concerns one phase, and takes the fastest way in which that fits.
+        further: list[Any] = ["host", "disk"] if self.on_gpu else ["disk"]
+        while work.cutting and further and not self._phase_fits(work, "cutting"):
+            work = replace(work, calibration_place=further.pop(0))
+        if job.sharded and job.recipe.has_rounds and not work.offloads_frozen:
+            work = replace(work, shards_opponent=not self._phase_fits(work, "generating"))
+        return Plan(job, overrides, size, self.precision, Estimate(work), self.limits)
+
+    def _phase_fits(self, work: Workload, phase: str) -> bool:
+        estimate = Estimate(work)
+        limits = {place: getattr(self.limits, place) for place in estimate.places}
+        return all(
+            limit is None or estimate.peak(place, phase) <= _COMFORTABLE * limit for place, limit in limits.items()
+        )
 
     def _leaner_plans(self) -> Iterator[Plan]:
         """Yield plans from fast to lean. Those that leave the numbers as they are come before any that do not."""
         config = self.job.config
+        if not config.trains:
+            yield self._plan({"memory.offload_weights": True}, 1)
+            return
         dtypes: list[dict[str, Any]] = [{}]
         # A CPU without bfloat16 widens its products. A GPU would emulate them, and attention would grow.
         can_compute = not self.on_gpu or machine.has_bfloat16(on_gpu=True)
@@ -87,13 +127,15 @@ class Planner:
             and not (self.fixed_dtype or config.model.in_bfloat16)
         ):
             dtypes.append({WEIGHTS_DTYPE: "bf16"})
-        sizes = _halvings(self._plan({}).microbatch_size)
+        sizes = _halvings(self._largest_microbatch(self.job))
 
         for dtype, savings in itertools.product(dtypes, self._savings_by_speed()):
             overrides = dict(dtype)
             if savings.offload != config.memory.offload:
                 overrides["memory.offload"] = savings.offload
-            if savings.recompute != config.memory.activation_checkpointing:
+            if savings.offload_weights != config.memory.offload_weights:
+                overrides["memory.offload_weights"] = True
+            if savings.recompute != config.memory.activation_checkpointing and not savings.offload_weights:
                 overrides["memory.activation_checkpointing"] = True
             if overridden(config, overrides).memory.saves_in_background:
                 overrides["memory.background_save"] = False
@@ -107,18 +149,25 @@ class Planner:
     def _savings_by_speed(self) -> list[_Savings]:
         """List the settings that save at least as much as the recipe's own, the fastest first."""
         memory = self.job.config.memory
-        places = ["none", "cpu", "disk"]
-        if not self.on_gpu and memory.offload != "cpu":  # There, offloading to the host saves nothing.
-            places.remove("cpu")
+        places = self._offload_places()
 
-        def slowdown(savings: _Savings) -> float:
+        def slowdown(savings: _Savings) -> tuple[bool, float]:
             # Recomputing costs a third. Offload costs less than that with many microbatches, and more with few.
             recomputing = 1 / 3 if savings.recompute else 0
-            return recomputing + _OFFLOAD_COST * places.index(savings.offload) / self.job.rank_batch_size
+            offloading = _OFFLOAD_COST * places.index(savings.offload) / self.job.rank_batch_size
+            return savings.offload_weights, recomputing + offloading
 
         offloads = places[places.index(memory.offload) :]
         recomputes = [True] if memory.activation_checkpointing else [False, True]
-        return sorted((_Savings(offload, recompute) for offload in offloads for recompute in recomputes), key=slowdown)
+        found = [_Savings(offload, True, True) for offload in offloads if offload != "none" or self.job.sharded]
+        if not memory.offload_weights:
+            found += [_Savings(offload, recompute, False) for offload in offloads for recompute in recomputes]
+        return sorted(found, key=slowdown)
+
+    def _offload_places(self) -> list[str]:
+        """On a CPU, offloading to the host saves nothing."""
+        has_host = self.on_gpu or self.job.config.memory.offload == "cpu"
+        return ["none", "cpu", "disk"] if has_host else ["none", "disk"]
 
     def _with_generation_fitted(self, plan: Plan) -> Plan:
         """Halve the number of answers that are generated at once, until generating fits."""
@@ -157,7 +206,7 @@ def next_step(failed: Plan, fixed_dtype: bool) -> str:
     plan = Planner(job, tighter, failed.precision, fixed_dtype).fastest()
     if plan.peak < failed.peak and plan.arguments():
         return f"Try: {' '.join(plan.arguments())}"
-    return _other_cures(failed.job)
+    return "Try a lower max_seq_len, or more ranks with fsdp_config.sharding_strategy=FULL_SHARD."
 
 
 def _first_that_fits(plans: Iterable[Plan]) -> Plan:
@@ -168,15 +217,26 @@ def _first_that_fits(plans: Iterable[Plan]) -> Plan:
     return plan
 
 
-def _other_cures(job: Job) -> str:
-    """Name the changes that the planner does not make by itself."""
+def _changes_to_try(job: Job) -> Iterator[list[dict[str, Any]]]:
+    """Yield kinds of change, each from its mildest form on."""
     config = job.config
-    cures = ["a lower max_seq_len", "more ranks with fsdp_config.sharding_strategy=FULL_SHARD"]
+    yield [{"max_seq_len": config.max_seq_len >> times} for times in (1, 2, 3) if config.max_seq_len >> times >= 64]
     if config.optimizer["name"] != "adam_mini":
-        cures.append("optimizer.name=adam_mini, which allows bfloat16 weights")
+        adam_mini = {"optimizer.name": "adam_mini"}
+        yield [adam_mini, {**adam_mini, WEIGHTS_DTYPE: "bf16"}]
     if config.finetune and not config.model.peft_config:
-        cures.append("LoRA (model.peft_config.r=16)")
-    return f"Try {', or '.join(cures)}."
+        yield [{"model.peft_config": {"r": 16}}]
+    if config.teacher and not config.stores_teacher:
+        yield [{"distill.precompute": True}]
+    if config.reference_models:
+        yield [{"mixture.reference_models": None}]
+    if config.prune:
+        yield [{"device_eval_batch_size": 1}]
+        yield [{"prune.calibration_sequences": max(1, config.prune.calibration_sequences // 4)}, {"prune.refit": False}]
+
+
+def _as_yaml(value: Any) -> str:
+    return shlex.quote(value if isinstance(value, str) else json.dumps(value))
 
 
 def _halvings(size: int) -> list[int]:

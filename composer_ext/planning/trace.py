@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,14 @@ from composer_ext import files, stack
 from composer_ext.errors import first_line
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.models import hub
+from composer_ext.models.architecture import Architecture
+from composer_ext.models.experts import Mixture
 from composer_ext.planning.blueprint import Blueprint
 from composer_ext.storage import checked
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 
 
 class Sizes(NamedTuple):
@@ -90,7 +93,7 @@ def activations(
         model = sizes(blueprint)
         try:
             traced = _trace(blueprint, shape, weights, compute, checkpointing)
-        except Exception as error:  # A model that branches on its data, as a mixture of experts does.
+        except Exception as error:  # A model that branches on its data.
             log.warning("This model cannot be traced (%s), so its activations are a rough guess.", first_line(error))
             hidden_states = math.prod(shape) * model.hidden * weights.itemsize
             per_layer = hidden_states * (1 if checkpointing else 24)
@@ -108,6 +111,7 @@ def _trace(
 
     # With a tiny vocabulary, the embedding's gradient and the logits stay out of the count.
     model = blueprint.build(weights, num_hidden_layers=2, vocab_size=8, pad_token_id=None).train()
+    _route_evenly(model)
     if checkpointing:
         checkpoint_blocks(model)
     tracker = MemTracker()
@@ -132,6 +136,23 @@ def _trace(
             loss.backward()
     before, after = around_last_block[:2]  # With checkpointing, it runs again later.
     return _TwoLayers(after_forward - at_start, after - before, used("peak") - after_forward)
+
+
+def _route_evenly(model: Any) -> None:
+    """Fake tensors have no values to route by. How the tokens are divided among experts hardly changes the memory."""
+    architecture = Architecture.if_known(model.config.to_dict())
+    if architecture is None or architecture.family.experts is None:
+        return
+
+    def forward(mixture: Mixture, hidden: Tensor) -> Any:
+        flat = hidden.flatten(0, -2)
+        routing = mixture.route(flat)
+        tokens = torch.arange(len(flat)).repeat(mixture.per_token).tensor_split(mixture.count)
+        return stack.as_mixture_output(mixture.output(flat, routing, list(tokens)).view_as(hidden), routing.logits)
+
+    for block in hub.blocks_of(model):
+        mixture = Mixture(block, architecture)
+        mixture.module.forward = partial(forward, mixture)
 
 
 def _make_fake(model: nn.Module) -> None:

@@ -2,7 +2,9 @@
 
 import math
 import os
-from typing import Any
+import string
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -12,11 +14,69 @@ from composer_ext.config.schema import Config
 from composer_ext.parallel.shim import save_format
 from composer_ext.planning import trace
 from composer_ext.planning.blueprint import Blueprint
-from composer_ext.planning.estimate import Cutting, Workload
+from composer_ext.planning.trace import Activations, Sizes
+from composer_ext.pruning.calibration import BATCH_TOKENS
 from composer_ext.tensors.dtypes import DTYPES
 
-_ALTERED_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling")  # Such logits are computed whole.
 _MOMENTS = {"no_op": 0, "decoupled_adamw": 2}  # For each weight. The other built-in optimizers have one.
+
+
+class Frozen(NamedTuple):
+    """A model that only runs forward."""
+
+    role: str  # Its item in the plan.
+    sizes: Sizes
+    stored_bytes: int  # For each weight in its files.
+
+
+class Cutting(NamedTuple):
+    """The largest that any candidate needs, in elements."""
+
+    source: Frozen
+    layer: int  # Of the cut model.
+    head: int  # Of the cut model, if it is not the source's.
+    mlp: int  # The weights that take gradient steps.
+    widest_input: int  # Of the projections that are refitted.
+    held: int  # Activations of all calibration text.
+    working: int  # Those within a layer, for one batch.
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Sizes
+    activations: Activations
+    tokens: int  # In a microbatch.
+    whole_logits: bool  # The loss cannot take them a few rows at a time.
+    accumulates: bool  # A step has several microbatches.
+    on_gpu: bool
+    weight_bytes: int  # For each stored weight, and for each gradient.
+    compute_bytes: int  # For each value in the forward pass.
+    state_bytes: int  # Of optimizer state, for each trained weight.
+    ranks: int = 1
+    ranks_per_machine: int = 1
+    ranks_per_disk: int = 1  # Those whose scratch files share one.
+    strategy: str | None = None  # FSDP's, if it wraps the model.
+    shards: int = 1
+    fsdp_offload: bool = False
+    offload: str = "none"
+    offloads_frozen: bool = False  # `memory.offload_weights`, as it applies to models that only run forward.
+    streams_weights: bool = False  # The same for the model in training, unless FSDP does it.
+    trains: bool = True
+    teacher: Frozen | None = None
+    stores_teacher: bool = False
+    measured: tuple[Frozen, ...] = ()  # Each is loaded alone.
+    eval_tokens: int = 0  # At once.
+    cutting: Cutting | None = None
+    calibration_place: Literal["device", "host", "disk"] = "device"
+    generation_tokens: int = 0
+    shards_opponent: bool = False
+    gathers_to_save: bool = False
+    background_save: bool = True
+    saves_midway: bool = True
+    checkpoints: int = 2  # On disk at once.
+    exports: int = 1  # Hugging Face folders.
+    microbatches: int = 1  # In a step, on one rank.
+    steps: int | None = None  # If that is known without the data.
 
 
 def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Workload:
@@ -26,13 +86,19 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
     sequences = microbatch_size * job.recipe.sequences_per_sample
     tokens = sequences * config.max_seq_len
 
+    def frozen(role: str, name: str) -> Frozen:
+        blueprint = Blueprint.of(job, name)
+        return Frozen(role, trace.sizes(blueprint), (getattr(blueprint.config, stack.DTYPE) or torch.float32).itemsize)
+
+    measured = [frozen("reference", name) for name in config.reference_models]
     source = Blueprint.of(job)
     in_training = source.with_adapters(config.model.adapters)
     cutting = None
     gate_bytes = 0
     if pruning is not None:
         largest = max(pruning.targets, key=lambda shape: pruning.source.resized(shape).parameters)
-        cutting = _cutting(pruning, source, largest.intermediate_size, config.max_seq_len)
+        measured.append(frozen("source", config.source))
+        cutting = _cutting(pruning, measured[-1], config.max_seq_len)
         if pruning.method.learned:
             gate_bytes = _gated_values_per_token(pruning, job.recomputes) * tokens * weights_dtype.itemsize
         else:
@@ -41,7 +107,6 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         in_training, (sequences, config.max_seq_len), weights_dtype, compute_dtype, job.recomputes
     )
 
-    alters_logits = any(getattr(source.config, key, None) for key in _ALTERED_LOGITS)
     # With no room to gather, the saver takes another format. So a GPU's host need not have that room.
     must_gather = not on_gpu or fsdp.get("fallback") == "error"
     saves, keep = _saves(config), config.save_num_checkpoints_to_keep
@@ -50,7 +115,7 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         model=trace.sizes(in_training),
         activations=activations._replace(kept=activations.kept + gate_bytes),
         tokens=tokens,
-        whole_logits=alters_logits or job.built_by_foundry,
+        whole_logits=job.built_by_foundry,
         accumulates=microbatch_size < job.rank_batch_size,
         on_gpu=on_gpu,
         weight_bytes=weights_dtype.itemsize,
@@ -63,14 +128,23 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         shards=_shard_degree(job),
         fsdp_offload=bool(fsdp.get("cpu_offload")),
         offload=config.memory.offload,
-        teacher=trace.sizes(Blueprint.of(job, config.teacher)) if config.teacher else None,
+        offloads_frozen=config.memory.offload_weights,
+        streams_weights=job.streams_weights,
+        trains=config.trains,
+        teacher=frozen("teacher", config.teacher) if config.teacher else None,
+        stores_teacher=config.stores_teacher,
+        measured=tuple(measured),
+        eval_tokens=min(config.device_eval_batch_size, config.eval_sequences) * config.max_seq_len,
         cutting=cutting,
-        generation_tokens=job.generation_batch_size * config.max_seq_len,
+        # Scoring pairs, with no cache, takes less than generating as many tokens.
+        generation_tokens=max(job.generation_batch_size, job.recipe.has_rounds) * config.max_seq_len,
         gathers_to_save=save_format(job.fsdp.config) == "full" and must_gather,
         background_save=config.memory.saves_in_background and fsdp.get("offload_to_cpu") is not False,
         saves_midway=saves > 1,
         checkpoints=checkpoints_per_round * job.rounds,
         exports=job.rounds + job.recipe.extra_exports,
+        microbatches=math.ceil(job.rank_batch_size / microbatch_size),
+        steps=_steps(config),
     )
 
 
@@ -79,16 +153,33 @@ def ranks_per_machine(job: Job) -> int:
     return min(job.world_size, int(os.environ.get("LOCAL_WORLD_SIZE", 8)))
 
 
-def _cutting(pruning: Pruning, source: Blueprint, neurons: int, sequence_length: int) -> Cutting:
-    refits = pruning.settings.refit and pruning.method.refits
+def _cutting(pruning: Pruning, source: Frozen, sequence_length: int) -> Cutting:
+    family, shape = pruning.source.family, pruning.source.shape
+    refits = (pruning.settings.refit and pruning.method.refits) or len(pruning.targets) > 1
+    hidden, neurons, experts = (
+        max(getattr(target, axis) for target in pruning.targets)
+        for axis in ("hidden_size", "intermediate_size", "num_experts")
+    )
+    narrower = max((each.hidden_size for each in pruning.targets if each.hidden_size < shape.hidden_size), default=0)
+    rows_per_neuron = len(family.mlp_in) * family.rows_per_neuron + 1
+    mlp = rows_per_neuron * experts * neurons * hidden
+    source_mlp = rows_per_neuron * shape.num_experts * shape.intermediate_size * shape.hidden_size
+
     tokens = pruning.settings.calibration_sequences * sequence_length
+    # Three streams of the source and four of the cut model, and the inputs and outputs of blocks where they are needed.
+    streams = 7 + 2 * bool(narrower) + 3 * bool(family.mlp_post_norm)
+    held = tokens * (streams * shape.hidden_size + (hidden if family.experts else neurons))
+    if not (pruning.settings.refit and pruning.method.refits):  # Ranking and searching read a part of the text.
+        held = tokens * 2 * shape.hidden_size
     return Cutting(
-        source=trace.sizes(source),
-        result_weights=max(pruning.source.resized(shape).parameters for shape in pruning.targets),
-        mlp_weights=3 * neurons * pruning.source.shape.hidden_size if refits else 0,
-        stored_bytes=(getattr(source.config, stack.DTYPE) or torch.float32).itemsize,
-        calibration_tokens=tokens if refits else tokens // 4,  # Ranking alone reads a quarter of them.
-        widest_input=neurons if refits else 0,
+        source,
+        layer=source.sizes.block - source_mlp + mlp if refits else 0,
+        head=source.sizes.head // shape.hidden_size * narrower if refits else 0,
+        mlp=mlp if pruning.settings.refit and pruning.method.refits and not family.experts else 0,
+        widest_input=max(neurons, shape.num_attention_heads * shape.head_dim) if refits else 0,
+        held=held,
+        working=min(tokens, max(sequence_length, BATCH_TOKENS))
+        * (4 * shape.intermediate_size + 12 * shape.hidden_size),
     )
 
 
@@ -96,7 +187,7 @@ def _gated_values_per_token(pruning: Pruning, recomputes: bool) -> int:
     """Each gate keeps what it multiplies for the backward pass."""
     shape = pruning.source.shape
     layers_at_once = 1 if recomputes else shape.num_hidden_layers
-    return layers_at_once * (shape.intermediate_size + 4 * shape.hidden_size)
+    return layers_at_once * (pruning.source.experts_per_token * shape.intermediate_size + 4 * shape.hidden_size)
 
 
 def _shard_degree(job: Job) -> int:
@@ -112,6 +203,12 @@ def _state_bytes(optimizer: dict[str, Any], weights_dtype: torch.dtype) -> int:
     extras = [key for key in ("amsgrad", "momentum", "centered") if optimizer.get(key)]
     dtype = DTYPES.get(optimizer.get("momentum_dtype", ""), weights_dtype)
     return (_MOMENTS.get(optimizer["name"], 1) + len(extras)) * dtype.itemsize
+
+
+def _steps(config: Config) -> int | None:
+    unit, batch = config.max_duration.lstrip(string.digits), config.global_train_batch_size
+    per_step = {"ba": 1, "sp": batch, "tok": batch * config.max_seq_len}.get(unit)
+    return None if per_step is None else math.ceil(int(config.max_duration.removesuffix(unit)) / per_step)
 
 
 def _saves(config: Config) -> int:

@@ -9,14 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from composer_ext import stack
 from composer_ext.models.architecture import Shape
 from composer_ext.progress import reporting
-from composer_ext.pruning.calibration import Calibration, layer_arguments, summed_loss
+from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.held import Held
 from composer_ext.pruning.least_squares import relative_scale
-from composer_ext.pruning.parts import Layer, Parts
+from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.reap import ExpertScores
 from composer_ext.pruning.search import best_shape
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
+from composer_ext.pruning.stepping import Arguments, first_streams, layer_arguments, recording
 
 log = logging.getLogger(__name__)
 
@@ -24,54 +26,85 @@ _SHORTLIST = 6  # Layers that are measured besides as many as must go.
 _MOST_ROUNDS = 4
 
 
-def choose_units(running: Parts, stored: Parts, shapes: list[Shape], calibration: Calibration) -> Selection:
-    scores = score_units(running, calibration)
-    shape = best_shape(running, stored, scores, shapes, calibration)
-    scores.layers = layers_by_loss(running, calibration.for_measuring(), scores.layers, shape)
-    return select_by_heads(scores, running.shape, shape)
+def choose_units(source: Parts, shapes: list[Shape], calibration: Calibration) -> Selection:
+    scores = score_units(source, calibration)
+    shape = best_shape(source, scores, shapes, calibration)
+    scores.layers = layers_by_loss(source, calibration.for_measuring(), scores.layers, shape)
+    return select_by_heads(scores, source.shape, shape)
 
 
 @torch.no_grad()
 def score_units(parts: Parts, calibration: Calibration) -> Units:
     """Score heads and neurons by what they add to the residual stream relative to its size, hidden channels by their
     share of the norms' outputs, and layers by how far they turn the stream (after Muralidharan et al., 2407.14679)."""
-    log.info("Ranking layers, heads, neurons and channels.")
-    calibration = calibration.for_ranking()
-    device = parts.embedding.weight.device
-    scores = Units.full(parts.shape, 0.0, device).to(torch.float64)
+    log.info("Ranking layers, heads, %sneurons and channels.", "experts, " if parts.family.experts else "")
+    ranking = _Ranking(parts, calibration.for_ranking())
+    streams, arguments = first_streams(parts, ranking.calibration), layer_arguments(parts, ranking.calibration)
+    for index in reporting("ranking", range(len(parts.layers))):
+        streams = ranking.add_layer(index, streams, arguments[index])
+    for stream, present in zip(streams, ranking.present, strict=True):
+        ranking.add_channels(parts.final_norm(stream), present)
+    return Units(*(calibration.total(tensor).float().cpu() for tensor in ranking.scores.by_axis().values()))
 
-    def watch_layer(index: int, layer: Layer, present: Tensor, hooks: ExitStack) -> None:
-        features: list[tuple[Tensor, Tensor, Tensor]] = []
 
-        def note(total: Tensor, linear: Any, inputs: tuple[Tensor]) -> None:
-            features.append((total, inputs[0], linear.weight.float().square().sum(0)))
+class _Ranking:
+    """`scores` are this rank's part of the sums."""
 
-        def score(_: nn.Module, inputs: tuple[Tensor], outputs: Any) -> None:
-            stream = stack.hidden_states(outputs).float()
-            scores.layers[index] += ((1 - F.cosine_similarity(inputs[0].float(), stream, dim=-1)) * present).sum()
+    def __init__(self, parts: Parts, calibration: Calibration) -> None:
+        self.parts, self.calibration = parts, calibration
+        self.present = [batch.present for batch in calibration.on_this_rank(parts.device)]
+        self.scores = Units.full(parts.shape, 0.0, parts.device).to(torch.float64)
+
+    def add_channels(self, normalised: Tensor, present: Tensor) -> None:
+        energy = (normalised.float().square() * present[..., None])[:, 1:].sum((0, 1))
+        self.scores.hidden += F.normalize(energy, p=1, dim=0)
+
+    def add_layer(self, index: int, streams: Held, arguments: Arguments) -> Held:
+        """Return the layer's outputs."""
+        layer, outputs = self.parts.layers[index], self.calibration.hold()
+        experts = layer.mixture and ExpertScores(layer.mixture, self.parts.shape.intermediate_size, streams.device)
+        for hidden, present in zip(streams, self.present, strict=True):
+            with ExitStack() as hooks:
+                if experts:
+                    add = partial(_add_to_experts, experts, present > 0, relative_scale(hidden)[..., 0])
+                    hooks.enter_context(layer.mlp.register_forward_pre_hook(add))
+                outputs.append(self._add_batch(index, hidden, present, arguments))
+        if experts:
+            self.scores.neurons[index] = experts.neurons.flatten()
+            self.scores.experts[index] = experts.of_experts(self.calibration) * self.calibration.leads
+        return outputs
+
+    def _add_batch(self, index: int, hidden: Tensor, present: Tensor, arguments: Arguments) -> Tensor:
+        layer, scores = self.parts.layers[index], self.scores
+        writers = {layer.attention_out: (scores.heads[index], layer.attention_post_norm)}
+        if layer.mixture is None:
+            writers[layer.mlp_out] = scores.neurons[index], layer.mlp_post_norm
+        column_energy: dict[nn.Module, Tensor] = {}
+
+        def note_weights(linear: Any, _: Any) -> None:  # While the layer runs, they are on the device.
+            norm: Any = writers[linear][1]
+            gain = 1.0 if norm is None else (norm.weight.float() + self.parts.family.norm.offset)[:, None]
+            column_energy[linear] = (linear.weight.float() * gain).square().sum(0)
+
+        with recording(*writers, *layer.norms) as calls, ExitStack() as hooks:
+            for linear in writers:
+                hooks.enter_context(linear.register_forward_pre_hook(note_weights))
+            stream = layer.run(hidden, arguments)
+
+        scores.layers[index] += ((1 - F.cosine_similarity(hidden.float(), stream.float(), dim=-1)) * present).sum()
+        for norm in layer.norms:
+            self.add_channels(calls[norm].output, present)
+        for linear, (total, post_norm) in writers.items():
             # So the first token's huge activations count as much as another token's. The few units that make them
             # must stay, since all later attention relies on them.
-            scale = relative_scale(stream) * present[..., None]
-            while features:
-                total, activations, weights = features.pop()
-                total += ((activations * scale).square().sum((0, 1)) * weights).view(len(total), -1).sum(1)
+            scale = relative_scale(stream if post_norm is None else calls[linear].output) * present[..., None]
+            energy = (calls[linear].input * scale).square().sum((0, 1)) * column_energy[linear]
+            total += energy.view(len(total), -1).sum(1)
+        return stream
 
-        hooks.enter_context(layer.attention_out.register_forward_pre_hook(partial(note, scores.heads[index])))
-        hooks.enter_context(layer.mlp_out.register_forward_pre_hook(partial(note, scores.neurons[index])))
-        hooks.enter_context(layer.module.register_forward_hook(score))
 
-    def score_channels(present: Tensor, _: nn.Module, __: Any, output: Tensor) -> None:
-        energy = (output.float().square() * present[..., None])[:, 1:].sum((0, 1))
-        scores.hidden.add_(F.normalize(energy, p=1, dim=0))
-
-    for ids, present, _ in reporting("ranking", calibration.on_this_rank(device)):
-        with ExitStack() as hooks:
-            for index, layer in enumerate(parts.layers):
-                watch_layer(index, layer, present, hooks)
-            for norm in parts.norms:
-                hooks.enter_context(norm.register_forward_hook(partial(score_channels, present)))
-            parts.model.base_model(ids, use_cache=False)
-    return Units(*(calibration.total(tensor).float().cpu() for tensor in scores.by_axis().values()))
+def _add_to_experts(experts: ExpertScores, present: Tensor, scale: Tensor, _: nn.Module, inputs: tuple[Tensor]) -> None:
+    experts.add(inputs[0][present], scale[present])
 
 
 @torch.no_grad()
@@ -83,26 +116,27 @@ def layers_by_loss(parts: Parts, calibration: Calibration, scores: Tensor, targe
     surplus = parts.shape.num_hidden_layers - target.num_hidden_layers
     if not surplus:
         return scores
-    batches = calibration.on_this_rank(parts.embedding.weight.device)
-    arguments = layer_arguments(parts, calibration)
+    start, arguments = first_streams(parts, calibration), layer_arguments(parts, calibration)
+
+    def through(index: int, streams: Held) -> Held:
+        return calibration.hold(parts.layers[index].run(hidden, arguments[index]) for hidden in streams)
+
     kept = list(range(len(scores)))
     shortlist = scores.argsort(stable=True)[: surplus + _SHORTLIST].tolist()
     result = scores.argsort(stable=True).argsort().float()
     rounds = torch.arange(surplus).tensor_split(min(surplus, _MOST_ROUNDS))
-    for dropped_in_round in reporting("choosing layers", rounds):
-        losses = torch.zeros(len(shortlist), dtype=torch.float64)
-        last_candidate = kept.index(max(shortlist))
-        for ids, _, labels in batches:
-            hidden = parts.embedding(ids)
-            for position, index in enumerate(kept[: last_candidate + 1]):
-                if index in shortlist:
-                    skipped = hidden
-                    for later in kept[position + 1 :]:
-                        skipped = parts.layers[later].run(skipped, arguments[later])
-                    losses[shortlist.index(index)] += summed_loss(parts.head, parts.final_norm(skipped), labels)
-                hidden = parts.layers[index].run(hidden, arguments[index])
-        most_harmless = calibration.total(losses).argsort(stable=True)[: len(dropped_in_round)]
-        for index in [shortlist[place] for place in most_harmless]:
+    for number, dropped_in_round in enumerate(rounds, 1):
+        streams = start
+        without: dict[int, Held] = {}  # The streams of the model that lacks one layer.
+        for index in reporting(f"choosing layers, round {number} of {len(rounds)}", kept):
+            for skipped in without:
+                without[skipped] = through(index, without[skipped])
+            if index in shortlist:
+                without[index] = streams
+            if index < max(shortlist):
+                streams = through(index, streams)
+        losses = {index: calibration.mean_loss(parts.ends, without[index]) for index in shortlist}
+        for index in sorted(shortlist, key=losses.__getitem__)[: len(dropped_in_round)]:
             result[index] = -len(kept)
             kept.remove(index)
             shortlist.remove(index)

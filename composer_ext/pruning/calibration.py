@@ -1,25 +1,21 @@
-"""Sample text for ranking and refitting, and a way to run it through a model one layer at a time."""
+"""Sample text for ranking and refitting."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from composer_ext import stack
 from composer_ext.errors import DataError
 from composer_ext.models.labels import IGNORE, next_tokens
 from composer_ext.parallel import collectives
-from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.held import Held, Place
+from composer_ext.pruning.parts import Ends
 
-_BATCH_TOKENS = 1024
+BATCH_TOKENS = 1024
 ROWS_OF_LOGITS = 128  # At once.
 
 
@@ -48,6 +44,7 @@ class Calibration:
 
     batches: list[Batch]
     shared: bool  # Whether the ranks divide the batches between them.
+    place: Place = "device"  # Of the activations that wait for their turn.
 
     @classmethod
     def of(cls, samples: Tensor | Iterable[Tensor | Mapping[str, Tensor]], shared: bool = False) -> "Calibration":
@@ -64,14 +61,14 @@ class Calibration:
         if length < 2:
             raise DataError("calibration: it needs sequences of at least two tokens.")
         rows = tokens[: len(tokens) // length * length].view(-1, length).long()
-        return cls([Batch.of_text(ids) for ids in rows.split(max(1, _BATCH_TOKENS // length))], shared)
+        return cls([Batch.of_text(ids) for ids in rows.split(max(1, BATCH_TOKENS // length))], shared)
 
     @classmethod
     def of_examples(cls, examples: Sequence[tuple[Tensor, Tensor]], shared: bool = False) -> "Calibration":
         """Take each example's ids, and which of them are answers. It gets a row of its own, among others as long."""
         groups: list[list[int]] = []
         for number in sorted(range(len(examples)), key=lambda number: -len(examples[number][0])):
-            if not groups or (len(groups[-1]) + 1) * len(examples[groups[-1][0]][0]) > _BATCH_TOKENS:
+            if not groups or (len(groups[-1]) + 1) * len(examples[groups[-1][0]][0]) > BATCH_TOKENS:
                 groups.append([])
             groups[-1].append(number)
         batches = []
@@ -100,66 +97,44 @@ class Calibration:
         """Set the first batches aside to judge by: nothing is fitted to them, and the others lose their labels."""
         judging = max(1, round(share * len(self.batches)))
         fitting = self.batches[judging:] or self.batches
-        return Calibration(
-            [batch._replace(present=torch.zeros_like(batch.present)) for batch in self.batches[:judging]]
+        return replace(
+            self,
+            batches=[batch._replace(present=torch.zeros_like(batch.present)) for batch in self.batches[:judging]]
             + [batch._replace(labels=torch.full_like(batch.labels, IGNORE)) for batch in fitting],
-            self.shared,
         )
 
     def _first(self, batches: int) -> "Calibration":
-        return Calibration(self.batches[: max(1, batches)], self.shared)
+        return replace(self, batches=self.batches[: max(1, batches)])
 
     def on_this_rank(self, device: torch.device) -> list[Batch]:
-        """A sharded model needs as many calls on every rank, so a rank that is one batch short gets one of padding."""
+        """A rank that would have no batch gets one of padding."""
         rank, ranks = (collectives.rank(), collectives.world_size()) if self.shared else (0, 1)
-        batches = self.batches[rank::ranks]
-        if len(batches) < math.ceil(len(self.batches) / ranks):
-            batches.append(self.batches[0].as_padding())
-        return [batch.to(device) for batch in batches]
+        return [batch.to(device) for batch in self.batches[rank::ranks] or [self.batches[0].as_padding()]]
 
-    def mean_loss(self, head: Any, hidden_states: Iterable[Tensor]) -> float:
-        """`hidden_states` are the final norm's outputs for this rank's batches."""
-        batches = self.on_this_rank(head.weight.device)
-        total = sum(
-            summed_loss(head, hidden, batch.labels) for hidden, batch in zip(hidden_states, batches, strict=True)
-        )
+    def hold(self, batches: Iterable[Tensor] = ()) -> Held:
+        """Keep one tensor for each of this rank's batches."""
+        held = Held(self.place, [batch.ids.numel() for batch in self.on_this_rank(torch.device("cpu"))])
+        for batch in batches:
+            held.append(batch)
+        return held
+
+    def mean_loss(self, ends: Ends, streams: Held) -> float:
+        """Return the next-token loss from the last residual stream, taking a few rows of logits at a time."""
+        total = 0.0
+        for stream, batch in zip(streams, self.on_this_rank(streams.device), strict=True):
+            labelled = batch.labels != IGNORE
+            hidden, labels = ends.final_norm(stream)[labelled], batch.labels[labelled]
+            for rows, wanted in zip(hidden.split(ROWS_OF_LOGITS), labels.split(ROWS_OF_LOGITS), strict=True):
+                total += float(F.cross_entropy(ends.transform(ends.head(rows)).float(), wanted, reduction="sum"))
         return float(self.total(torch.tensor(total, dtype=torch.float64))) / self.labelled_tokens
 
     def total(self, tensor: Tensor) -> Tensor:
         return collectives.sum_over_ranks(tensor) if self.shared else tensor
 
+    @property
+    def leads(self) -> bool:
+        """Whether this rank does the work that one can do for all."""
+        return not self.shared or collectives.rank() == 0
 
-def summed_loss(head: nn.Module, hidden: Tensor, labels: Tensor) -> float:
-    """Return the next-token loss from the final norm's output, summed, a few rows of logits at a time."""
-    labelled = labels != IGNORE
-    rows = zip(hidden[labelled].split(ROWS_OF_LOGITS), labels[labelled].split(ROWS_OF_LOGITS), strict=True)
-    return float(sum(F.cross_entropy(head(part).float(), wanted, reduction="sum") for part, wanted in rows))
-
-
-def layer_arguments(parts: Parts, calibration: Calibration) -> list[dict[int, dict[str, Any]]]:
-    """Return what the model passes to each layer besides the hidden states, by the length of a batch's rows.
-
-    Layers that differ in their window get different masks. The layers themselves are not run.
-    """
-    arguments: list[dict[int, dict[str, Any]]] = [{} for _ in parts.layers]
-
-    def note(index: int, hidden: Tensor, **given: Any) -> Any:
-        arguments[index][hidden.shape[1]] = given
-        return stack.as_layer_output(hidden)
-
-    with ExitStack() as patches:
-        for index, layer in enumerate(parts.layers):
-            patches.enter_context(patch.object(layer.module, "forward", partial(note, index)))
-        for row in {batch.ids.shape[1]: batch.ids[:1] for batch in calibration.batches}.values():
-            parts.model.base_model(row.to(parts.embedding.weight.device), use_cache=False)
-    return arguments
-
-
-@contextmanager
-def recording(*modules: nn.Module) -> Iterator[dict[nn.Module, Tensor]]:
-    """Yield a dict that holds each module's latest output."""
-    outputs: dict[nn.Module, Tensor] = {}
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(lambda m, _, output: outputs.update({m: output})))
-        yield outputs
+    def from_leader(self, tensor: Tensor) -> Tensor:
+        return collectives.broadcast(tensor) if self.shared else tensor

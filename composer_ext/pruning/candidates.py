@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from composer_ext.errors import ConfigError
@@ -16,7 +17,7 @@ _FRACTIONS = (0.93, 0.87, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0)
 _ALIGNED = ("hidden_size", "intermediate_size")
 LEAST_SHARE = 0.95  # Of the largest candidate's parameters, that any other has.
 # The sizes that vary on their own. The first that is free to takes up whatever the others leave of the budget.
-_SIZES = ("intermediate_size", "num_hidden_layers", "hidden_size", "group_size", "num_key_value_heads")
+_SIZES = ("intermediate_size", "num_hidden_layers", "hidden_size", "group_size", "num_key_value_heads", "num_experts")
 
 
 def candidates(source: Architecture, parameters: object, keep: Collection[str], multiple_of: int | None) -> list[Shape]:
@@ -41,8 +42,10 @@ def candidates(source: Architecture, parameters: object, keep: Collection[str], 
     return sorted(near_the_budget, key=lambda shape: _distance(shape, source.shape, _SIZES[1:]))
 
 
-def most_even(shapes: Sequence[Shape], source: Shape) -> Shape:
-    return min(shapes, key=lambda shape: _distance(shape, source, _SIZES))
+def short_cuts(shapes: Sequence[Shape], source: Shape) -> list[Shape]:
+    """Return shapes to try in case the best is far from the first: the most even cut, and one of whole experts."""
+    to_spare = [_SIZES, _SIZES[:-1]] if source.num_experts > 1 else [_SIZES]
+    return [min(shapes, key=partial(_distance, second=source, sizes=sizes)) for sizes in to_spare]
 
 
 def neighbours(shape: Shape, shapes: Sequence[Shape]) -> list[Shape]:
@@ -81,18 +84,21 @@ class _Grid:
         full, family = source.shape, source.family
         self.steps = {name: multiple_of or _alignment(getattr(full, name)) for name in _ALIGNED}
         heads_fill_hidden = full.hidden_size == full.num_attention_heads * full.head_dim
-        self.derives_hidden = heads_fill_hidden and (family.derived_head_dim or family.served_with_derived_head_dim)
-        self.free = [
-            name for name in _SIZES if name not in keep and not (name == "hidden_size" and self.derives_hidden)
-        ]
+        self.derives_hidden = heads_fill_hidden and (source.derives_head_dim or family.served_with_derived_head_dim)
+        fixed = {*keep, *(["hidden_size"] if self.derives_hidden else []), *([] if family.experts else ["num_experts"])}
+        self.free = [name for name in _SIZES if name not in fixed]
         self.filling = self.free[0]
 
     def largest_within(self, budget: int) -> Iterator[Shape]:
-        """Yield one shape for each outline that has any."""
-        sizes = self._options(self.filling)
+        """Yield one shape for each outline that has any, unless it is sure to fall far short of an earlier one."""
+        sizes, closest = self._options(self.filling), 0
         for outline in self._outlines():
+            if self._parameters(outline, sizes[-1]) < LEAST_SHARE * closest:
+                continue
             fitting = bisect.bisect_right(sizes, budget, key=partial(self._parameters, outline))
-            yield from self._first_allowed(map(outline, reversed(sizes[:fitting])))
+            for shape in self._first_allowed(map(outline, reversed(sizes[:fitting]))):
+                closest = max(closest, self.source.resized(shape).parameters)
+                yield shape
 
     def smallest(self) -> Iterator[Shape]:
         for outline in self._outlines():
@@ -123,10 +129,16 @@ class _Grid:
         groups = sizes["num_key_value_heads"]
         heads = groups * sizes["group_size"]
         hidden = heads * head_dim if self.derives_hidden else sizes["hidden_size"]
-        return Shape(hidden, sizes["num_hidden_layers"], heads, groups, sizes["intermediate_size"], head_dim)
+        del sizes["group_size"]
+        return replace(self.source.shape, **{**sizes, "hidden_size": hidden, "num_attention_heads": heads})
 
     def _is_allowed(self, shape: Shape) -> bool:
         changed = {axis for axis in AXES if getattr(shape, axis) != getattr(self.source.shape, axis)}
         is_aligned = "hidden_size" not in changed or shape.hidden_size % self.steps["hidden_size"] == 0
         loads = self.source.resized(shape).loads_in_transformers_5 or not self.source.loads_in_transformers_5
-        return changed.isdisjoint(self.keep) and is_aligned and loads
+        return (
+            changed.isdisjoint(self.keep)
+            and is_aligned
+            and loads
+            and shape.num_experts >= self.source.experts_per_token
+        )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.held import Held
 from composer_ext.pruning.least_squares import relative_scale
 
 _STEP_TOKENS = 512
@@ -17,27 +18,23 @@ _WARMUP = 4
 _EXACT = 1e-6  # Below this relative error, the gradient is rounding noise.
 
 
-def fit_mlp(
-    mlp: nn.Module, inputs: list[Tensor], streams: list[Tensor], wanted: list[Tensor], calibration: Calibration
-) -> list[Tensor]:
-    """Move `streams + mlp(inputs)` towards `wanted`, and return the outputs. The lists have this rank's batches.
+def fit_mlp(mlp: nn.Module, inputs: Held, streams: Held, wanted: Held, gain: float, calibration: Calibration) -> None:
+    """Move `streams + gain * mlp(inputs)` towards `wanted`.
 
     A step takes every so many tokens of every batch, so it is the same on any number of ranks.
     """
-    present = [batch.present > 0 for batch in calibration.on_this_rank(inputs[0].device)]
     tokens = sum(int(batch.present.sum()) for batch in calibration.batches)
     steps = min(max(tokens // _STEP_TOKENS, _FEWEST_STEPS), _MOST_STEPS)
-    places = [mask.flatten().nonzero()[:, 0] for mask in present]
+    places = [batch.present.flatten().nonzero()[:, 0] for batch in calibration.on_this_rank(inputs.device)]
 
-    def part(batches: list[Tensor], step: int) -> Tensor:
-        rows = (batch.flatten(0, 1)[own[step % steps :: steps]] for batch, own in zip(batches, places, strict=True))
-        return torch.cat(list(rows)).float()
+    def part(held: Held, step: int) -> Tensor:
+        return torch.cat([held.rows(number, own[step % steps :: steps]) for number, own in enumerate(places)]).float()
 
     def error(module: nn.Module, step: int) -> Tensor:
         target = part(wanted, step)
-        with torch.autocast(target.device.type, torch.bfloat16, enabled=inputs[0].dtype == torch.bfloat16):
+        with torch.autocast(target.device.type, torch.bfloat16, enabled=inputs.dtype == torch.bfloat16):
             output = module(part(inputs, step))
-        missing = (target - part(streams, step) - output) * relative_scale(target)
+        missing = (target - part(streams, step) - gain * output) * relative_scale(target)
         return missing.square().mean(-1).sum() * steps / tokens
 
     trained = copy.deepcopy(mlp).float()
@@ -46,7 +43,6 @@ def fit_mlp(
         _descend(trained, lambda step: error(trained, step), _EPOCHS * steps, calibration)
         if calibration.total(error(trained, 0)) < before:
             mlp.load_state_dict(trained.state_dict())
-    return [mlp(batch) for batch in inputs]
 
 
 @torch.enable_grad()
@@ -59,4 +55,5 @@ def _descend(module: nn.Module, error: Callable[[int], Tensor], steps: int, cali
         for weight, gradient in zip(weights, torch.autograd.grad(error(step), weights), strict=True):
             weight.grad = calibration.total(gradient.contiguous())
         optimizer.step()
+        optimizer.zero_grad()
         schedule.step()

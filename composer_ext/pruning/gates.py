@@ -1,13 +1,14 @@
 """Hard-concrete gates, learned under Lagrangian constraints on the shape (Xia et al., arXiv 2310.06694)."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from composer_ext.models.architecture import Shape
-from composer_ext.pruning.selection import Selection, Units, select
+from composer_ext.pruning.selection import Selection, Units, select, top_layers
 
 _TEMPERATURE = 2 / 3
 _LIMIT = math.log(100)
@@ -32,7 +33,7 @@ def deterministic(logits: Tensor) -> Tensor:
 
 class Gates:
     """The gates of the axes that shrink. An axis is read as rows, each of which must keep a given number of units:
-    all layers, all hidden channels, one layer's groups or neurons, or one group's heads."""
+    all layers, all hidden channels, one layer's groups or experts, one expert's neurons, or one group's heads."""
 
     def __init__(self, source: Shape, target: Shape, lr: float) -> None:
         self.source, self.target, self.lr = source, target, lr
@@ -42,6 +43,7 @@ class Gates:
             "heads": (source.group_size, target.group_size),
             "neurons": (source.intermediate_size, target.intermediate_size),
             "hidden": (source.hidden_size, target.hidden_size),
+            "experts": (source.num_experts, target.num_experts),
         }
         self.keep = {axis: kept for axis, (size, kept) in row_sizes.items() if kept < size}
         self._ones = Units.full(source, 1.0)
@@ -61,13 +63,13 @@ class Gates:
     def start_from(self, scores: Units) -> None:
         """Half close the gates that `scores` would cut, the lowest the most."""
         for axis, logits in self.logits.items():
-            rank = getattr(scores, axis).reshape(logits.shape).argsort(stable=True).argsort()
+            rank = self._ranks(axis, getattr(scores, axis).reshape(logits.shape))
             surplus = logits.shape[1] - self.keep[axis]
             logits.copy_(torch.where(rank < surplus, 2 * rank / surplus, _LIMIT))
 
     def sample(self, seed: int) -> Units:
         generator = torch.Generator().manual_seed(seed)
-        return self._units(
+        return self._values(
             {axis: sample(a, torch.rand(a.shape, generator=generator)) for axis, a in self.logits.items()}
         )
 
@@ -77,9 +79,9 @@ class Gates:
         values = {}
         for axis, logits in self.logits.items():
             closed = (1 - open_probability(logits)).sum(1, keepdim=True).round()
-            is_open = logits.argsort(stable=True).argsort() >= closed
+            is_open = self._ranks(axis, logits) >= closed
             values[axis] = deterministic(logits) * is_open
-        return self._units(values)
+        return self._values(values)
 
     @torch.no_grad()
     def choose(self) -> tuple[Selection, Units]:
@@ -126,9 +128,22 @@ class Gates:
     def settle(self, share: float) -> None:
         """Fix for good that share of the gates that must close, and of those that must stay: the most decided first."""
         for axis, logits in self.logits.items():
-            rank, size, keep = logits.argsort(stable=True).argsort(), logits.shape[1], self.keep[axis]
+            rank, size, keep = self._ranks(axis, logits), logits.shape[1], self.keep[axis]
             logits[rank < int(share * (size - keep))] = -_SETTLED
             logits[rank >= size - int(share * keep)] = _SETTLED
+
+    def _ranks(self, axis: str, scores: Tensor) -> Tensor:
+        """Number each row's units from the lowest score up. The layers that can stay together come last."""
+        ranks = scores.argsort(stable=True).argsort()
+        if axis == "layers" and self.source.window_period > 1:
+            ranks[0, top_layers(scores[0], self.keep[axis], self.source.window_period)] += ranks.shape[1]
+            return ranks.argsort().argsort()
+        return ranks
+
+    def _values(self, rows: dict[str, Tensor]) -> Units:
+        """A closed group's heads are closed too, which matters to a norm across all heads."""
+        units = self._units(rows)
+        return replace(units, heads=units.heads * (units.groups > 0).repeat_interleave(self.source.group_size, dim=1))
 
     def _units(self, rows: dict[str, Tensor]) -> Units:
         return Units(

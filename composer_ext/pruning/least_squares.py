@@ -1,16 +1,24 @@
-"""Refit single projections by ridge least squares, on activations that come as a list of batches."""
+"""Refit single weights by ridge least squares, on activations that come a batch at a time."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from composer_ext.models.experts import Mixture
 from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.held import Held
+from composer_ext.tensors import pages
 
 # Pulls each weight towards its old value, relative to its feature's own energy.
 _RIDGE = 0.2
 _INPUT_RIDGE = 0.03
+_TOKENS_PER_NEURON = 4  # An expert that has fewer is pulled harder.
+_ROWS = 4096  # Of a large weight, at a time.
+
+Pairs = Iterable[tuple[Tensor, Tensor]]  # Inputs and targets, as [tokens, width].
 
 
 def relative_scale(stream: Tensor) -> Tensor:
@@ -18,83 +26,148 @@ def relative_scale(stream: Tensor) -> Tensor:
     return stream.float().square().mean(-1, keepdim=True).clamp_min(1e-12).rsqrt()
 
 
+class Reader(NamedTuple):
+    """A projection of the cut model that reads the stream, and the rows of the source's weight that it came from."""
+
+    weight: Tensor
+    bias: Tensor | None
+    original: Tensor
+    rows: Tensor
+
+
 class Fitter:
     """`channels` are the source's hidden channels that the cut model has."""
 
     def __init__(self, calibration: Calibration, channels: Tensor) -> None:
         self.calibration, self.channels = calibration, channels
-        self.present = [batch.present for batch in calibration.on_this_rank(channels.device)]
+        batches = calibration.on_this_rank(channels.device)
+        self.tokens = [batch.present.flatten().nonzero()[:, 0] for batch in batches]  # Those to fit to.
 
-    def moments(self, pair: Callable[[int], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    def _rows(self, *columns: Held) -> Iterable[list[Tensor]]:
+        return ([column.rows(number, tokens) for column in columns] for number, tokens in enumerate(self.tokens))
+
+    def _moments(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         """Return X'X and X'Y over all batches of all ranks."""
-        for number, present in enumerate(self.present):
-            x, y = (tensor[present > 0] for tensor in pair(number))
+        for number, (x, y) in enumerate(pairs):
             if x.dtype == torch.float16:  # The products would overflow.
                 x, y = x.float(), y.float()
             if number == 0:
                 gram = x.new_zeros(x.shape[1], x.shape[1], dtype=torch.float64)
                 cross = x.new_zeros(x.shape[1], y.shape[1], dtype=torch.float64)
-            gram.add_(x.T @ x)
-            cross.add_(x.T @ y)
+            for start in range(0, len(gram), _ROWS):
+                part = slice(start, start + _ROWS)
+                gram[part] += x[:, part].T @ x
+                cross[part] += x[:, part].T @ y
         return self.calibration.total(gram), self.calibration.total(cross)
 
-    def fit_output(
-        self, linear: nn.Linear, features: list[Tensor], streams: list[Tensor], wanted: list[Tensor]
-    ) -> None:
-        """Fit an output projection so that `streams + linear(features)` nears `wanted`."""
+    def _solve(self, gram: Tensor, cross: Tensor, strength: float) -> Tensor:
+        if self.calibration.leads:
+            energy = gram.diagonal()
+            energy += strength * (energy + 0.01 * energy.median()) + 1e-12
+            factors, pivots = gram.T, gram.new_empty(len(gram), dtype=torch.int32)
+            torch.linalg.lu_factor(factors, out=(factors, pivots))  # In place, which its transposed layout allows.
+            cross.copy_(torch.linalg.lu_solve(factors, pivots, cross))
+        return self.calibration.from_leader(cross)
 
-        def pair(number: int) -> tuple[Tensor, Tensor]:
-            x, target = features[number], wanted[number].float()
+    def fit_output(
+        self, linear: nn.Linear, features: Held, streams: Held | None, wanted: Held, gain: float = 1
+    ) -> None:
+        """Fit an output projection so that `streams + gain * linear(features)` nears `wanted`."""
+
+        def pair(x: Tensor, target: Tensor, stream: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
             scale = relative_scale(target)
-            error = (target - streams[number] - linear(x)) * scale
+            error = ((target.float() - stream) / gain - linear(x)) * scale
             return _with_constant(x, linear.bias is not None) * scale.to(x.dtype), error.to(x.dtype)
 
-        change = _ridge(*self.moments(pair), _RIDGE).T
+        rows = self._rows(features, wanted) if streams is None else self._rows(features, wanted, streams)
+        change = self._solve(*self._moments(pair(*batch) for batch in rows), _RIDGE).T
         linear.weight.add_(change[:, : linear.in_features])
         if linear.bias is not None:
             linear.bias.add_(change[:, -1])
 
-    def fit_inputs(
-        self,
-        linears: list[nn.Linear],
-        originals: list[nn.Linear],
-        rows: list[Any],
-        inputs: list[Tensor],
-        wanted: list[Tensor],
-    ) -> None:
+    def fit_experts(self, mixture: Mixture, inputs: Held, streams: Held, wanted: Held, gain: float) -> None:
+        """The same for the output projections of a mixture. Each in turn takes up what the others leave wrong."""
+        errors, shares = self.calibration.hold(), []
+        for hidden, stream, target, tokens in zip(inputs, streams, wanted, self.tokens, strict=True):
+            flat, scale = hidden.flatten(0, 1), relative_scale(target)
+            routing = mixture.route(flat)
+            output = mixture.output(flat, routing, routing.tokens_of_each()).view_as(hidden)
+            errors.append(((target.float() - stream) / gain - output) * scale)
+            counts = torch.zeros_like(routing.chosen).index_fill_(0, tokens, True)
+            routed = routing._replace(chosen=routing.chosen & counts).tokens_of_each()
+            weights = routing.weights * scale.view(-1, 1)
+            shares.append([(own, weights[own, number, None]) for number, own in enumerate(routed)])
+
+        for number, expert in enumerate(mixture.experts()):
+            own, weights_of_own = zip(*(batch[number] for batch in shares), strict=True)
+            features = [
+                mixture.neurons(expert, inputs.rows(batch, tokens)).float() * weights_of_own[batch]
+                for batch, tokens in enumerate(own)
+            ]
+            count = int(self.calibration.total(torch.tensor(sum(map(len, own)))))
+            ridge = _RIDGE * max(1, _TOKENS_PER_NEURON * len(expert.gate) / max(1, count))
+            pairs = ((x, errors.rows(batch, own[batch])) for batch, x in enumerate(features))
+            change = self._solve(*self._moments(pairs), ridge).float()
+            expert.down.add_(change.T)
+            for batch, x in enumerate(features):
+                errors.add_to_rows(batch, own[batch], -x @ change)
+
+    def fit_inputs(self, readers: list[Reader], inputs: Held, wanted: Held) -> None:
         """Predict the source's normalised stream from the narrower one, and put that before the source's weights."""
-        has_bias = linears[0].bias is not None
+        has_bias = readers[0].bias is not None
+        pairs = (
+            (_with_constant(x, has_bias), target.index_add(-1, self.channels, x, alpha=-1))
+            for x, target in self._rows(inputs, wanted)
+        )
+        change = self._solve(*self._moments(pairs), _INPUT_RIDGE).float()
+        for weight, bias, original, rows in readers:
+            for start in range(0, len(rows), _ROWS):
+                part = slice(start, start + _ROWS)
+                update = original[rows[part]].to(change) @ change.T
+                pages.release(original)
+                weight[part] += update[:, : weight.shape[1]]
+                if bias is not None:
+                    bias[part] += update[:, -1]
 
-        def pair(number: int) -> tuple[Tensor, Tensor]:
-            error = wanted[number].index_add(-1, self.channels, inputs[number], alpha=-1)
-            return _with_constant(inputs[number], has_bias), error
+    def fit_post_norm(self, norm: Any, offset: float, outputs: Held, streams: Held, wanted: Held, gain: float) -> None:
+        """Scale each channel of a norm after a block, so that `streams + gain * norm(outputs)` nears `wanted`."""
+        sums = torch.zeros(2, len(self.channels), dtype=torch.float64, device=self.channels.device)
+        for output, stream, target in self._rows(outputs, streams, wanted):
+            scale = relative_scale(target)
+            x = gain * norm(output) * scale
+            sums += torch.stack([x.square().sum(0), (x * ((target.float() - stream) * scale - x)).sum(0)])
+        energy, cross = self.calibration.total(sums)
+        scale_norm(norm, offset, 1 + cross / (energy + _INPUT_RIDGE * (energy + energy.median()) + 1e-12))
 
-        change = _ridge(*self.moments(pair), _INPUT_RIDGE).float()
-        for linear, original, kept_rows in zip(linears, originals, rows, strict=True):
-            update = (original.weight[kept_rows].to(change) @ change.T).to(linear.weight.device)
-            linear.weight.add_(update[:, : linear.in_features])
-            if has_bias:
-                linear.bias.add_(update[:, -1])
-
-    def rescale(self, norm: Any, offset: float, head: Tensor, inputs: list[Tensor], wanted: list[Tensor]) -> None:
+    def fit_final_norm(self, norm: Any, offset: float, head: Tensor, inputs: Held, wanted: Held) -> None:
         """A tied head must stay the embedding, so fit one scale for each channel of the norm before it."""
-        gram, cross = self.moments(lambda number: (inputs[number].float(), wanted[number].float()))
-        centred = head.float() - head.float().mean(0)  # Adding one number to all logits changes nothing.
-        metric = (centred[:, self.channels].T @ centred).double()
+        gram, cross = self._moments((x.float(), target.float()) for x, target in self._rows(inputs, wanted))
+        metric = self._covariance(head)
         gram = metric[:, self.channels] * gram
         error = (metric * cross).sum(1) - gram.sum(1)
-        scale = 1 + _ridge(gram, error[:, None], _INPUT_RIDGE)[:, 0]
-        for weight in norm.parameters():
-            weight.mul_(scale.to(weight.device))
-        if offset:
-            norm.weight.add_(offset * (scale.to(norm.weight.device) - 1))
+        scale_norm(norm, offset, 1 + self._solve(gram, error[:, None], _INPUT_RIDGE)[:, 0])
+
+    def _covariance(self, head: Tensor) -> Tensor:
+        """Of the head's kept columns with all of them. They are centred, as one number added to all logits is idle."""
+
+        def over_parts(function: Callable[[Tensor], Tensor]) -> Any:
+            total: Any = 0
+            for part in head.split(_ROWS):
+                total += function(part.to(self.channels.device, torch.float32)).double()
+                pages.release(part)
+            return total
+
+        mean = (over_parts(lambda part: part.sum(0)) / len(head)).float()
+        return over_parts(lambda part: (part - mean)[:, self.channels].T @ (part - mean))
+
+
+def scale_norm(norm: Any, offset: float, scale: Tensor) -> None:
+    """Multiply the output of a norm, which itself multiplies by `offset + weight`."""
+    for weight in norm.parameters():
+        weight.mul_(scale)
+    if offset:
+        norm.weight.add_(offset * (scale - 1))
 
 
 def _with_constant(features: Tensor, wanted: bool) -> Tensor:
-    return nn.functional.pad(features, (0, 1), value=1.0) if wanted else features
-
-
-def _ridge(gram: Tensor, cross: Tensor, strength: float) -> Tensor:
-    energy = gram.diagonal()
-    energy += strength * (energy + 0.01 * energy.median()) + 1e-12
-    return torch.linalg.solve(gram, cross)
+    return F.pad(features, (0, 1), value=1.0) if wanted else features

@@ -9,7 +9,7 @@ from types import ModuleType
 class Method:
     """What a method needs and does. Its module has the work.
 
-    A one-shot method cuts before training. Its module has `choose_units(running, stored, shapes, calibration)`, which
+    A one-shot method cuts before training. Its module has `choose_units(source, shapes, calibration)`, which
     returns a `Selection`. A learned method cuts after training. Its module has `build_algorithm(shape, scores,
     options, legacy)`, which returns a Composer algorithm with a `convergence()`, and `learned_units(algorithm)`. Its
     options are a section of the schema, `prune.<its name>`.

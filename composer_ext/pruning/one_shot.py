@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -12,10 +11,10 @@ from composer_ext.errors import ConfigError, suggest
 from composer_ext.models.architecture import Shape
 from composer_ext.pruning import refit as refitting
 from composer_ext.pruning.calibration import Calibration
-from composer_ext.pruning.cut import cut
+from composer_ext.pruning.cut import Cut
+from composer_ext.pruning.journal import Journal
 from composer_ext.pruning.methods import METHODS, Method
 from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.selection import Selection
 from composer_ext.pruning.target import loading_warning, shapes_for
 
 log = logging.getLogger(__name__)
@@ -32,9 +31,9 @@ def prune(
     """Return a smaller model of the same class. `model` is left as it is.
 
     Args:
-        model: A Llama, Mistral, Qwen2, Qwen3 or GPT-NeoX causal model.
-        target: Any of `hidden_size`, `num_hidden_layers`, `num_attention_heads`, `num_key_value_heads` and
-            `intermediate_size`; or `parameters`, such as "90M", to choose them by measuring.
+        model: A causal model of a family that docs/families.md lists.
+        target: Any of `hidden_size`, `num_hidden_layers`, `num_attention_heads`, `num_key_value_heads`,
+            `intermediate_size` and `num_experts`; or `parameters`, such as "90M", to choose them by measuring.
         calibration: Training text as token ids: one tensor of rows, or batches, alone or under `input_ids`.
             Some 30,000 tokens are enough. Only `magnitude` with a given shape can do without.
         method: `activation`, or the baseline `magnitude`.
@@ -52,25 +51,19 @@ def prune(
     samples = None if calibration is None else Calibration.of(calibration)
     modes = {module: module.training for module in model.modules()}
     try:
-        smaller, _ = prune_source(Parts(model.eval()), parts, shapes, samples, METHODS[method], refit)
+        model.eval()
+        return prune_source(parts, shapes, samples, METHODS[method], refit, Journal()).build()
     finally:
         for module, training in modes.items():
             module.training = training
-    return smaller
 
 
 def prune_source(
-    running: Parts, stored: Parts, shapes: list[Shape], calibration: Calibration | None, method: Method, refit: bool
-) -> tuple[PreTrainedModel, Selection]:
-    """Do the work of `prune`, and also return what was kept.
-
-    The source comes twice. `running` is the copy to run forward, which may be sharded or in a lower precision.
-    `stored` is the copy to take whole weights from.
-    """
-    selection = method.load().choose_units(running, stored, shapes, calibration)
-    student = cut(stored.model, selection, dtype=torch.promote_types(stored.model.dtype, running.model.dtype))
-    student_parts = Parts(student)
-    if refit and method.refits and calibration is not None and student_parts.shape != running.shape:
+    source: Parts, shapes: list[Shape], calibration: Calibration | None, method: Method, refit: bool, journal: Journal
+) -> Cut:
+    """Do the work of `prune` that `journal` does not have already."""
+    cut = Cut(source, journal.selection(lambda: method.load().choose_units(source, shapes, calibration)))
+    if refit and method.refits and calibration is not None and cut.shape != source.shape:
         log.info("Refitting the projections that stay.")
-        refitting.refit(student_parts, running, stored, selection, calibration)
-    return student, selection
+        refitting.refit(cut, calibration, journal)
+    return cut

@@ -1,6 +1,7 @@
 """From a score for every unit to the units that stay.
 
-Shapes: L layers, H heads, G key-value groups, F neurons, D hidden channels; lower case after the cut.
+Shapes: L layers, H heads, G key-value groups, E experts, F neurons in each, D hidden channels; lower case after the
+cut. A dense MLP is one expert.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -18,8 +19,9 @@ class Units:
     layers: Tensor  # [L]
     groups: Tensor  # [L, G]
     heads: Tensor  # [L, H]
-    neurons: Tensor  # [L, F]
+    neurons: Tensor  # [L, E * F]
     hidden: Tensor  # [D]
+    experts: Tensor  # [L, E]
 
     @classmethod
     def full(cls, shape: Shape, value: float, device: torch.device | None = None) -> "Units":
@@ -28,8 +30,9 @@ class Units:
             (depth,),
             (depth, shape.num_key_value_heads),
             (depth, shape.num_attention_heads),
-            (depth, shape.intermediate_size),
+            (depth, shape.num_experts * shape.intermediate_size),
             (shape.hidden_size,),
+            (depth, shape.num_experts),
         )
         return cls(*(torch.full(size, value, device=device) for size in sizes))
 
@@ -47,8 +50,29 @@ class Selection:
     layers: Tensor  # [l]
     groups: Tensor  # [l, g]
     heads: Tensor  # [l, h], group by group
-    neurons: Tensor  # [l, f]
+    neurons: Tensor  # [l, e * f], expert by expert
     hidden: Tensor  # [d]
+    experts: Tensor  # [l, e]
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Selection":
+        return select(Units.full(shape, 0.0), shape, shape)
+
+    def shape(self, source: Shape) -> Shape:
+        return replace(
+            source,
+            hidden_size=len(self.hidden),
+            num_hidden_layers=len(self.layers),
+            num_attention_heads=self.heads.shape[1],
+            num_key_value_heads=self.groups.shape[1],
+            intermediate_size=self.neurons.shape[1] // self.experts.shape[1],
+            num_experts=self.experts.shape[1],
+        )
+
+    def neurons_by_expert(self, position: int, source: Shape) -> list[tuple[int, Tensor]]:
+        """Return the kept experts of the `position`th kept layer, each with its own indices of its kept neurons."""
+        neurons = self.neurons[position].view(self.experts.shape[1], -1) % source.intermediate_size
+        return list(zip(self.experts[position].tolist(), neurons, strict=True))
 
     def gates(self, source: Shape, values: Units | None = None) -> Units:
         """Return the gates under which the source computes what the cut model does: `values` or 1 if kept, else 0."""
@@ -66,13 +90,29 @@ def top(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count].sort().values
 
 
+def top_layers(scores: Tensor, count: int, window_period: int) -> Tensor:
+    """The same for layers, of which each must land in a place of its own kind. See `Family.window_period`."""
+    if window_period == 1:
+        return top(scores, count)
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # The highest total for so many layers, and those.
+    for layer, score in enumerate(scores.tolist()):
+        for place, (total, kept) in sorted(best.items(), reverse=True):
+            suits = ((layer + 1) % window_period == 0) == ((place + 1) % window_period == 0)
+            if suits and (place + 1 not in best or total + score > best[place + 1][0]):
+                best[place + 1] = total + score, [*kept, layer]
+    return torch.tensor(best[count][1])
+
+
 def select(scores: Units, source: Shape, target: Shape) -> Selection:
     scores = scores.to("cpu")
-    layers = top(scores.layers, target.num_hidden_layers)
+    layers = top_layers(scores.layers, target.num_hidden_layers, source.window_period)
     groups = top(scores.groups[layers], target.num_key_value_heads)
     heads = [_heads(scores.heads[layer], kept, source, target) for layer, kept in zip(layers, groups, strict=True)]
-    neurons = top(scores.neurons[layers], target.intermediate_size)
-    return Selection(layers, groups, torch.stack(heads), neurons, top(scores.hidden, target.hidden_size))
+    experts = top(scores.experts[layers], target.num_experts)
+    by_expert = scores.neurons.unflatten(1, (source.num_experts, -1))[layers[:, None], experts]
+    neurons = top(by_expert, target.intermediate_size) + experts[..., None] * source.intermediate_size
+    hidden = top(scores.hidden, target.hidden_size)
+    return Selection(layers, groups, torch.stack(heads), neurons.flatten(1), hidden, experts)
 
 
 def select_by_heads(scores: Units, source: Shape, target: Shape) -> Selection:

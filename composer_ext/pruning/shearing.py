@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ def _remove_gates(model: PreTrainedModel) -> None:
 
 
 class Shearing(Algorithm):
-    """Learns which layers, heads, KV groups, neurons and hidden channels to keep, while the weights train.
+    """Learns which layers, heads, KV groups, experts, neurons and hidden channels to keep, while the weights train.
 
     The gates belong to the algorithm, not to the model, and have an optimizer of their own. So sharding, clipping
     and the choice of optimizer do not touch them. Call `cut()` after training. Outside the Trainer's
@@ -109,7 +108,7 @@ class Shearing(Algorithm):
             if calibration is None:
                 return start if isinstance(start, Units) else None, shapes[0]
             scores = activation.score_units(parts, calibration)
-            return scores, search.best_shape(parts, parts, scores, shapes, calibration)
+            return scores, search.best_shape(parts, scores, shapes, calibration)
 
         scores, shape = collectives.on_first_rank(measure)  # The ranks may have been given different text.
         self._gates = Gates(parts.shape, shape, self._lr)
@@ -171,7 +170,7 @@ class Shearing(Algorithm):
 
     def state_dict(self) -> dict[str, Any]:
         version = _VERSION if self._settles else 1
-        return {"version": version, "target": asdict(self._gates.target), "gates": self._gates.state_dict()}
+        return {"version": version, "target": self._gates.target.as_dict(), "gates": self._gates.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _VERSION or not self._is_target(Shape(**state["target"])):

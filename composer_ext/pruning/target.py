@@ -46,6 +46,8 @@ def loading_warning(source: Architecture, shape: Shape) -> str | None:
 
 
 def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
+    if source.family.experts is None and sizes.get("num_experts", 1) != 1:
+        raise ConfigError(f"{_KEY}.num_experts: this model has no experts. Remove this key.")
     for axis, size in sizes.items():
         most = getattr(source.shape, axis)
         if type(size) is not int or not 1 <= size <= most:
@@ -61,6 +63,10 @@ def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
     shape = replace(source.shape, **sizes)
     heads, groups = shape.num_attention_heads, shape.num_key_value_heads
 
+    if shape.num_experts < source.experts_per_token:
+        raise ConfigError(
+            f"{_KEY}.num_experts: each token goes to {source.experts_per_token} experts, so keep at least so many."
+        )
     if not source.family.grouped_queries and heads != groups:
         raise ConfigError(
             f"{_KEY}.num_key_value_heads: this family has one for each attention head.\nUse {heads}, or null."
@@ -72,7 +78,7 @@ def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
             f"{_KEY}.num_attention_heads: {heads} is not a multiple of the {groups} key-value heads.\n"
             f"Use {_nearest(heads, multiples)}, or set {_KEY}.num_key_value_heads={divisor}."
         )
-    if source.family.derived_head_dim and shape.hidden_size != heads * shape.head_dim:
+    if source.derives_head_dim and shape.hidden_size != heads * shape.head_dim:
         fewer = max(1, min(heads, shape.hidden_size // shape.head_dim))
         raise ConfigError(
             f"{_KEY}.hidden_size: in this family it must be {shape.head_dim} for each head, "

@@ -137,9 +137,11 @@ class SelfPlay:
         order = SampleOrder({"pairs": pairs}, {"pairs": 1}, seed=f"{config.seed}/{number}")
         layout = run.data.layout(run.plan.microbatch_size)
         batches = batching.TrainingExamples(order, config.global_train_batch_size, layout, pair_length, collate_pairs)
-        with pretrained_model(run, self._model_path(number - 1)) as model:
-            policy = Policy(model, run.data.tokenizer, run.runtime, self.settings)
-            return build_trainer(run, policy, batching.data_spec(batches, paired=True), round_number=number)
+        batches = batches.limited_to(config.train_subset_num_batches)
+        policy = Policy(
+            pretrained_model(run, self._model_path(number - 1)), run.data.tokenizer, run.runtime, self.settings
+        )
+        return build_trainer(run, policy, batching.data_spec(batches, paired=True), round_number=number)
 
     def _held_out_pairs(self) -> Pairs:
         """Return held-out prompts, answered and scored by round 0. All rounds are measured on these, to compare."""

@@ -80,42 +80,49 @@ def sparsity(rows: Rows) -> Figure | None:
     return _figure(_lines(rows, "shear/", "/sparsity") + targets, "batch", "expected sparsity")
 
 
-def kept_units(kept: Mapping[str, Any] | None, source: Mapping[str, int]) -> Figure | None:
-    if not kept:
+def kept_heads(kept: Mapping[str, Any] | None, source: Mapping[str, int]) -> Figure | None:
+    return _kept_units(kept, "head", source.get("num_hidden_layers"), source.get("num_attention_heads"))
+
+
+def kept_experts(kept: Mapping[str, Any] | None, source: Mapping[str, int]) -> Figure | None:
+    return _kept_units(kept, "expert", source.get("num_hidden_layers"), source.get("num_experts"))
+
+
+def _kept_units(kept: Mapping[str, Any] | None, unit: str, depth: int | None, width: int | None) -> Figure | None:
+    if not kept or not kept.get(f"{unit}s"):
         return None
-    heads = dict(zip(kept["layers"], kept["heads"], strict=True))
-    depth = source.get("num_hidden_layers", max(heads) + 1)
-    width = source.get("num_attention_heads", max(map(max, kept["heads"])) + 1)
-    cells: dict[str, list[tuple[int, int]]] = {"kept": [], "head removed": [], "layer removed": []}
+    by_layer = dict(zip(kept["layers"], kept[f"{unit}s"], strict=True))
+    depth, width = depth or max(by_layer) + 1, width or max(map(max, by_layer.values())) + 1
+    colours = {"kept": _COLOURS[0], f"{unit} removed": "#dde3ea", "layer removed": _COLOURS[1]}
+    cells: dict[str, list[tuple[int, int]]] = {kind: [] for kind in colours}
     for layer in range(depth):
-        for head in range(width):
-            if layer not in heads:
+        for number in range(width):
+            if layer not in by_layer:
                 kind = "layer removed"
-            elif head in heads[layer]:
+            elif number in by_layer[layer]:
                 kind = "kept"
             else:
-                kind = "head removed"
-            cells[kind].append((layer, head))
-    if not (cells["head removed"] or cells["layer removed"]):
+                kind = f"{unit} removed"
+            cells[kind].append((layer, number))
+    if len(cells["kept"]) == depth * width:
         return None
-    colours = {"kept": _COLOURS[0], "head removed": "#dde3ea", "layer removed": _COLOURS[1]}
     bars = [
         {
             "type": "bar",
             "name": kind,
             "x": [layer for layer, _ in found],
-            "base": [head - 0.45 for _, head in found],
+            "base": [number - 0.45 for _, number in found],
             "y": [0.9] * len(found),
             "width": 0.9,
             "marker": {"color": colours[kind]},
-            "customdata": [head for _, head in found],
-            "hovertemplate": "layer %{x}, head %{customdata}",
+            "customdata": [number for _, number in found],
+            "hovertemplate": f"layer %{{x}}, {unit} %{{customdata}}",
         }
         for kind, found in cells.items()
     ]
     plain = {"showgrid": False, "zeroline": False}
     axes = {"xaxis": {**plain, "dtick": depth // 40 + 1}, "yaxis": {**plain, "dtick": width // 20 + 1}}
-    return _figure(bars, "the source's layers", "heads", min(560, 140 + 20 * width), barmode="overlay", **axes)
+    return _figure(bars, "the source's layers", f"{unit}s", min(560, 140 + 20 * width), barmode="overlay", **axes)
 
 
 def memory(recorded: Mapping[str, Any]) -> Figure | None:

@@ -19,7 +19,8 @@ def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> Non
         "Margin and log-probabilities in training": charts.self_play(rows),
         "Domain weights": charts.domain_weights(rows),
         "Sparsity against its target": charts.sparsity(rows),
-        "Layers and heads that were kept": charts.kept_units(summary.get("kept"), summary.get("source_shape", {})),
+        "Layers and heads that were kept": charts.kept_heads(summary.get("kept"), summary.get("source_shape", {})),
+        "Experts that were kept": charts.kept_experts(summary.get("kept"), summary.get("source_shape", {})),
         "Predicted and measured memory": charts.memory(summary.get("memory", {})),
     }
     models = tables.models_of(summary)

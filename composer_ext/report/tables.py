@@ -106,6 +106,8 @@ def _figures(model: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, st
         figures[name] = f"{task['accuracy']:.1%} +-{100 * task['standard_error']:.1f}"
     if model["tokens_per_second"]:  # It is 0 if no data is held out.
         figures["tokens/s"] = f"{model['tokens_per_second']:,.0f}"
+    if model.get("active_parameters"):
+        figures["active parameters"] = f"{model['active_parameters']:,}"
     figures["MiB in 16 bits"] = f"{model['parameters'] / 2**19:,.0f}"
     return figures
 

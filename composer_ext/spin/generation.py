@@ -9,6 +9,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from composer_ext.models.placement import placement_of
+
 
 class _Sampler(transformers.LogitsProcessor):
     """Draws each row's token with that row's own random numbers, and leaves it as the only one to choose."""
@@ -51,11 +53,15 @@ def generate(
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(longest) for seed in seeds]))
     # The model's own settings, such as a repetition penalty, would sample from another distribution than it scores.
     settings = transformers.GenerationConfig(max_new_tokens=longest, eos_token_id=list(stops), pad_token_id=min(stops))
-    sampler = _Sampler(uniforms.to(model.device), temperature, top_p)
-    with patch.object(model, "generation_config", settings):  # As an argument, it would be filled up from the model's.
+    device, dtype = placement_of(model)
+    sampler = _Sampler(uniforms.to(device), temperature, top_p)
+    with (
+        patch.object(model, "generation_config", settings),  # As an argument, it would be filled up from the model's.
+        patch.multiple(type(model), device=device, dtype=dtype),  # It would look at offloaded weights for these.
+    ):
         output = model.generate(
-            input_ids=ids.to(model.device),
-            attention_mask=mask.to(model.device),
+            input_ids=ids.to(device),
+            attention_mask=mask.to(device),
             logits_processor=transformers.LogitsProcessorList([sampler]),
             synced_gpus=False,
         )

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 VERSION = 2  # Version 1 has no checksums.
 
 Row = dict[str, Any]
+Work = Callable[[list[int]], list[Row]]
+Around = Callable[[], AbstractContextManager[Any]]
 
 
 class Journal:
@@ -30,18 +33,26 @@ class Journal:
     def missing(self, count: int) -> list[int]:
         return [number for number in range(count) if number not in self.rows]
 
-    def fill(self, batches: Sequence[list[int]], work: Callable[[list[int]], list[Row]], doing: str) -> None:
-        """Call `work` on each batch of numbers, on one rank each, and store the row that it returns for each number."""
+    def fill(self, batches: Sequence[list[int]], work: Work, doing: str, around: Around = nullcontext) -> None:
+        """Call `work` on each batch of numbers, on one rank each, and store the row that it returns for each number.
+
+        All ranks enter `around()` for each turn, even those that have no batch in it.
+        """
         ranks = collectives.world_size()
         if batches:
             log.info("%s: %d done, %d to do.", doing, len(self.rows), sum(map(len, batches)))
         for first in reporting(doing.lower(), range(0, len(batches), ranks)):
-            self._run_and_store(batches[first : first + ranks], work)
+            self._run_and_store(batches[first : first + ranks], work, around)
 
-    def _run_and_store(self, batches: Sequence[list[int]], work: Callable[[list[int]], list[Row]]) -> None:
+    def _run_and_store(self, batches: Sequence[list[int]], work: Work, around: Around) -> None:
         """Run one batch on each rank, as far as the batches go, and write all their rows to one file."""
-        rank = collectives.rank()
-        rows_by_rank = collectives.together(lambda: work(batches[rank]) if rank < len(batches) else [])
+        rank, context = collectives.rank(), around()
+
+        def take_turn() -> list[Row]:
+            with context:
+                return work(batches[rank]) if rank < len(batches) else []
+
+        rows_by_rank = collectives.together(take_turn)
         rows: dict[int, Row] = {}
         for numbers, rank_rows in zip(batches, rows_by_rank, strict=False):
             rows.update(zip(numbers, rank_rows, strict=True))

@@ -38,9 +38,14 @@ def as_meant(config: Mapping[str, Any], name: str, key: str) -> dict[str, Any]:
 
 
 def as_dict(config: Any) -> dict[str, Any]:
-    """Return what to store of a transformers config. What version 4 cannot compute stays in 5's spelling."""
+    """Return what to store of a transformers config."""
     contents = json.loads(config.to_json_string())
     contents.pop("_attn_implementation_autoset", None)  # See `hub.with_default_attention`.
+    return portable(contents)
+
+
+def portable(contents: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config's contents in version 4's spelling. What that version cannot compute stays in 5's."""
     layer_types = {"layer_types": contents["layer_types"]} if "layer_types" in contents else {}
     for attempt in (contents, {**contents, "layer_types": None}):
         with suppress(_OnlyIn5):
@@ -78,10 +83,11 @@ def any_hidden_size() -> Iterator[None]:
     """
     with ExitStack() as patches:
         if stack.IS_CURRENT:
-            from transformers import LlamaConfig
+            from transformers import Gemma2Config, Gemma3TextConfig, LlamaConfig
 
-            checks = [check for check in LlamaConfig.__class_validators__ if check.__name__ != "validate_architecture"]
-            patches.enter_context(patch.object(LlamaConfig, "__class_validators__", checks))
+            for kind in (LlamaConfig, Gemma2Config, Gemma3TextConfig):
+                checks = [check for check in kind.__class_validators__ if check.__name__ != "validate_architecture"]
+                patches.enter_context(patch.object(kind, "__class_validators__", checks))
         yield
 
 

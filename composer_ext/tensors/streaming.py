@@ -51,7 +51,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
             if tensor.nbytes:
                 for chunk in tensor.produce().detach().reshape(-1).split(_CHUNK):
                     file.write(chunk.to("cpu", tensor.dtype).view(torch.uint8).numpy().data)
-                    pages.drop_scratch()
+                    pages.release(chunk)
 
 
 def _code(dtype: torch.dtype) -> str:

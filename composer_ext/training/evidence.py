@@ -11,6 +11,7 @@ from composer_ext.data import encoding, templating
 from composer_ext.data.examples import Example
 from composer_ext.data.loaders import evenly_spaced
 from composer_ext.errors import first_line
+from composer_ext.models.architecture import Architecture
 from composer_ext.spin import generation
 from composer_ext.training.accuracy import accuracy
 from composer_ext.training.fidelity import Comparison
@@ -44,9 +45,13 @@ class Evidence:
             tasks[task.name] = accuracy(model, self.data.tokenizer, task, task.questions()[:most], length, self.runtime)
         figures = fidelity._asdict()
         speed = round(figures.pop("tokens_per_second"), 1)
-        return MeasuredModel(
+        measured = MeasuredModel(
             parameters=model.num_parameters(), **figures, tasks=tasks, answers=self._answers(model)
-        ), speed
+        )
+        architecture = Architecture.if_known(model.config.to_dict())
+        if architecture is not None and architecture.active_parameters:
+            measured.active_parameters = architecture.active_parameters
+        return measured, speed
 
     def _answers(self, model: PreTrainedModel) -> list[Answer]:
         tokenizer = self.data.tokenizer

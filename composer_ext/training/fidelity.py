@@ -47,6 +47,7 @@ class Comparison:
         self.most_batches = None if most_batches < 0 else most_batches
         self.first: dict[str, list[_Batch]] | None = None
         self._kept_bytes = 0
+        self._head: Logits | None = None  # An offloaded model has a new copy of it for each batch.
 
     @torch.no_grad()
     def add(self, model: PreTrainedModel) -> Fidelity:
@@ -96,7 +97,8 @@ class Comparison:
     def _to_keep(self, logits: Logits | None) -> Logits | None:
         assert logits is not None
         self._kept_bytes += logits.hidden.nbytes
-        return logits._replace(hidden=logits.hidden.cpu()) if self._kept_bytes <= _MOST_BYTES else None
+        self._head = self._head or logits
+        return self._head._replace(hidden=logits.hidden.cpu()) if self._kept_bytes <= _MOST_BYTES else None
 
     def _divergence(self, logits: Logits | None, first: Logits | None) -> Tensor:
         """Return the summed KL from the first model, the tokens on whose successor both agree, and all tokens."""

@@ -31,7 +31,12 @@ _KEYS = (
     "eval_loader",
 )
 # Keys that the first release lacked, with the value that does what it did.
-_ADDED_KEYS = {"distill.temperature": 1.0, "prune.search.keep": [], "prune.search.multiple_of": None}
+_ADDED_KEYS: dict[str, Any] = {
+    "distill.temperature": 1.0,
+    "prune.target.num_experts": None,
+    "prune.search.keep": [],
+    "prune.search.multiple_of": None,
+}
 _OPTIONAL_SECTIONS = ("eval_loader", "model.peft_config")
 # Users can add keys to these sections. A new key anywhere else comes from a later release, and is no change.
 _FREE_FORM = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")

@@ -69,12 +69,18 @@ class RangeTest(Callback):
         return round(total / count, 4) if math.isfinite(total) else math.inf
 
 
+def batches_of(run: Run) -> tuple[DataSpec, DataSpec]:
+    """Return the batches whose first judges the steps, and those to take them on."""
+    size, seed = run.plan.microbatch_size, run.config.seed
+    return run.data.training(size, seed=f"judging/{seed}"), run.data.training(size, seed=f"probing/{seed}")
+
+
 def find(run: Run, model: HuggingFaceModel) -> float:
     """This spoils the model. All ranks must call it, and the result does not depend on their number."""
     log.info("Probing for a learning rate.")
-    size, seed = run.plan.microbatch_size, run.config.seed
-    test = RangeTest(run.data.training(size, seed=f"judging/{seed}"), size)
-    trainer = build_probe(run, model, run.data.training(size, seed=f"probing/{seed}"), test, RATES[0], len(RATES))
+    judging, probing = batches_of(run)
+    test = RangeTest(judging, run.plan.microbatch_size)
+    trainer = build_probe(run, model, probing, test, RATES[0], len(RATES))
     try:
         trainer.fit()
     finally:

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from composer.models import HuggingFaceModel
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -20,6 +20,7 @@ from composer_ext.memory.head import at_head, logits_of
 from composer_ext.memory.loss import Logits, token_loss
 from composer_ext.models import balancing, hub, lora
 from composer_ext.models.labels import IGNORE, next_tokens
+from composer_ext.models.placement import placement_of
 from composer_ext.parallel import compat
 from composer_ext.stack import configs, tokenizers
 from composer_ext.training.runtime import Runtime
@@ -51,11 +52,17 @@ class LanguageCrossEntropy(Metric):
 class Teacher:
     """Not a module, so that the model in it is neither saved, nor optimized, nor put in training mode."""
 
-    model: PreTrainedModel
+    model: PreTrainedModel | Callable[[Batch], Logits]  # Or what gives the logits in its place.
     weight: float
     hidden_weight: float = 0.0
     temperature: float = 1.0
     channels: Tensor | None = None  # Those of its hidden channels that the student kept, if not all.
+    hidden_scale: float = 1.0  # What the cut multiplied those by.
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> Logits:
+        model = self.model
+        return logits_of(model, inputs_of(model, batch)) if isinstance(model, nn.Module) else model(batch)
 
 
 def inputs_of(model: Any, batch: Batch) -> dict[str, Any]:
@@ -64,7 +71,7 @@ def inputs_of(model: Any, batch: Batch) -> dict[str, Any]:
     is_packed = "lengths" in batch and batch["lengths"].shape[1] > 1
     if is_packed:
         device = batch["input_ids"].device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else placement_of(model).dtype
         inputs.update(packed_inputs(batch["lengths"], batch["input_ids"].shape[1], dtype))
     return inputs
 
@@ -76,14 +83,13 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
     """
     inputs, labels = inputs_of(model, batch), next_tokens(batch["labels"])
     labelled = labels != IGNORE
-    with torch.no_grad():
-        teacher_logits = None if teacher is None else logits_of(teacher.model, inputs_of(teacher.model, batch))
+    teacher_logits = None if teacher is None else teacher.logits(batch)
 
     def losses(logits: Logits) -> Tensor:
         weight, temperature = (teacher.weight, teacher.temperature) if teacher else (0.0, 1.0)
         total, cross_entropy = token_loss(logits, labels, teacher_logits, weight, batch.get("predicting"), temperature)
         if teacher is not None and teacher_logits is not None and teacher.hidden_weight:
-            distances = _hidden_distances(logits, teacher_logits, teacher.channels)
+            distances = _hidden_distances(logits, teacher_logits, teacher.channels, teacher.hidden_scale)
             total = total + teacher.hidden_weight * (distances * labelled).sum()
         return torch.stack([total, cross_entropy, labelled.sum()])
 
@@ -108,12 +114,12 @@ def _members(batch: Batch) -> Tensor:
     return members & batch["attention_mask"].flatten().bool() if "attention_mask" in batch else members
 
 
-def _hidden_distances(student: Logits, teacher: Logits, channels: Tensor | None) -> Tensor:
+def _hidden_distances(student: Logits, teacher: Logits, channels: Tensor | None, scale: float) -> Tensor:
     """Return each token's squared error in the last hidden state, relative to the size of the teacher's."""
     has_only_whole_logits = student.weight is None or teacher.weight is None
     if has_only_whole_logits:
-        raise ConfigError("distill.hidden_weight: a model that alters its logits cannot be matched. Set it to 0.")
-    wanted = (teacher.hidden if channels is None else teacher.hidden[:, channels]).float()
+        raise ConfigError("distill.hidden_weight: this model's last hidden states cannot be read. Set it to 0.")
+    wanted = (teacher.hidden if channels is None else teacher.hidden[:, channels]).float() * scale
     return (student.hidden - wanted).square().sum(1) / wanted.square().sum(1).clamp_min(1e-12)
 
 

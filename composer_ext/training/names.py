@@ -10,6 +10,10 @@ CONFIG = "config.yaml"
 RESULT = "huggingface"
 ADAPTER = "adapter"
 CUT = "cut"
+# Hidden, and deleted once they have served.
+CUTTING = ".cutting"
+UNCUT = ".uncut"
+TEACHER = ".teacher"
 OF_EVERY_RUN = (CONFIG, REPORT, METRICS, EVENTS, LATEST, LATEST_POINTER)
 
 

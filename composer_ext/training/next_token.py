@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from composer import Algorithm, Callback
 
 from composer_ext.checkpoint.folder import batch_of
 from composer_ext.parallel import collectives
+from composer_ext.pruning.slices import last_hidden_scale
 from composer_ext.report import history
 from composer_ext.training import evidence, learning_rate, names
 from composer_ext.training.callbacks.divergence_guard import DivergenceGuard
@@ -23,6 +24,7 @@ from composer_ext.training.packing import require_packable
 from composer_ext.training.record import MeasuredModel
 from composer_ext.training.reference_losses import reference_losses
 from composer_ext.training.run import Run
+from composer_ext.training.stored_teacher import StoredTeacher
 from composer_ext.training.trainable import foundry_model, pretrained_model
 from composer_ext.training.trainer import build_trainer, fit, free_memory
 
@@ -80,11 +82,13 @@ def train_next_token(
     callbacks: list[Callback] = [held_out]
     if config.mixture.dynamic and data.order is not None:
         callbacks.append(DynamicLoading(data.order, held_out, reference_losses(run), config.mixture))
-    teacher = _teacher(run, teacher_channels)
-    run.frozen.release()  # Frees a source or a reference model. `teacher` keeps its own.
     loads_a_rate = config.load_path and not config.load_weights_only
-    if config.finds_learning_rate and run.record.learning_rate is None and not loads_a_rate:
-        with _composer_model(run, model_path, teacher) as model, while_probing(model.model):
+    probes = config.finds_learning_rate and run.record.learning_rate is None and not loads_a_rate
+    teacher = _teacher(run, teacher_channels, probes)
+    run.frozen.release()  # Frees a source or a reference model. `teacher` keeps its own.
+    if probes:
+        model = _composer_model(run, model_path, teacher)
+        with while_probing(model.model):
             run.record.learning_rate = learning_rate.find(run, model)
         run.save_record()
         run.save_config()
@@ -93,10 +97,10 @@ def train_next_token(
         callbacks.append(guard)
     tasks, task_callbacks = data.tasks()
     evaluators = [*data.held_out.values(), *tasks]
-    with _composer_model(run, model_path, teacher) as model:
-        parameters = model.model.num_parameters()
-        batches = data.training(run.plan.microbatch_size)
-        trainer = build_trainer(run, model, batches, evaluators, algorithms, [*callbacks, *task_callbacks])
+    model = _composer_model(run, model_path, teacher)
+    parameters = model.model.num_parameters()
+    batches = data.training(run.plan.microbatch_size)
+    trainer = build_trainer(run, model, batches, evaluators, algorithms, [*callbacks, *task_callbacks])
 
     def record_losses(name: str) -> None:
         just_evaluated = held_out.batch == int(trainer.state.timestamp.batch)
@@ -120,6 +124,8 @@ def train_next_token(
     if held_out.losses and min(held_out.losses.values()) >= 0.99 * math.log(len(data.tokenizer)):
         log.warning("The trained model is no better than guessing. Try a lower optimizer.lr, in a new save_folder.")
     free_memory(trainer)
+    if teacher is not None and isinstance(teacher.model, StoredTeacher):
+        teacher.model.remove()
     return run.folder.checkpoint_of(int(trainer.state.timestamp.batch))
 
 
@@ -130,33 +136,31 @@ def _advice(run: Run) -> str:
     return f"The learning rate is too high. Set {lower}, in a new save_folder.{cut}"
 
 
-@contextmanager
-def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -> Iterator[Any]:
-    config = run.config
+def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -> Any:
     if run.job.built_by_foundry:
-        yield foundry_model(run)
-        return
-    with pretrained_model(run, model_path) as model:
-        if config.packs:
-            require_packable(model, config.max_seq_len)
-        yield CausalLM(
-            model,
-            run.data.tokenizer,
-            run.runtime,
-            teacher,
-            with_tasks=bool(run.job.foundry_tasks),
-            balances_experts=not run.job.legacy,
-        )
+        return foundry_model(run)
+    model = pretrained_model(run, model_path)
+    if run.config.packs:
+        require_packable(model, run.config.max_seq_len)
+    return CausalLM(
+        model,
+        run.data.tokenizer,
+        run.runtime,
+        teacher,
+        with_tasks=bool(run.job.foundry_tasks),
+        balances_experts=not run.job.legacy,
+    )
 
 
-def _teacher(run: Run, channels: Sequence[int] | None) -> Teacher | None:
-    config = run.config
-    if config.distill is None or config.teacher is None:
+def _teacher(run: Run, channels: Sequence[int] | None, probes: bool) -> Teacher | None:
+    config, name, pruning = run.config, run.config.teacher, run.job.pruning
+    if config.distill is None or name is None:
         return None
     return Teacher(
-        model=run.frozen.load(config.teacher, "distill.teacher"),
+        model=StoredTeacher(run, name, probes) if config.stores_teacher else run.frozen.load(name, "distill.teacher"),
         weight=config.distill.weight,
         hidden_weight=config.hidden_weight,
         temperature=config.distill.temperature,
         channels=None if channels is None else torch.tensor(channels, device=run.runtime.device),
+        hidden_scale=last_hidden_scale(pruning.source, len(channels)) if pruning and channels else 1.0,
     )

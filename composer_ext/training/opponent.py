@@ -1,12 +1,15 @@
 """The model that self-play trains against: it answers prompts, and scores pairs of answers."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from composer_ext.config.schema import Spin
+from composer_ext.parallel.lockstep import in_lockstep
 from composer_ext.spin import generation
 from composer_ext.spin.journal import Journal, Row
 from composer_ext.training.pairs import Pairs, answer_scores, collate_pairs, pair_length
@@ -14,7 +17,7 @@ from composer_ext.training.run import Run
 
 
 class Opponent:
-    """A model that only runs forward, whole on each rank, with the numbers that it would give while training.
+    """A model that only runs forward, with the numbers that it would give while training.
 
     Both methods keep their results in a journal, by each row's number, and work only on the rows that it lacks.
     """
@@ -25,7 +28,18 @@ class Opponent:
     @property
     def model(self) -> PreTrainedModel:
         """Loaded on first use, so not at all if the journal is complete."""
-        return self.run.frozen.load_like_training(self.name)
+        return self.run.frozen.load_like_training(self.name, self.run.plan.shards_opponent)
+
+    def _taking_turns(self) -> AbstractContextManager[Any]:
+        if not self.run.plan.shards_opponent:
+            return nullcontext()
+        base_model, token = self.model.base_model, torch.zeros(1, 1, dtype=torch.long, device=self.run.runtime.device)
+
+        def run_idly() -> None:
+            with self.run.runtime.autocast():
+                base_model(token, use_cache=False)
+
+        return in_lockstep(base_model, run_idly)
 
     def answer(self, journal: Journal, asked: Pairs, round_number: int, use_rejected: bool) -> list[Row]:
         """Return each row of `asked` with its `generated` tokens.
@@ -70,7 +84,9 @@ class Opponent:
         if use_rejected and ready:
             journal.fill([ready], read_ready, "Reading pairs")
         prompt_lengths = {number: len(prompts[number]) for number in journal.missing(len(asked))}
-        journal.fill(self._generation_batches(prompt_lengths, limits), generate, "Generating answers")
+        journal.fill(
+            self._generation_batches(prompt_lengths, limits), generate, "Generating answers", self._taking_turns
+        )
         return [journal.rows[number] for number in range(len(asked))]
 
     def _generation_batches(self, prompt_lengths: dict[int, int], limits: dict[int, int]) -> list[list[int]]:
@@ -106,5 +122,5 @@ class Opponent:
                 scores = answer_scores(self.model, run.runtime.composer_device.batch_to_device(batch)).tolist()
             return [{**pairs.rows[number], "opponent": both} for number, both in zip(numbers, scores, strict=True)]
 
-        journal.fill(batches, score_batch, "Scoring pairs")
+        journal.fill(batches, score_batch, "Scoring pairs", self._taking_turns)
         return Pairs([journal.rows[number] for number in range(len(pairs))], pairs.domains)

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from composer_ext.errors import ConfigError, first_line
+from composer_ext.models.placement import placement_of
 from composer_ext.training.model import inputs_of
 
 
@@ -25,8 +26,8 @@ def _problem(model: PreTrainedModel, row_length: int) -> str | None:
         return "it takes no positions"
 
     # Two rows of two examples each. They end in the same one, whose logits must not depend on the other.
-    rows = torch.tensor([[1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]], device=model.device)
-    lengths = torch.tensor([[3, 3], [3, 3]], device=model.device)
+    rows = torch.tensor([[1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]], device=placement_of(model).device)
+    lengths = torch.tensor([[3, 3], [3, 3]], device=placement_of(model).device)
     try:
         logits = model(**inputs_of(model, {"input_ids": rows, "lengths": lengths}), use_cache=False).logits
     except Exception as error:  # Such as ALiBi, which is built from a mask of two dimensions.

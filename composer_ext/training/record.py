@@ -33,6 +33,7 @@ class Answer(_Entry):
 
 class MeasuredModel(_Entry):
     parameters: int
+    active_parameters: int | None = None  # Of a mixture of experts: those that one token uses.
     loss: dict[str, float]  # Held out, by domain.
     # Against the first model of the table.
     kl: float | None = None
@@ -77,12 +78,13 @@ class MemoryRecord(_Entry):
 
 
 class KeptUnits(_Entry):
-    """The source's indices of the units that stayed. Those of groups and heads are listed for each kept layer."""
+    """The source's indices of the units that stayed. Groups, heads and experts are listed for each kept layer."""
 
     layers: list[int]
     groups: list[list[int]]
     heads: list[list[int]]
     hidden: list[int]
+    experts: list[list[int]] | None = None
 
 
 class Round(_Entry):
@@ -144,6 +146,10 @@ class RunRecord(_Entry):
     # Of self-play. Round 0 stands for the model that the run starts from.
     rounds: dict[int, Round] | None = None
     best_round: int | None = None
+
+    @field_serializer("source_shape", "shape")
+    def _sizes_in_use(self, shape: Shape | None) -> dict[str, int] | None:
+        return None if shape is None else shape.as_dict()
 
     @property
     def holds_work(self) -> bool:

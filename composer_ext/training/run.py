@@ -37,6 +37,11 @@ class Run:
     def config(self) -> Config:
         return self.job.config
 
+    @property
+    def offload_folder(self) -> Path | None:
+        """Where offloaded tensors are, unless they are in host memory."""
+        return self.folder.scratch(self.config) if self.config.memory.offload == "disk" else None
+
     def save_record(self) -> None:
         """All ranks must call this."""
         self.folder.write_record(self.record)

@@ -111,16 +111,19 @@ class Data:
             return self.config.train_loader
         return {name: [domain.train.digest, domain.held_out.digest] for name, domain in self.domains.items()}
 
-    def training(self, microbatch_size: int = 1, seed: str | None = None) -> DataSpec:
-        """With a `seed`, the batches come in another order, and the run's own does not move."""
+    def training(self, microbatch_size: int = 1, seed: int | str | None = None) -> DataSpec:
+        """With a `seed`, the batches come in an order of their own, and the run's own does not move."""
         size, ranks = self.config.global_train_batch_size, collectives.world_size()
-        order = self.new_order(seed) if seed and self.domains else self.order
+        order = self.new_order(seed) if seed is not None and self.domains else self.order
+        subset = self.config.train_subset_num_batches
         if order is not None and self.has_chats:
-            return batching.data_spec(batching.TrainingExamples(order, size, self.layout(microbatch_size)))
+            return batching.data_spec(
+                batching.TrainingExamples(order, size, self.layout(microbatch_size)).limited_to(subset)
+            )
         if order is not None:
-            if size % ranks and not seed:
+            if size % ranks and seed is None:
                 log.warning("global_train_batch_size: %d ranks cannot share %d evenly, so some idle.", ranks, size)
-            return loaders.data_spec(loaders.TrainingRows(order, size))
+            return loaders.data_spec(loaders.TrainingRows(order, size).limited_to(subset))
         if size % ranks:
             raise ConfigError(f"global_train_batch_size: a train_loader needs a multiple of the {ranks} ranks.")
         from llmfoundry.data.dataloader import build_dataloader

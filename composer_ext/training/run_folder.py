@@ -47,7 +47,7 @@ class RunFolder:
         return RunFolder(self.storage.subfolder(names.of_round(number)), self.has_unchecked_models)
 
     def scratch(self, config: Config) -> Path:
-        """Return where `memory.offload=disk` keeps its files."""
+        """Return where offloaded tensors and a cut's activations go, if they go to a disk."""
         return Path(config.memory.offload_folder or self.root).expanduser()
 
     def has(self, name: str) -> bool:
@@ -55,6 +55,18 @@ class RunFolder:
 
     def checkpoints(self) -> list[str]:
         return collectives.on_first_rank(self.storage.checkpoints)
+
+    def newest_batch(self) -> int:
+        """Return the batch that training will go on from."""
+        checkpoint, _ = reader.newest_good(self.storage)
+        return 0 if checkpoint is None else batch_of(checkpoint.name)
+
+    def on_each_disk(self, work: Callable[[], object]) -> None:
+        """A file system is shared, but each machine has its own mirror of an object store."""
+        if self.storage.is_remote:
+            collectives.once_per_machine(work, inputs=self.root)
+        else:
+            collectives.on_first_rank(work)
 
     def write_record(self, record: RunRecord) -> None:
         """A run cannot resume without it, so there is a second copy."""
@@ -134,13 +146,17 @@ class RunFolder:
         collectives.on_first_rank(replace)
 
     def checkpoint_of(self, batch: int) -> Path:
-        """Return the verified checkpoint of the batch that training reached. An older one would be another model."""
+        """Return the verified checkpoint of the batch that training reached. An older one would be another model.
+
+        Only rank 0 is sure to have all of its files.
+        """
         checkpoint, _ = reader.newest_good(self.storage)
         if checkpoint is None or batch_of(checkpoint.name) != batch:
             raise CheckpointError(
                 f"save_folder: the checkpoint of batch {batch} in {self.location} is missing or damaged.\n"
                 "Run the same command again, to train on from an earlier one."
             )
+        collectives.on_first_rank(lambda: reader.fetch_rest(self.storage, checkpoint))
         return checkpoint
 
     def export(self, checkpoint: Path, name: str = names.RESULT) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from composer_ext.data import templating
+from composer_ext.tensors import pages
 
 log = logging.getLogger(__name__)
 
@@ -39,4 +40,5 @@ def _is_untrained(head: Tensor, token: int) -> bool:
     row = head[token].float()
     near = _NEAR * head[:: max(1, len(head) // _SAMPLED_ROWS)].float().norm(dim=1).median()
     distances = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.split(_ROWS_AT_ONCE)])
+    pages.release(head)
     return bool(row.norm() < near or (distances < near).sum() > 1)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from composer.utils import dist, reproducibility
+from composer.utils import reproducibility
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from composer_ext import files, stack
+from composer_ext import stack
+from composer_ext.memory.weights import OffloadedWeights, move_out
 from composer_ext.models import hub, lora
-from composer_ext.models.saving import save_model
-from composer_ext.parallel import collectives
+from composer_ext.models.placement import Placement
+from composer_ext.tensors import pages
 from composer_ext.tensors.dtypes import DTYPES
 from composer_ext.training import stopping
 from composer_ext.training.builders import building
@@ -21,34 +22,43 @@ from composer_ext.training.loading import convert, load_model
 from composer_ext.training.model import metadata_of
 from composer_ext.training.run import Run
 
-_CONVERTED = ".converted"
+
+def pretrained_model(run: Run, name: str | Path) -> PreTrainedModel:
+    """Return the model to train. If FSDP is to shard it, its weights are still mapped from their files."""
+    options = run.config.model
+    if options.config_overrides:  # They may call for weights that the files lack.
+        reproducibility.seed_all(run.config.seed)
+    model = load_model(run.job, name) if options.pretrained else _random_model(run)
+    dtype = DTYPES[options.master_weights_dtype]
+    if run.job.sharded:
+        pages.note_read_only(model.parameters())
+    elif run.job.streams_weights:
+        move_out(model, dtype, run.offload_folder)
+    else:
+        convert(model.parameters(), torch.device("cpu") if run.job.fsdp_to_wrap_with else run.runtime.device, dtype)
+    setattr(model.config, stack.DTYPE, dtype)
+    if run.data.has_chats:
+        stopping.stop_at(model, run.data.closing_tokens)
+        if options.adapters:
+            stopping.warn_if_lora_cannot_stop(model, run.data.tokenizer)
+    if options.adapters:
+        with torch.random.fork_rng(devices=[]), _seeming_to_be(model, dtype):
+            torch.manual_seed(run.config.seed)  # The same on every rank.
+            lora.inject(model, {**options.adapters, "revision": run.job.commit_of(str(model.name_or_path))})
+    if run.job.streams_weights:
+        model.offloaded_weights = OffloadedWeights(model, Placement(run.runtime.device, dtype))
+    return model.train()
 
 
 @contextmanager
-def pretrained_model(run: Run, name: str | Path) -> Iterator[PreTrainedModel]:
-    """Yield the model to train. Build the Trainer before this closes.
-
-    Weights in another dtype are converted as they load, whole, on every rank. So a sharded run converts them once,
-    to a file from which each rank copies only its shard as the Trainer wraps the model. Then the file is deleted.
-    """
-    options = run.config.model
-    dtype = DTYPES[options.master_weights_dtype]
-    stored = load_model(run.job, name) if options.pretrained else _random_model(run)
-    if not run.job.sharded or options.trust_remote_code or stored.dtype == dtype:
-        yield _ready_to_train(run, stored, dtype)
-        return
-
-    converted = run.folder.root / _CONVERTED
-    # With a folder in an object store, each machine has a local mirror of its own.
-    is_writer = (dist.get_local_rank() if run.folder.storage.is_remote else collectives.rank()) == 0
-    collectives.together(lambda: save_model(converted, stored, run.data.tokenizer, dtype) if is_writer else None)
-    stored.to("meta")  # Unmaps the files.
-    model = load_model(run.job, converted)
-    model.name_or_path = stored.name_or_path  # An adapter names its base.
-    yield _ready_to_train(run, model, dtype)
-    collectives.gather(None)  # Waits until every rank has its shard.
-    if is_writer:
-        files.remove(converted)
+def _seeming_to_be(model: PreTrainedModel, dtype: torch.dtype) -> Iterator[None]:
+    """An adapter is made in the dtype of its layer, which FSDP may be yet to convert."""
+    stored = {weight: weight.data for weight in model.parameters()}
+    for weight in stored:
+        weight.data = weight.new_empty((), dtype=dtype).expand(weight.shape)
+    yield
+    for weight, data in stored.items():
+        weight.data = data
 
 
 def _random_model(run: Run) -> PreTrainedModel:
@@ -66,27 +76,10 @@ def _random_model(run: Run) -> PreTrainedModel:
         return AutoModelForCausalLM.from_config(model_config, **{stack.DTYPE: torch.float32}, **options)
 
 
-def _ready_to_train(run: Run, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    device = (
-        torch.device("cpu") if run.job.fsdp_to_wrap_with else run.runtime.device
-    )  # FSDP moves only each rank's shard.
-    convert(model.parameters(), device, dtype)
-    setattr(model.config, stack.DTYPE, dtype)
-    if run.data.has_chats:
-        stopping.stop_at(model, run.data.closing_tokens)
-        if run.config.model.adapters:
-            stopping.warn_if_lora_cannot_stop(model, run.data.tokenizer)
-    if run.config.model.adapters:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(run.config.seed)  # The same on every rank.
-            lora.inject(model, {**run.config.model.adapters, "revision": run.job.commit_of(str(model.name_or_path))})
-    return model.train()
-
-
 def foundry_model(run: Run) -> Any:
     """Return the ComposerModel that `llmfoundry train` would start from, with the same seed.
 
-    That is MPT, or a Hugging Face model with random weights or an altered config.
+    That is MPT, or a Hugging Face model with random weights.
     """
     from llmfoundry.utils.builders import build_composer_model
     from llmfoundry.utils.config_utils import process_init_device

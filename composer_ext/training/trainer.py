@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from composer_ext.parallel import compat, shim
 from composer_ext.report.metrics import MetricsFile
 from composer_ext.report.progress import Progress
 from composer_ext.tensors import pages
+from composer_ext.tensors.dtypes import DTYPES
 from composer_ext.training import builders
 from composer_ext.training.callbacks.finite_guard import FiniteGuard
 from composer_ext.training.callbacks.heap_limit import HeapLimit
@@ -117,7 +118,13 @@ def _trainer(run: Run, model: HuggingFaceModel, batches: DataSpec, rate: float |
         checkpoint_blocks(model.model)
     if fsdp is not None and fsdp["activation_checkpointing_reentrant"]:
         model.model.enable_input_require_grads()  # Or a frozen embedding would leave the blocks with no gradient.
-    with compat.without_ddp() if config.memory.offload != "none" else nullcontext():
+    with ExitStack() as patches:
+        if config.memory.offloads:
+            patches.enter_context(compat.without_ddp())
+        if run.job.streams_weights:
+            patches.enter_context(compat.leaving_weights(model, runtime.composer_device))
+        if run.job.sharded:
+            patches.enter_context(compat.converting_while_wrapping(DTYPES[config.model.master_weights_dtype]))
         return Trainer(
             model=model,
             seed=config.seed,
@@ -210,8 +217,8 @@ def _memory_callbacks(run: Run, model: HuggingFaceModel) -> list[Callback]:
     config, plan = run.config, run.plan
     callbacks: list[Callback] = [PeakMemory(plan.peak)]
     if config.memory.offload != "none":
-        scratch = run.folder.scratch(config) if config.memory.offload == "disk" else None
-        callbacks.append(Offloading(scratch, enabled(config.algorithms).get("gradient_clipping")))
+        weights = model.model.offloaded_weights if run.job.streams_weights else None
+        callbacks.append(Offloading(run.offload_folder, enabled(config.algorithms).get("gradient_clipping"), weights))
     if run.runtime.device.type == "cpu":
         # The heap is checked only between blocks, so the limit leaves room for what comes after the last check.
         callbacks.append(HeapLimit(hub.blocks_of(model.model), plan.peak - plan.estimate.largest_allocation))

@@ -1,6 +1,12 @@
+import os
+import re
+from unittest.mock import patch
+
 import pytest
 
 from composer_ext.cli import main
+from composer_ext.parallel import collectives
+from composer_ext.storage.object_store import ObjectStore
 from tests.support.models import largest_difference
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, tiny, weights
@@ -58,3 +64,24 @@ def test_a_recipe_moves_between_machines_through_a_bucket(bucket, source, corpus
     (tmp_path / "huggingface").mkdir()
     bucket.download_file("run/huggingface/model.safetensors", tmp_path / "huggingface" / "model.safetensors")
     assert largest_difference(weights(tmp_path), weights(tmp_path / "local")) < 1e-5
+
+
+def resuming_on_own_machine(folder, saver):
+    """Return the files of a checkpoint that this rank, as a machine of its own, downloads."""
+    os.environ.update(NODE_RANK=str(collectives.rank()), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    with patch.object(ObjectStore, "download", autospec=True, side_effect=ObjectStore.download) as downloads:
+        trainer = build(folder, FULL_SHARD, saver=saver, autoresume=True, max_duration="3ba")
+    assert trainer.state.timestamp.batch == 2
+    trainer.close()
+    return {call.args[1].rpartition("/")[2] for call in downloads.call_args_list if "ep0-ba2/" in call.args[1]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format_", ["sharded", "local"])
+def test_a_machine_downloads_only_the_shards_that_it_reads(bucket, format_):
+    folder, saver = f"s3://{bucket.name}/run", {"format": format_}
+    on_ranks(4, train_each, {"folder": folder, "fsdp": FULL_SHARD, "saver": saver, "max_duration": "2ba"})
+    first, *_, last = (
+        {re.search(r"\d|$", name)[0] for name in names} for names in on_ranks(4, resuming_on_own_machine, folder, saver)
+    )
+    assert "0" in first and "3" not in first and "3" in last and "1" not in last

@@ -32,7 +32,7 @@ def command(source, corpus, tmp_path):
         ("global_train_batch_size=0", "global_train_batch_size: 0 is not valid"),
         ("max_seq_len=65", "max_seq_len: 65 is more than the model's limit of 64"),
         ("fsdp_config.sharding_strategy=FUL_SHARD", "Did you mean FULL_SHARD?"),
-        ("fsdp_config.fallback=error", "conflicts with NO_SHARD"),
+        ("fsdp_config={state_dict_type: full, fallback: error}", "conflicts with NO_SHARD"),
         ("fsdp_config.save_planner=x", "fsdp_config.save_planner: remove this key"),
         ("optimizer.name=adam_minni", "optimizer.name: 'adam_minni' is not known. Did you mean adam_mini?"),
         ("optimizer.weight_decy=0.1", "optimizer.weight_decy: adam_mini has no such key. Did you mean weight_decay?"),
@@ -116,7 +116,7 @@ def test_check_shows_the_shims_result(command, capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["fsdp_config"]["sharding_strategy"] == "HYBRID_SHARD"
     assert [change["key"] for change in result["changes"]] == ["sharding_strategy", "data_parallel_replicate_degree"]
-    assert main(["check", *command[1:]]) == 0
+    assert main(["check", *command[1:], "fsdp_config.state_dict_type=full"]) == 0
     assert "state_dict_type: full -> sharded" in capsys.readouterr().out
 
 

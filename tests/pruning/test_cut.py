@@ -1,3 +1,5 @@
+import itertools
+import random
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -9,15 +11,19 @@ from transformers import AutoModelForCausalLM
 from composer_ext import prune
 from composer_ext.config.load import load
 from composer_ext.models.architecture import Architecture
-from composer_ext.models.families import FAMILIES, Family, Layout, Norm
+from composer_ext.models.families import FAMILIES, Family, Norm
 from composer_ext.pruning import activation, descent, gating
 from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.candidates import LEAST_SHARE
 from composer_ext.pruning.cut import cut
+from composer_ext.pruning.journal import Journal
+from composer_ext.pruning.methods import METHODS
+from composer_ext.pruning.one_shot import prune_source
 from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.selection import Units, select
+from composer_ext.pruning.selection import Units, select, top_layers
 from composer_ext.pruning.target import loading_warning, shapes_for
 from composer_ext.stack import configs
-from tests.support.models import largest_difference, tiny_model, token_ids
+from tests.support.models import KNOWN_FAMILIES, largest_difference, tiny_model, token_ids
 
 GROUPED = [
     {"num_hidden_layers": 2},
@@ -39,34 +45,36 @@ UNGROUPED = [GROUPED[0], GROUPED[4], {"hidden_size": 24, "num_attention_heads": 
 
 def targets(family):
     """Each axis alone, and then all together."""
-    return GROUPED if family.grouped_queries and not family.derived_head_dim else UNGROUPED
+    *alone, together = UNGROUPED if family.derived_head_dim is True else GROUPED
+    if family.derived_head_dim is True and family.grouped_queries:
+        alone, together = [*alone, GROUPED[2]], {**together, "num_key_value_heads": 1}
+    if family.experts:
+        return [*alone, {"num_experts": 4}, {**together, "num_experts": 3, "intermediate_size": 20}]
+    return [*alone, together]
 
 
 VARIANTS = [
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}, GROUPED[-1]),
     ("gpt_neox", {"use_parallel_residual": False}, UNGROUPED[-1]),
+    ("gemma2", {"tie_word_embeddings": False}, GROUPED[5]),
+    ("qwen3_moe", {"norm_topk_prob": True}, {"num_experts": 2}),
 ]
-CASES = [(name, {}, target) for name, family in FAMILIES.items() for target in targets(family)] + VARIANTS
-ALL_AXES = [(name, {}, targets(family)[-1]) for name, family in FAMILIES.items()]
-
-# Entries for the layouts and norms that no listed family has. The first is the manual's example.
-STACKED = Family(
-    attention_in=("self_attn.qkv_proj",),
-    attention_layout=Layout.STACKED,
-    mlp_in=("mlp.gate_up_proj",),
-    mlp_layout=Layout.STACKED,
-)
-OFFSET_NORM = Family(norm=Norm(offset=1.0, epsilon="eps"), defaults={"tie_word_embeddings": True})
+CASES = [(name, {}, target) for name, family in KNOWN_FAMILIES.items() for target in targets(family)] + VARIANTS
+ALL_AXES = [(name, {}, targets(family)[-1]) for name, family in KNOWN_FAMILIES.items()]
 
 
-@pytest.mark.parametrize(
-    ("name", "family", "target"),
-    [("phi3", STACKED, target) for target in GROUPED] + [("gemma", OFFSET_NORM, GROUPED[3])],
-)
-def test_an_entry_is_all_that_a_new_layout_or_norm_needs(name, family, target, monkeypatch, tmp_path):
-    monkeypatch.setitem(FAMILIES, name, family)
-    test_the_cut_model_computes_what_the_masked_one_does(name, {}, target, tmp_path)
-    test_a_target_equal_to_the_source_changes_nothing(name, "magnitude")
+@pytest.mark.parametrize("target", GROUPED[3:], ids=str)
+def test_the_manuals_example_of_a_new_family_is_all_that_it_needs(target, monkeypatch, tmp_path):
+    gemma = Family(
+        norm=Norm(offset=1.0, epsilon="eps"),
+        embedding_grows=True,
+        mlp_bias=False,
+        defaults={"tie_word_embeddings": True},
+    )
+    monkeypatch.setitem(FAMILIES, "gemma", gemma)
+    test_the_cut_model_computes_what_the_masked_one_does(
+        "gemma", {}, {**target, "hidden_size": 30 if len(target) > 1 else 24}, tmp_path
+    )
 
 
 @pytest.mark.parametrize(("family", "changes", "target"), CASES, ids=str)
@@ -85,7 +93,8 @@ def test_the_cut_model_computes_what_the_masked_one_does(family, changes, target
     smaller = cut(model, selection, values)
     with configs.any_hidden_size() if loading_warning(parts.architecture, shape) else nullcontext():
         smaller.save_pretrained(tmp_path)
-        loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+        loaded, problems = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(problems.values())
     for result in (smaller, loaded):
         assert (result(ids).logits - masked).abs().max() < 1e-4
         assert Parts(result).shape == shape
@@ -93,7 +102,7 @@ def test_the_cut_model_computes_what_the_masked_one_does(family, changes, target
     assert (model(ids).logits - masked).abs().max() > 1e-2
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KNOWN_FAMILIES)
 @pytest.mark.parametrize("method", ["activation", "magnitude"])
 def test_a_target_equal_to_the_source_changes_nothing(family, method):
     model = tiny_model(family)
@@ -134,12 +143,12 @@ def test_refitting_brings_the_cut_model_closer_on_unseen_text(family, changes, t
     assert largest_difference(model.state_dict(), before) == 0
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KNOWN_FAMILIES)
 def test_a_parameter_count_is_met_from_just_below(family):
     model = tiny_model(family)
     budget = int(0.7 * model.num_parameters())
     assert (
-        0.97 * budget
+        (LEAST_SHARE if FAMILIES[family].experts else 0.97) * budget
         < prune(model, {"parameters": f"{budget / 1000}k", "hidden_size": 1}, token_ids()).num_parameters()
         <= budget
     )
@@ -155,7 +164,10 @@ def test_a_parameter_count_is_met_from_just_below(family):
         ("llama", {"parameters": 10}, "cannot go below"),
         ("llama", {"parameters": "many"}, "not a count"),
         ("gpt_neox", {"num_attention_heads": 3}, "Set prune.target.hidden_size=24"),
-        ("gpt2", {}, f"gpt2 models cannot be pruned.\nThe families that can: {', '.join(FAMILIES)}"),
+        ("llama", {"num_experts": 4}, "has no experts"),
+        ("mixtral", {"num_experts": 1}, "each token goes to 2 experts"),
+        ("mixtral", {"num_experts": 7}, "from 1 to 6"),
+        ("gpt2", {}, f"gpt2 models cannot be pruned.\nThe families that can: {', '.join(FAMILIES)}.\nTo add one"),
     ],
 )
 def test_an_impossible_target_is_refused_with_a_possible_one(family, target, message):
@@ -199,3 +211,35 @@ def test_a_neuron_that_only_the_first_token_needs_stays():
     for linear in layer.mlp_in:
         linear.weight[7], linear.weight[7, 0] = 0, 10
     assert activation.score_units(parts, Calibration.of(ids)).neurons[0].argmax() == 7
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_layers_that_differ_by_their_place_are_the_best_that_can_stay_together(seed):
+    rng = random.Random(seed)
+    depth, period = rng.randint(4, 10), rng.randint(2, 4)
+    count, scores = rng.randint(1, depth), [rng.random() for _ in range(depth)]
+    possible = [
+        kept
+        for kept in itertools.combinations(range(depth), count)
+        if all((layer % period == period - 1) == (place % period == period - 1) for place, layer in enumerate(kept))
+    ]
+    best = max(possible, key=lambda kept: sum(scores[layer] for layer in kept))
+    assert top_layers(torch.tensor(scores), count, period).tolist() == list(best)
+
+
+def test_a_multimodal_wrapper_is_called_one():
+    with pytest.raises(ValueError, match="gemma3 is a multimodal wrapper.* the gemma3_text model in it"):
+        Architecture.of(transformers.AutoConfig.for_model("gemma3").to_dict())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "olmo2", "granitemoe"])
+def test_activations_in_files_give_the_same_cut(family, tmp_path):
+    parts = Parts(tiny_model(family))
+    shapes = shapes_for(parts.architecture, targets(parts.family)[-1])
+
+    def weights(place):
+        calibration = replace(Calibration.of(token_ids(160)), place=place)
+        return prune_source(parts, shapes, calibration, METHODS["activation"], True, Journal()).build().state_dict()
+
+    assert largest_difference(weights("device"), weights(tmp_path)) == 0
+    assert not list(tmp_path.iterdir())

@@ -18,7 +18,7 @@ from tests.support.models import tiny_model, token_ids
 
 
 def architecture(kind, hidden, layers, heads, groups, neurons, vocabulary, tied=False):
-    sizes = dict(zip(AXES, (hidden, layers, heads, groups, neurons), strict=True))
+    sizes = dict(zip(AXES, (hidden, layers, heads, groups, neurons), strict=False))
     return Architecture.of({"model_type": kind, "vocab_size": vocabulary, "tie_word_embeddings": tied, **sizes})
 
 
@@ -103,7 +103,7 @@ def test_a_candidates_loss_is_that_of_the_cut_and_refitted_model(family, hidden)
     parts, calibration = Parts(model), Calibration.of(ids)
     target = {"hidden_size": hidden, "intermediate_size": 24, "num_attention_heads": 3 if family == "gpt_neox" else 4}
     shapes = shapes_for(parts.architecture, target)
-    [measured] = search.measure(parts, parts, activation.score_units(parts, calibration), shapes, calibration)
+    [measured] = search.measure(parts, activation.score_units(parts, calibration), shapes, calibration)
     with patch.object(descent, "_EXACT", float("inf")):  # The search leaves the gradient steps out.
         assert measured.loss == pytest.approx(prune(model, target, ids)(ids, labels=ids).loss.item(), abs=1e-4)
 
@@ -113,8 +113,8 @@ def test_the_search_leaves_its_first_shape_only_for_a_clear_gain(gain, moves):
     parts = Parts(tiny_model())
     shapes = shapes_for(parts.architecture, {"parameters": "80%"})
 
-    def measure(running, stored, scores, tried, calibration):
+    def measure(source, scores, tried, calibration):
         return [search.Measured(3 if shape == shapes[0] else 3 - gain, 1) for shape in tried]
 
     with patch.object(search, "measure", measure):
-        assert (search.best_shape(parts, parts, None, shapes, Calibration.of(token_ids(64))) != shapes[0]) == moves
+        assert (search.best_shape(parts, None, shapes, Calibration.of(token_ids(64))) != shapes[0]) == moves

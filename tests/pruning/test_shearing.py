@@ -1,5 +1,3 @@
-from dataclasses import asdict
-
 import pytest
 import torch
 from composer.loggers import InMemoryLogger
@@ -130,10 +128,10 @@ def test_saved_gates_of_another_shape_are_taken_only_for_the_same_count_of_param
     [other, *_] = (
         shape
         for shape in shapes_for(Parts(tiny_model()).architecture, {"parameters": 30_000})
-        if asdict(shape) != chosen
+        if shape.as_dict() != chosen
     )
     saved = ready({axis: getattr(other, axis) for axis in AXES}).state_dict()
     searched.load_state_dict(saved)
-    assert searched.state_dict()["target"] == asdict(other)
+    assert searched.state_dict()["target"] == other.as_dict()
     with pytest.raises(ValueError, match="another target"):
         ready({"parameters": 25_000}).load_state_dict(saved)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from composer_ext.data.examples import Example
 from composer_ext.pruning import one_shot
 from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.journal import Journal
 from composer_ext.pruning.methods import METHODS
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.target import shapes_for
@@ -117,7 +118,11 @@ def test_padding_has_no_part_in_the_cut(family):
     def cut(calibration):
         parts, target = Parts(model), {"num_hidden_layers": 2, "intermediate_size": 24, "hidden_size": 24}
         shapes = shapes_for(parts.architecture, target)
-        return one_shot.prune_source(parts, parts, shapes, calibration, METHODS["activation"], True)[0].state_dict()
+        return (
+            one_shot.prune_source(parts, shapes, calibration, METHODS["activation"], True, Journal())
+            .build()
+            .state_dict()
+        )
 
     noisy = [batch._replace(ids=batch.ids.where(batch.present > 0, 77)) for batch in calibration.batches]
     assert largest_difference(cut(calibration), cut(Calibration(noisy, shared=False))) < 1e-6

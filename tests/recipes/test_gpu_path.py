@@ -19,6 +19,7 @@ from composer_ext.errors import ConfigError
 from composer_ext.memory import offload
 from composer_ext.optim.adam_mini import AdamMini
 from composer_ext.parallel import network
+from composer_ext.planning.plan import Limits
 from composer_ext.planning.search import planner_for
 from composer_ext.report.history import read_lines
 from composer_ext.tensors.threads import worker_thread
@@ -152,7 +153,9 @@ def test_the_plan_knows_that_cpu_offload_on_one_gpu_leaves_the_gradients_there(p
 @pytest.mark.parametrize("has_bfloat16", [True, False])
 def test_the_plan_offers_bfloat16_weights_only_to_a_card_that_has_them(has_bfloat16, planner, monkeypatch):
     monkeypatch.setattr(machine, "has_bfloat16", lambda on_gpu: has_bfloat16)
-    plan = planner(16).fastest()
+    short_of_room = planner(16)
+    short_of_room.limits = Limits(host=48 << 30, device=16 << 30, disk=1 << 30)
+    plan = short_of_room.fastest()
     assert ("model.master_weights_dtype" in plan.overrides, plan.fits) == (has_bfloat16, has_bfloat16)
 
 

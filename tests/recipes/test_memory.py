@@ -182,7 +182,7 @@ def test_a_run_that_cannot_fit_is_refused_before_its_weights_load(large, source,
 def test_a_budget_applies_its_choice_and_a_resume_keeps_the_dtype(examples, tmp_path):
     source = save_model(tmp_path / "source", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
     command = tiny("finetune", source, examples, tmp_path / "run", "max_duration=1ba", "eval_sequences=1")
-    peak = plan(*command[1:], "model.master_weights_dtype=bf16", "memory.background_save=false", RECOMPUTE, FOUR[0])
+    peak = plan(*command[1:], "model.master_weights_dtype=bf16", "memory.offload_weights=true", FOUR[0])
     budget = f"memory.budget={peak['as_written']['host']['peak']}"
     on_ranks(1, run_all, [*command, budget], [*command, "max_duration=2ba"])
     memory = summary(tmp_path / "run")["memory"]

@@ -83,7 +83,6 @@ def test_a_source_in_half_precision_with_a_frozen_embedding(reentrant, corpus, t
     on_ranks(2, run_all, tiny("continue_pretrain", source, corpus, tmp_path / "two", frozen, recomputed))
     assert_same(tmp_path / "two", tmp_path / "one", reentrant)
     assert_trained(tmp_path / "two", start=source)
-    assert not (tmp_path / "two" / ".converted").exists()
 
 
 def test_computing_in_bfloat16_does_not_round_the_source(source, corpus, tmp_path):

@@ -20,7 +20,21 @@ SIZES = {
     "initializer_range": 0.1,
 }
 # What else to turn on in a family's tiny model. A family needs no line here.
-_OPTIONS = {"llama": {"tie_word_embeddings": True, "rope_theta": 5000.0}, "mistral": {"sliding_window": 8}}
+_GEMMA = {"pad_token_id": None, "sliding_window": 8, "num_hidden_layers": 4, "query_pre_attn_scalar": 8}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.3, "logits_scaling": 2.0}
+_OPTIONS = {
+    "llama": {"tie_word_embeddings": True, "rope_theta": 5000.0},
+    "mistral": {"sliding_window": 8},
+    "gemma2": {**_GEMMA, "final_logit_softcapping": 3.0},
+    "gemma3_text": {**_GEMMA, "sliding_window_pattern": 3},
+    "phi3": {"partial_rotary_factor": 0.5},
+    "olmo3": {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "smollm3": {"no_rope_layers": [1, 0, 1], "bos_token_id": 0, "eos_token_id": 0},
+    "granite": _GRANITE,
+    "granitemoe": {**_GRANITE, "tie_word_embeddings": True},
+}
+# Those that the installed transformers has.
+KNOWN_FAMILIES = {name: family for name, family in FAMILIES.items() if name in transformers.CONFIG_MAPPING}
 
 
 def tiny_sizes(name):
@@ -28,10 +42,12 @@ def tiny_sizes(name):
     sizes, family = dict(SIZES), FAMILIES.get(name)
     if family is not None and family.grouped_queries:
         sizes["num_key_value_heads"] = 2
-    if family is not None and family.derived_head_dim:
+    if family is not None and family.derived_head_dim is True:
         sizes["num_attention_heads"] = 4
     elif family is not None:
         sizes["head_dim"] = 8
+    if family is not None and family.experts:
+        sizes |= {family.experts.count: 6, family.experts.width: 48, "num_experts_per_tok": 2}
     if transformers.AutoConfig.for_model(name).pad_token_id not in (None, *range(VOCABULARY)):
         sizes["pad_token_id"] = None
     return {**sizes, **_OPTIONS.get(name, {})}

@@ -132,9 +132,9 @@ def _encode(value: Any, register: Callable[[Tensor | Slot], str], where: str) ->
     raise SaveError(f"{where[1:]} is a {type(value).__qualname__}, which cannot be stored without pickle")
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, fetch: Callable[[str], Path] | None = None) -> dict[str, Any]:
     index = json.loads((path / INDEX).read_text())
-    tensors = {key: _stored(path, key, entry) for key, entry in index["tensors"].items()}
+    tensors = {key: _stored(fetch or path.joinpath, key, entry) for key, entry in index["tensors"].items()}
 
     def decode(value: Any) -> Any:
         if isinstance(value, list):
@@ -151,7 +151,7 @@ def read(path: Path) -> dict[str, Any]:
     return decode(index["tree"])
 
 
-def _stored(path: Path, key: str, entry: dict[str, Any]) -> Stored:
+def _stored(fetch: Callable[[str], Path], key: str, entry: dict[str, Any]) -> Stored:
     def read_range(start: int, stop: int) -> Tensor:
         parts = []
         pieces = [_PieceLocation(*piece) for piece in entry["pieces"]]
@@ -159,7 +159,7 @@ def _stored(path: Path, key: str, entry: dict[str, Any]) -> Stored:
             overlap_start, overlap_stop = max(start, piece.start), min(stop, piece.stop)
             if overlap_start < overlap_stop:
                 # The file is mapped anew for each read, so that what was read does not stay resident.
-                with safe_open(path / piece.file, "pt") as tensors:
+                with safe_open(fetch(piece.file), "pt") as tensors:
                     parts.append(tensors.get_tensor(key)[overlap_start - piece.start : overlap_stop - piece.start])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 

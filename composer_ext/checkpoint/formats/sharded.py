@@ -143,17 +143,18 @@ def read_index(path: Path) -> dcp.Metadata:
     return pickle.loads((path / INDEX).read_bytes())
 
 
-def read_item(path: Path, location: _StorageInfo) -> io.BytesIO:
-    with (path / location.relative_path).open("rb") as file:
+def read_item(shard_file: Path, location: _StorageInfo) -> io.BytesIO:
+    with shard_file.open("rb") as file:
         file.seek(location.offset)
         return io.BytesIO(file.read(location.length))
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, fetch: Callable[[str], Path] | None = None) -> dict[str, Any]:
     index = read_index(path)
 
     def load(name: str, offsets: torch.Size | None = None) -> Any:
-        item = read_item(path, index.storage_data[dcp.MetadataIndex(name, offsets)])
+        location = index.storage_data[dcp.MetadataIndex(name, offsets)]
+        item = read_item((fetch or path.joinpath)(location.relative_path), location)
         return torch.load(item, map_location="cpu", weights_only=False)
 
     leaves: dict[str, Any] = {}

@@ -6,13 +6,20 @@ elsewhere whose whole job is to read a dependency's internals.
 
 from composer_ext.parallel.compat.bfloat16 import widened_bfloat16
 from composer_ext.parallel.compat.foundry import model_being_optimized
-from composer_ext.parallel.compat.fsdp import flat_parameters, fsdp_wrapping, unwrapped, wrap_anywhere
+from composer_ext.parallel.compat.fsdp import (
+    converting_while_wrapping,
+    flat_parameters,
+    fsdp_wrapping,
+    unwrapped,
+    wrap_anywhere,
+)
 from composer_ext.parallel.compat.trainer import (
     checkpoint_loading,
     clip_adaptively,
     describe_integrations,
     elapsed,
     free_ddp_buckets,
+    leaving_weights,
     state_without_weights,
     torch_device,
     without_ddp,
@@ -22,11 +29,13 @@ from composer_ext.parallel.compat.trainer import (
 __all__ = [
     "checkpoint_loading",
     "clip_adaptively",
+    "converting_while_wrapping",
     "describe_integrations",
     "elapsed",
     "flat_parameters",
     "free_ddp_buckets",
     "fsdp_wrapping",
+    "leaving_weights",
     "model_being_optimized",
     "state_without_weights",
     "torch_device",

@@ -11,7 +11,9 @@ import torch
 from composer import State
 from composer.distributed import dist_strategy
 from torch import nn
-from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel
+from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, _init_utils
+
+from composer_ext.tensors import pages
 
 
 def unwrapped(module: nn.Module) -> Any:
@@ -49,6 +51,26 @@ def fsdp_wrapping(on_cpu: bool) -> Iterator[None]:
             patch.object(dist_strategy, "get_cpu_offload", lambda cpu_offload: CPUOffload(cpu_offload))
         )
         patches.enter_context(patch.object(dist_strategy, "FullyShardedDataParallel", Wrapper("FSDP", (), {})))
+        yield
+
+
+@contextmanager
+def converting_while_wrapping(dtype: torch.dtype) -> Iterator[None]:
+    """While this is open, FSDP converts each block's weights just before it shards them, and their pages are released.
+
+    It keeps them in the dtype that they come in. So a rank would have to convert the whole model first.
+    """
+    stock = _init_utils._init_param_handle_from_params
+
+    def shard(state: Any, weights: list[nn.Parameter], module: nn.Module) -> Any:
+        stored = [weight.data for weight in weights]
+        for weight in weights:
+            weight.data = weight.data.to(dtype)
+        result = stock(state, weights, module)
+        pages.release(*stored)
+        return result
+
+    with patch.object(_init_utils, "_init_param_handle_from_params", shard):
         yield
 
 

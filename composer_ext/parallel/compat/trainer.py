@@ -11,6 +11,7 @@ from composer.algorithms.gradient_clipping.gradient_clipping import _apply_agc
 from composer.devices import Device
 from composer.trainer import trainer as trainer_module
 from composer.utils import checkpoint
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -36,6 +37,14 @@ def free_ddp_buckets(model: DistributedDataParallel) -> None:
     """DDP has no way to close, and its buckets are as large as the gradients."""
     model._remove_autograd_hooks()
     del model.reducer, model.logger
+
+
+@contextmanager
+def leaving_weights(model: nn.Module, device: Device) -> Iterator[None]:
+    """While this is open, a Trainer does not move the model to its device. It has no option for that."""
+    stock = device.module_to_device
+    with patch.object(device, "module_to_device", lambda module: module if module is model else stock(module)):
+        yield
 
 
 def without_ddp() -> AbstractContextManager[Any]:

@@ -6,14 +6,11 @@ from pathlib import Path
 
 from composer_ext.checkpoint.folder import batch_of
 from composer_ext.config.job import Pruning
-from composer_ext.models.saving import copy_model, save_model
+from composer_ext.models.saving import copy_model
 from composer_ext.pruning import one_shot
-from composer_ext.pruning.parts import Parts
-from composer_ext.recipes.prune.steps import calibration_for, record_cut
-from composer_ext.tensors.dtypes import DTYPES
+from composer_ext.recipes.prune.steps import calibration_for, cut_journal, record_cut, source_of, write_cut
 from composer_ext.training import evidence
 from composer_ext.training.evaluation import require_finite_losses
-from composer_ext.training.loading import load_model
 from composer_ext.training.names import CUT, RESULT
 from composer_ext.training.next_token import log_tasks, train_next_token
 from composer_ext.training.run import Run
@@ -59,19 +56,12 @@ def _recover(run: Run, cut_model: Path) -> Path | None:
 
 
 def _cut_source(run: Run, pruning: Pruning) -> None:
-    config = run.config
-    student, selection = one_shot.prune_source(
-        running=Parts(run.frozen.load(config.source)),  # On the device, perhaps sharded and in 16 bits.
-        stored=Parts(load_model(run.job, config.source)),  # Mapped from its files, whole and exact.
-        shapes=pruning.targets if run.record.shape is None else [run.record.shape],
-        calibration=calibration_for(run, pruning),
-        method=pruning.method,
-        refit=pruning.settings.refit,
-    )
-    # Stored in the dtype it trains in, so that each rank can map the file and copy only its shard.
-    dtype = DTYPES[config.model.master_weights_dtype]
-    run.folder.write_model(CUT, lambda path: save_model(path, student, run.data.tokenizer, dtype))
-    # A cut that is made again, on other hardware, can differ. The record must describe the one that is being trained.
-    if run.record.kept is None or not run.folder.checkpoints():
-        run.record.models.pop("cut", None)
-        record_cut(run, selection, Parts(student).shape)
+    shapes = pruning.targets if run.record.shape is None else [run.record.shape]
+    with cut_journal(run) as journal:
+        calibration, refit = calibration_for(run, pruning), pruning.settings.refit
+        cut = one_shot.prune_source(source_of(run), shapes, calibration, pruning.method, refit, journal)
+        write_cut(run, CUT, cut)
+        # A cut that is made again, on other hardware, can differ. The record must describe the one in training.
+        if run.record.kept is None or not run.folder.checkpoints():
+            run.record.models.pop("cut", None)
+            record_cut(run, pruning, cut.selection, cut.shape)

@@ -1,35 +1,75 @@
 """What both kinds of pruning do."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from composer_ext import files
 from composer_ext.config.job import Pruning
 from composer_ext.models.architecture import Shape
+from composer_ext.models.saving import save_model
+from composer_ext.parallel import collectives
 from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.cut import Cut
+from composer_ext.pruning.journal import Journal
+from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Selection
+from composer_ext.tensors.dtypes import DTYPES
+from composer_ext.training import names
+from composer_ext.training.entries import EntryFiles
 from composer_ext.training.record import KeptUnits
 from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)
 
+_NOT_OF_THE_CUT = ("optimizer", "scheduler", "algorithms", "distill", "eval_")
+
+
+def source_of(run: Run) -> Parts:
+    """A cut visits one layer at a time, so its source is always offloaded."""
+    return Parts(run.frozen.load_offloaded(run.config.source))
+
 
 def calibration_for(run: Run, pruning: Pruning) -> Calibration:
-    sequences = pruning.settings.calibration_sequences
-    if not run.data.has_chats:
-        return Calibration.of(run.data.calibration(sequences), shared=True)
-    examples = run.data.calibration_examples(sequences * run.config.max_seq_len)
-    pairs = [(torch.from_numpy(example.ids), torch.from_numpy(example.is_answer)) for example in examples]
-    return Calibration.of_examples(pairs, shared=True)
+    sequences, place = pruning.settings.calibration_sequences, run.plan.calibration_place
+    if run.data.has_chats:
+        examples = run.data.calibration_examples(sequences * run.config.max_seq_len)
+        pairs = [(torch.from_numpy(example.ids), torch.from_numpy(example.is_answer)) for example in examples]
+        calibration = Calibration.of_examples(pairs, shared=True)
+    else:
+        calibration = Calibration.of(run.data.calibration(sequences), shared=True)
+    return replace(calibration, place=run.folder.scratch(run.config) if place == "disk" else place)
 
 
-def record_cut(run: Run, selection: Selection, shape: Shape) -> None:
+@contextmanager
+def cut_journal(run: Run, checkpoint: str = "") -> Iterator[Journal]:
+    """Yield what earlier starts finished of the same cut, of the source or a `checkpoint`. On success it is deleted."""
+    idle = () if checkpoint else _NOT_OF_THE_CUT
+    settings = {key: value for key, value in run.record.identity.items() if not key.startswith(idle)}
+    entries = EntryFiles(run.folder.root / names.CUTTING, [settings, checkpoint])
+    collectives.on_first_rank(entries.remove_stale)
+    yield Journal(entries, shared=True)
+    collectives.on_first_rank(lambda: files.remove(entries.root))
+
+
+def write_cut(run: Run, name: str, cut: Cut) -> None:
+    """It is stored in the dtype that it trains in, so that it can be mapped."""
+    weights = cut.weights(DTYPES[run.config.model.master_weights_dtype])
+    run.folder.write_model(name, lambda path: save_model(path, cut.empty.model, weights, run.data.tokenizer))
+
+
+def record_cut(run: Run, pruning: Pruning, selection: Selection, shape: Shape) -> None:
     log.info("Cut to %s.", shape)
-    run.record.shape = shape
-    run.record.kept = KeptUnits(
+    kept = KeptUnits(
         layers=selection.layers.tolist(),
         groups=selection.groups.tolist(),
         heads=selection.heads.tolist(),
         hidden=selection.hidden.tolist(),
     )
+    if pruning.source.family.experts:
+        kept.experts = selection.experts.tolist()
+    run.record.shape, run.record.kept = shape, kept
     run.save_record()

@@ -17,22 +17,20 @@ from composer_ext.config.job import Pruning
 from composer_ext.models.architecture import Shape
 from composer_ext.models.saving import save_model
 from composer_ext.pruning import activation, gating, search
-from composer_ext.pruning.calibration import Calibration
-from composer_ext.pruning.cut import cut
+from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.refit import refit
+from composer_ext.pruning.refit import Student, take_layers
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
-from composer_ext.recipes.prune.steps import calibration_for, record_cut
+from composer_ext.recipes.prune.steps import calibration_for, cut_journal, record_cut, source_of, write_cut
+from composer_ext.tensors import pages
 from composer_ext.training import evidence
 from composer_ext.training.evaluation import require_finite_losses
 from composer_ext.training.loading import load_model
-from composer_ext.training.names import RESULT
+from composer_ext.training.names import RESULT, UNCUT
 from composer_ext.training.next_token import log_tasks, train_next_token
 from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)
-
-_UNCUT = ".uncut"
 
 
 def train(run: Run, pruning: Pruning) -> None:
@@ -40,7 +38,7 @@ def train(run: Run, pruning: Pruning) -> None:
 
     @functools.cache
     def scores() -> Units:
-        return activation.score_units(Parts(run.frozen.load(run.config.source)), calibration_for(run, pruning))
+        return activation.score_units(source_of(run), calibration_for(run, pruning))
 
     if run.record.shape is None:
         run.record.shape = _choose_shape(run, pruning, scores)
@@ -65,10 +63,10 @@ def train(run: Run, pruning: Pruning) -> None:
     selection, gate_values = implementation.learned_units(algorithm)
     _cut_checkpoint(run, checkpoint, selection, gate_values)
     if pruning.settings.refit and pruning.method.refits and shape != pruning.source.shape and not run.job.legacy:
-        _refit_result(run, pruning, selection)
+        _refit_result(run, pruning, selection, checkpoint)
     run.record.gates = algorithm.convergence()
     _log_gates(run.record.gates)
-    record_cut(run, selection, shape)
+    record_cut(run, pruning, selection, shape)
     run.record.models.pop("cut", None)
     evidence.add_to_record(run, {"source": run.config.source, "cut": run.folder.fetch_model(RESULT)})
     require_finite_losses("The cut model", run.record.models["cut"].loss)
@@ -78,49 +76,40 @@ def train(run: Run, pruning: Pruning) -> None:
 def _choose_shape(run: Run, pruning: Pruning, scores: Callable[[], Units]) -> Shape:
     if len(pruning.targets) == 1:
         return pruning.targets[0]
-    source = Parts(run.frozen.load(run.config.source))
-    stored = Parts(load_model(run.job, run.config.source))
-    return search.best_shape(source, stored, scores(), pruning.targets, calibration_for(run, pruning))
+    return search.best_shape(source_of(run), scores(), pruning.targets, calibration_for(run, pruning))
 
 
 def _cut_checkpoint(run: Run, checkpoint: Path, selection: Selection, gate_values: Units) -> None:
     """Make the result from a checkpoint whose weights still have the source's shape."""
 
     def write(path: Path) -> None:
-        uncut = run.folder.root / _UNCUT
+        uncut = run.folder.root / UNCUT
         export(checkpoint, uncut)
         model = load_model(run.job, uncut)
-        save_model(path, cut(model, selection, gate_values), run.data.tokenizer, model.dtype)
+        pages.note_read_only(model.parameters())
+        cut = Cut(Parts(model), selection, gate_values)
+        save_model(path, cut.empty.model, cut.weights(model.dtype), run.data.tokenizer)
         files.remove(uncut)
 
     run.folder.write_model(RESULT, write)
 
 
 @torch.no_grad()
-def _refit_result(run: Run, pruning: Pruning, selection: Selection) -> None:
+def _refit_result(run: Run, pruning: Pruning, selection: Selection, checkpoint: Path) -> None:
     """A refit aims at the source, and long training does better than that. So it is kept only if it helps."""
-    path, calibration = run.folder.fetch_model(RESULT), calibration_for(run, pruning).judged(share=1 / 12)
-    cut_model = Parts(run.frozen.load(path))
-    judged = Calibration([batch for batch in calibration.batches if not batch.present.any()], shared=True)
-    batches = judged.on_this_rank(run.runtime.device)
-    hidden_states = [cut_model.model.base_model(batch.ids, use_cache=False).last_hidden_state for batch in batches]
-    before = judged.mean_loss(cut_model.head, hidden_states)
-    del cut_model
-
     log.info("Refitting the cut model.")
-    result, stored = (Parts(load_model(run.job, name)) for name in (path, run.config.source))
-    student = refit(result, Parts(run.frozen.load(run.config.source)), stored, selection, calibration)
-    after = student.loss(result, calibration)
-    log.info(
-        "The refit takes the loss on training text from %.3f to %.3f, so it is %s.",
-        before,
-        after,
-        "kept" if after < before else "dropped",
-    )
-    if after < before:
-        run.folder.write_model(
-            RESULT, lambda path: save_model(path, result.model, run.data.tokenizer, result.model.dtype)
-        )
+    calibration = calibration_for(run, pruning).judged(share=1 / 12)
+    result, source = Parts(run.frozen.load_offloaded(run.folder.fetch_model(RESULT))), source_of(run)
+    cut = Cut(result, Selection.whole(result.shape))
+    with cut_journal(run, checkpoint.name) as journal:
+        as_trained = Student(cut, source, selection, calibration, fits=False)
+        refitted = Student(cut, source, selection, calibration, journal)
+        streams = take_layers([as_trained, refitted], "refitting")
+        before, after = as_trained.loss(streams), refitted.loss(streams)
+        verdict = "kept" if after < before else "dropped"
+        log.info("The refit takes the loss on training text from %.3f to %.3f, so it is %s.", before, after, verdict)
+        if after < before:
+            write_cut(run, RESULT, cut)
 
 
 def _log_gates(convergence: dict[str, dict[str, float]]) -> None:

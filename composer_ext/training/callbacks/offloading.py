@@ -10,6 +10,7 @@ from composer.loggers import Logger
 from torch import Tensor
 
 from composer_ext.memory.offload import Offload
+from composer_ext.memory.weights import OffloadedWeights
 from composer_ext.optim.adam_mini import stepping_in_parts
 from composer_ext.parallel import compat
 from composer_ext.training.callbacks.finite_guard import require_finite
@@ -21,11 +22,14 @@ class Offloading(Callback):
     Composer's `gradient_clipping` cannot see offloaded gradients, so its arguments come here as `clipping`.
     """
 
-    def __init__(self, folder: Path | None, clipping: Mapping[str, Any] | None) -> None:
-        self.folder, self.clipping = folder, clipping
+    def __init__(
+        self, folder: Path | None, clipping: Mapping[str, Any] | None, weights: OffloadedWeights | None
+    ) -> None:
+        self.folder, self.clipping, self.weights = folder, clipping, weights
 
     def before_load(self, state: State, logger: Logger) -> None:
         """The weights are now where they will stay, and the optimizer's state is yet to be loaded."""
+        self._release_weights()
         optimizer = state.optimizers[0]
         self.offload = Offload(state.model, optimizer, self.folder, gradients=not state.fsdp_enabled)
         optimizer.offload_state = self.offload.offload_state  # Loading a checkpoint calls it for each parameter.
@@ -41,11 +45,17 @@ class Offloading(Callback):
             with stepping_in_parts(self.offload.optimizer):
                 self.offload.step(clip=lambda parameters: None)
             return
+        self._release_weights()
         norm = self.offload.total_norm()
         require_finite("The gradient", float(norm), int(state.timestamp.batch))
         self.offload.step(clip=lambda parameters: self._clip(parameters, norm))
 
+    def _release_weights(self) -> None:
+        if self.weights is not None:
+            self.weights.release()
+
     def free_memory(self) -> None:
+        self._release_weights()
         del self.offload.optimizer.offload_state  # type: ignore[attr-defined]
         self.offload.store.clear()
 

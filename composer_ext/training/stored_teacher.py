@@ -1,0 +1,161 @@
+"""`distill.precompute`: run the teacher over the samples to come, and keep its last hidden states in its place.
+
+With its output layer they give its logits exactly. A sample is found by a digest of its tokens, so the store serves
+any number of ranks and any microbatch size.
+"""
+
+import functools
+import itertools
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+import xxhash
+from composer import DataSpec, Time
+from torch import Tensor
+
+from composer_ext import files
+from composer_ext.errors import CheckpointError, ConfigError
+from composer_ext.memory.head import logits_of
+from composer_ext.memory.loss import Logits
+from composer_ext.models.labels import IGNORE, next_tokens
+from composer_ext.models.logits import Transform
+from composer_ext.parallel import collectives
+from composer_ext.progress import reporting
+from composer_ext.training import identity, learning_rate, names
+from composer_ext.training.entries import EntryFiles
+from composer_ext.training.loading import convert, load_model
+from composer_ext.training.model import Batch, inputs_of
+from composer_ext.training.run import Run
+
+log = logging.getLogger(__name__)
+
+_KEY = "distill.teacher"
+# An entry is written when it is this large, or has taken this long.
+_ENTRY_BYTES, _ENTRY_SECONDS = 1 << 26, 60
+
+
+def _rows(batch: Batch) -> dict[int, tuple[str, Tensor]]:
+    """Return, for each row that has labels, its digest and the positions that predict them."""
+    ids = batch["input_ids"].cpu()
+    rows = {}
+    for row, labels in enumerate(next_tokens(batch["labels"].cpu()).view_as(ids)):
+        positions = (labels != IGNORE).nonzero()[:, 0]
+        if len(positions):
+            seen = torch.cat([ids[row, : positions[-1] + 1], torch.tensor([IGNORE]), positions])
+            rows[row] = xxhash.xxh3_128_hexdigest(seen.numpy().tobytes()), positions
+    return rows
+
+
+class StoredTeacher:
+    """All ranks must build this. Each stores and checks the samples that it will train on."""
+
+    def __init__(self, run: Run, name: str, with_probe: bool) -> None:
+        self.run, self.name = run, name
+        made_from = [run.record.identity.get(key) for key in (_KEY, identity.TEACHER_FILES)]
+        self.entries = EntryFiles(run.folder.root / names.TEACHER, made_from)
+        run.folder.on_each_disk(self.entries.remove_stale)
+        self._entry_of: dict[str, str] = {}  # By digest.
+        self._waiting: dict[str, Tensor] = {}
+        self._fill(with_probe)
+        run.frozen.release()
+        self._head = self._load_head()
+
+    def __call__(self, batch: Batch) -> Logits:
+        assert self._head.weight is not None
+        hidden, rows = None, _rows(batch)
+        for row, (digest, positions) in rows.items():
+            if digest not in self._entry_of:
+                raise CheckpointError("distill.precompute: a sample is not in the store. Run the same command again.")
+            states = self.entries.tensor(self._entry_of[digest], digest)
+            if hidden is None:
+                hidden = states.new_zeros(*batch["input_ids"].shape, states.shape[1])
+            hidden[row, positions] = states
+        if hidden is None:
+            hidden = torch.zeros(*batch["input_ids"].shape, self._head.weight.shape[1])
+        return self._head._replace(hidden=hidden.flatten(0, 1).to(self._head.weight.device))
+
+    def remove(self) -> None:
+        self.run.folder.on_each_disk(lambda: files.remove(self.entries.root))
+
+    def _load_head(self) -> Logits:
+        model = load_model(self.run.job, self.name, _KEY).requires_grad_(False)
+        head = model.get_output_embeddings()
+        convert(head.parameters(), self.run.runtime.device, self.run.frozen.compute_dtype)
+        return Logits(torch.empty(0), head.weight, head.bias, Transform.of(model.config))
+
+    def _fill(self, with_probe: bool) -> None:
+        listed = defaultdict(list)
+        for entry, digests in self.entries.listing().items():
+            for digest in digests:
+                listed[digest].append(entry)
+        is_whole = functools.cache(self.entries.__contains__)
+        count, batches = _batches_to_come(self.run, with_probe)
+        log.info("Storing the teacher's states for %d batches.", count)
+        written = time.monotonic()
+        for _, microbatches in zip(reporting("running the teacher", range(count)), batches, strict=True):
+            for microbatch in microbatches:
+                rows = _rows(microbatch)
+                for digest, _ in rows.values():
+                    if digest not in self._entry_of and (whole := next(filter(is_whole, listed[digest]), None)):
+                        self._entry_of[digest] = whole
+                missing = {row: each for row, each in rows.items() if each[0] not in self._entry_of}
+                if any(collectives.gather(bool(missing))):  # A sharded teacher needs every rank.
+                    self._compute(microbatch, missing)
+            is_large = sum(states.nbytes for states in self._waiting.values()) >= _ENTRY_BYTES
+            if is_large or time.monotonic() - written > _ENTRY_SECONDS:
+                self._write()
+                written = time.monotonic()
+        collectives.together(self._write)
+
+    @torch.no_grad()
+    def _compute(self, microbatch: Batch, rows: dict[int, tuple[str, Tensor]]) -> None:
+        runtime, model = self.run.runtime, self.run.frozen.load(self.name, _KEY)
+        with runtime.autocast():
+            logits = logits_of(model, inputs_of(model, runtime.composer_device.batch_to_device(dict(microbatch))))
+        if logits.weight is None:
+            raise ConfigError("distill.precompute: this teacher's last hidden states cannot be read. Set it to false.")
+        hidden = logits.hidden.cpu().unflatten(0, microbatch["input_ids"].shape)
+        self._waiting.update({digest: hidden[row, positions] for row, (digest, positions) in rows.items()})
+
+    def _write(self) -> None:
+        if self._waiting:
+            entry = f"{collectives.rank()}-{files.fingerprint(sorted(self._waiting))}"
+            self.entries[entry] = self._waiting
+            self._entry_of.update(dict.fromkeys(self._waiting, entry))
+            self._waiting = {}
+
+
+def _batches_to_come(run: Run, with_probe: bool) -> tuple[int, Iterator[list[Batch]]]:
+    """Return their number, and this rank's microbatches of each."""
+    size = run.plan.microbatch_size
+    done, last = run.folder.newest_batch(), _batches_in_run(run)
+    ranges = [(run.data.training(size, seed=run.config.seed), min(done, last), last)]
+    if with_probe:
+        judging, probing = learning_rate.batches_of(run)
+        ranges += [(judging, 0, 1), (probing, 0, len(learning_rate.RATES))]
+    batches = (
+        spec.split_batch(batch, size)
+        for spec, start, stop in ranges
+        for batch in itertools.islice(_endless(spec), start, stop)
+    )
+    return sum(stop - start for _, start, stop in ranges), batches
+
+
+def _endless(spec: DataSpec) -> Iterator[Batch]:
+    return itertools.chain.from_iterable(itertools.repeat(spec.dataloader))
+
+
+def _batches_in_run(run: Run) -> int:
+    config, spec = run.config, run.data.training(run.plan.microbatch_size, seed=run.config.seed)
+    duration = Time.from_timestring(config.max_duration)
+    if duration.unit == "tok":
+        counts = (spec.get_num_tokens_in_batch(batch) for batch in _endless(spec))
+        totals = itertools.accumulate(sum(collectives.gather(count)) for count in counts)
+        return next(number for number, total in enumerate(totals, 1) if total >= duration.value)
+    if duration.unit == "ep":
+        return int(duration.value * len(spec.dataloader))
+    return math.ceil(duration.value / (config.global_train_batch_size if duration.unit == "sp" else 1))

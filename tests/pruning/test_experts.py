@@ -1,0 +1,65 @@
+"""Which experts stay, and what the plan and the search make of them."""
+
+import pytest
+import torch
+
+from composer_ext import prune, stack
+from composer_ext.pruning import activation
+from composer_ext.pruning.calibration import Calibration
+from composer_ext.pruning.candidates import short_cuts
+from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.target import shapes_for
+from tests.support.models import KNOWN_FAMILIES, tiny_model, token_ids
+
+MIXTURES = [name for name, family in KNOWN_FAMILIES.items() if family.experts]
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+@torch.no_grad()
+def test_our_reading_of_a_mixture_computes_what_the_stock_one_does(family):
+    layer, hidden = Parts(tiny_model(family)).layers[0], torch.randn(40, 32)
+    routing = layer.mixture.route(hidden)
+    ours = layer.mixture.output(hidden, routing, routing.tokens_of_each())
+    torch.testing.assert_close(ours, stack.hidden_states(layer.mlp(hidden[None]))[0])
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+@torch.no_grad()
+def test_an_expert_that_is_much_used_and_adds_little_goes_first(family):
+    parts, ids = Parts(tiny_model(family)), token_ids(64)
+    mixture = parts.layers[1].mixture
+    mixture.weight(mixture.router)[4] *= 10
+    list(mixture.experts())[4].down.mul_(0.01)
+    assert activation.score_units(parts, Calibration.of(ids)).experts[1].argmin() == 4
+
+
+@torch.no_grad()
+def test_experts_that_get_no_token_are_still_told_apart():
+    parts = Parts(tiny_model("mixtral"))
+    parts.embedding.weight[:, 0] = 3
+    mixture = parts.layers[0].mixture
+    router = mixture.weight(mixture.router)
+    router[:, 0], router[4, 0] = 0, -1
+    router[5] = router[4]
+    list(mixture.experts())[4].down.mul_(5)
+    ids, routed = token_ids(64), []
+    with mixture.module.register_forward_pre_hook(lambda _, x: routed.append(mixture.route(x[0].flatten(0, 1)).chosen)):
+        scores = activation.score_units(parts, Calibration.of(ids))
+    assert not torch.cat(routed)[:, 4:].any()
+    assert scores.experts[0, 4] > 2 * scores.experts[0, 5] > 0
+    assert scores.neurons[0].view(6, -1)[4:].min() > 0
+
+
+def test_a_parameter_count_may_be_met_with_fewer_experts_but_enough_for_a_token():
+    source = Parts(tiny_model("mixtral")).architecture
+    shapes = shapes_for(source, {"parameters": "50%"})
+    assert {shape.num_experts for shape in shapes} == {2, 3, 4, 5, 6}
+    assert short_cuts(shapes, source.shape)[-1].num_experts < 4
+    assert {shape.num_experts for shape in shapes_for(source, {"parameters": "50%"}, ["num_experts"])} == {6}
+
+
+def test_active_parameters_are_those_of_the_model_with_only_a_tokens_experts():
+    model = tiny_model("qwen3_moe")
+    dropped_router_rows = 3 * 4 * 32
+    smaller = prune(model, {"num_experts": 2}, method="magnitude")
+    assert Parts(model).architecture.active_parameters == smaller.num_parameters() + dropped_router_rows

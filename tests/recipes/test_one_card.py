@@ -1,0 +1,267 @@
+"""Models larger than the device: offloaded weights, a cut that streams, a stored teacher, and sharded loading."""
+
+import json
+import os
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from composer_ext.memory.weights import OffloadedWeights
+from composer_ext.planning.plan import Plan
+from composer_ext.pruning import descent
+from composer_ext.training import frozen, stored_teacher
+from composer_ext.training.entries import EntryFiles
+from tests.support.models import largest_difference, save_model, tiny_model
+from tests.support.ranks import Ranks, on_ranks
+from tests.support.recipes import assert_trained, loaded_batches, run_all, said_by, summary, tiny, weights
+
+WEIGHTS, PRECOMPUTE = "memory.offload_weights=true", "distill.precompute=true"
+SHARD = "fsdp_config.sharding_strategy=FULL_SHARD"
+
+
+def with_copies(*commands):
+    """A CPU would compute from the weights in place."""
+    with patch.object(OffloadedWeights, "_needs_copy", lambda *_: True):
+        run_all(*commands)
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_main_job_gives_its_plain_weights_with_them_offloaded(gpu, pruned, source, corpus, tmp_path):
+    on_ranks(
+        1, with_copies, tiny("prune", source, corpus, tmp_path, WEIGHTS, "device_train_microbatch_size=1"), gpu=gpu
+    )
+    assert largest_difference(weights(tmp_path), weights(pruned)) < (1e-4 if gpu else 1e-5)
+    assert [each["answers"] for each in summary(tmp_path)["models"].values()] == [
+        each["answers"] for each in summary(pruned)["models"].values()
+    ]
+    assert not any(path.name in (".cutting", ".teacher") for path in tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("finetune", ["finetune.packing=true", "optimizer.lr=auto"]),
+        ("finetune", ["model.peft_config.r=2", "optimizer.lr=1e-2"]),
+        ("finetune", ["model.master_weights_dtype=bf16"]),
+        ("spin", ["spin.rounds=1"]),
+    ],
+    ids=["packing", "lora", "bf16", "spin"],
+)
+def test_every_recipe_gives_its_plain_weights_with_them_offloaded(recipe, settings, examples, tmp_path):
+    source = save_model(tmp_path / "source")
+    tiny_model().bfloat16().save_pretrained(source)
+
+    def commands(folder, *overrides):
+        command = tiny(recipe, source, examples, tmp_path / folder, "scheduler=null", *settings, *overrides)
+        return [command] if recipe == "spin" or folder == "plain" else [[*command, "max_duration=3ba"], command]
+
+    on_ranks(1, run_all, *commands("plain", "fsdp_config=null"), *commands("in files", WEIGHTS))
+    on_ranks(1, with_copies, *commands("on the host", WEIGHTS, "memory.offload=cpu"))
+    folders = ["in files", "on the host"]
+    if "bf16" not in settings[0]:  # Its gradients are rounded as the ranks add them up.
+        on_ranks(2, with_copies, *commands("two", WEIGHTS, "fsdp_config=null"), *commands("sharded", WEIGHTS, SHARD))
+        folders += ["two", "sharded"]
+    assert_trained(tmp_path / "plain", start=source)
+    for folder in folders:
+        assert largest_difference(weights(tmp_path / folder), weights(tmp_path / "plain")) < (
+            1e-4 if folder in ("two", "sharded") else 1e-5
+        ), folder
+        assert recipe == "spin" or loaded_batches(tmp_path / folder) == [3]
+
+
+def killed_after(entries, command):
+    write = EntryFiles.__setitem__
+
+    def write_then_die(self, entry, tensors):
+        write(self, entry, tensors)
+        if len(list(self.folder.iterdir())) >= entries:
+            os._exit(9)
+
+    with patch.object(EntryFiles, "__setitem__", write_then_die), patch.object(stored_teacher, "_ENTRY_BYTES", 1):
+        run_all(command)
+
+
+def counting(owner, name, *commands):
+    with patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as calls:
+        run_all(*commands)
+    return calls.call_count
+
+
+def counting_descents(command):
+    return counting(descent, "fit_mlp", command)
+
+
+def counting_solves(command):
+    with patch.object(torch.linalg, "lu_factor", side_effect=torch.linalg.lu_factor) as calls:
+        run_all(command)
+    return calls.call_count
+
+
+def damage(folder):
+    file = folder / "tensors.safetensors"
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "damaged", "layers_left"),
+    [
+        (1, None, 1),
+        pytest.param(2, None, 1, marks=pytest.mark.slow),
+        pytest.param(1, "layer-0", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_killed_cut_goes_on_at_its_layer(ranks, damaged, layers_left, pruned, source, corpus, tmp_path):
+    command = tiny("prune", source, corpus, tmp_path, "fsdp_config=null")
+    assert Ranks(1, killed_after, 2, command).wait()[0] == [9]
+    if damaged:
+        damage(next(tmp_path.glob(f".cutting/*/{damaged}")))
+    assert on_ranks(ranks, counting_descents, command) == [layers_left] * ranks
+    assert largest_difference(weights(tmp_path), weights(pruned)) <= (0 if ranks == 1 else 1e-5)
+    assert not (tmp_path / ".cutting").exists()
+
+
+@pytest.mark.slow
+def test_a_cut_under_other_settings_does_not_use_the_killed_ones_layers(pruned, source, corpus, tmp_path):
+    command = tiny("prune", source, corpus, tmp_path, "fsdp_config=null")
+    assert Ranks(1, killed_after, 2, [*command, "prune.calibration_sequences=8"]).wait()[0] == [9]
+    assert on_ranks(1, counting_descents, command) == [2]
+    assert largest_difference(weights(tmp_path), weights(pruned)) == 0
+
+
+@pytest.mark.slow
+def test_only_one_rank_solves(source, corpus, tmp_path):
+    assert on_ranks(2, counting_solves, tiny("prune", source, corpus, tmp_path, "max_duration=0ba")) == [4, 0]
+
+
+def counting_teachers_runs(command):
+    return counting(stored_teacher.StoredTeacher, "_compute", command)
+
+
+def test_a_stored_teacher_gives_the_same_weights_through_a_kill_and_damage(pruned, source, corpus, tmp_path):
+    command = tiny("prune", source, corpus, tmp_path, PRECOMPUTE, "fsdp_config=null")
+    assert Ranks(1, killed_after, 4, command).wait()[0] == [9]
+    damage(next(tmp_path.glob(".teacher/*/*")))
+    assert on_ranks(1, counting_teachers_runs, command) == [3]
+    assert largest_difference(weights(tmp_path), weights(pruned)) == 0
+    assert not (tmp_path / ".teacher").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("duration", ["1ep", "700tok", "22sp"])
+def test_a_stored_teacher_serves_chats_a_probe_and_any_ranks(duration, source, examples, tmp_path):
+    teacher = save_model(tmp_path / "teacher", "gemma2", hidden_size=64)
+    settings = [f"distill.teacher={teacher}", "max_seq_len=64", "optimizer.lr=auto", "scheduler=null"]
+    settings += ["train_subset_num_batches=7", f"max_duration={duration}"]
+    plain, stored = (tiny("distill", source, examples, tmp_path / name, *settings) for name in ("plain", "stored"))
+    on_ranks(1, run_all, plain)
+    on_ranks(2, run_all, [*stored, PRECOMPUTE, "max_duration=2ba"], [*stored, PRECOMPUTE])
+    assert_trained(tmp_path / "plain", start=source)
+    assert largest_difference(weights(tmp_path / "stored"), weights(tmp_path / "plain")) < 1e-4
+
+
+def test_a_stored_teacher_is_refused_where_the_samples_are_not_known(source, corpus, tmp_path):
+    code, output = said_by(tiny("prune", source, corpus, tmp_path, PRECOMPUTE, "mixture.dynamic=true"))
+    assert code == 2 and "distill.precompute: with mixture.dynamic" in output
+
+
+def with_a_sharded_opponent(command):
+    with patch.object(Plan, "shards_opponent", True):
+        return counting(frozen, "fully_shard", command)
+
+
+@pytest.mark.slow
+@pytest.mark.each_stack
+def test_self_play_can_shard_its_opponent(source, examples, tmp_path):
+    settings = ["spin.rounds=1", "spin.generation_batch_size=1", "spin.prompts=7"]
+    on_ranks(1, run_all, tiny("spin", source, examples, tmp_path / "one", *settings))
+    assert all(on_ranks(2, with_a_sharded_opponent, tiny("spin", source, examples, tmp_path / "two", *settings, SHARD)))
+    assert largest_difference(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5
+
+
+def noting_dtypes(command):
+    """Return the dtypes that the last block has while FSDP shards each module."""
+    from torch.distributed.fsdp import _init_utils
+
+    from composer_ext.training import next_token
+
+    models, seen = [], []
+    load, shard = next_token.pretrained_model, _init_utils._init_param_handle_from_params
+
+    def watched(*arguments):
+        seen.append(next(models[-1].model.layers[-1].parameters()).dtype)
+        return shard(*arguments)
+
+    with (
+        patch.object(next_token, "pretrained_model", lambda *given: models.append(load(*given)) or models[-1]),
+        patch.object(_init_utils, "_init_param_handle_from_params", watched),
+    ):
+        run_all(command)
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.each_stack
+def test_a_sharded_run_converts_one_block_at_a_time_even_with_an_altered_config(corpus, tmp_path):
+    source = save_model(tmp_path / "source")
+    tiny_model().bfloat16().save_pretrained(source)
+    settings = [
+        "model.config_overrides={rms_norm_eps: 0.001}",
+        "model.trust_remote_code=true",
+        "model.init_device=meta",
+    ]
+    one, two = (tiny("continue_pretrain", source, corpus, tmp_path / name, *settings) for name in ("one", "two"))
+    on_ranks(1, run_all, one)
+    assert on_ranks(2, noting_dtypes, two)[0][:3] == [torch.bfloat16, torch.bfloat16, torch.float32]
+    assert largest_difference(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5
+
+
+LLAMAS = {
+    "7b": (4096, 32, 32, 32, 11008, 32000),
+    "8b": (4096, 32, 32, 8, 14336, 128256),
+    "70b": (8192, 80, 64, 8, 28672, 128256),
+}
+
+
+@pytest.fixture(scope="module")
+def llamas(tmp_path_factory):
+    """Only their configs."""
+    keys = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size vocab_size".split()
+    folders = {name: tmp_path_factory.mktemp(name) for name in LLAMAS}
+    for name, folder in folders.items():
+        config = {"model_type": "llama", "torch_dtype": "bfloat16", "max_position_embeddings": 4096}
+        (folder / "config.json").write_text(json.dumps(config | dict(zip(keys, LLAMAS[name], strict=True))))
+    return folders
+
+
+def plan(recipe, model, *settings, card="24GiB"):
+    limits = [f"--device-memory={card}", "--host-memory=64GiB", "--json"]
+    code, output = said_by(["plan", recipe, f"model.pretrained_model_name_or_path={model}", *settings, *limits])
+    assert code == 0, output
+    return json.loads(output)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["distil", "shear", "cut"])
+def test_the_plan_fits_large_models_on_one_card(case, llamas, corpus):
+    references = f"mixture.reference_models=[{llamas['7b']},{llamas['8b']},{llamas['70b']}]"
+    arguments = {
+        "distil": ["prune", llamas["8b"], "prune.target.parameters=4B", "max_seq_len=2048"],
+        "shear": ["sheared_llama_1.3b", llamas["7b"], f"data_local={corpus}", "mixture.proportions=equal", references],
+        "cut": ["prune", llamas["70b"], "max_duration=0ba", "max_seq_len=2048"],
+    }[case]
+    found = plan(*arguments)
+    assert not found["as_written"]["fits"] and WEIGHTS in found["choice"]["overrides"], found["advice"]
+    assert plan(*arguments, *found["choice"]["overrides"])["as_written"]["fits"]
+    assert ("expect roughly" in found["advice"]) == (case != "cut")
+    if case == "shear":
+        assert found["as_written"]["device"]["phases"]["measuring"] > 140e9
+
+
+@pytest.mark.slow
+def test_when_a_cut_is_what_overflows_the_advice_names_a_setting_that_works(llamas):
+    arguments = ["prune", llamas["8b"], "prune.target.intermediate_size=12288", "distill=null", "max_duration=0ba"]
+    advice = plan(*arguments, card="4GiB")["advice"]
+    assert "while cutting" in advice and "teacher" not in advice and "prune.refit=false" in advice
+    assert plan(*arguments, "prune.refit=false", card="4GiB")["choice"]["fits"]
