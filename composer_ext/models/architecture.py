@@ -1,7 +1,7 @@
 """One model's family and sizes, from its config alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from composer_ext.errors import ConfigError
@@ -31,7 +31,7 @@ class Shape:
     intermediate_size: int  # Of each expert, if there are several.
     head_dim: int
     num_experts: int = 1  # A dense MLP counts as one.
-    window_period: int = 1  # See `Family`.
+    window_period: int = field(default=1, compare=False)  # See `Family`.
 
     @property
     def group_size(self) -> int:
@@ -114,6 +114,11 @@ class Architecture:
     @property
     def experts_per_token(self) -> int:
         return int(self.config["num_experts_per_tok"]) if self.family.experts else 1
+
+    @property
+    def width_step(self) -> int:
+        """What the hidden size and the FFN must be multiples of. transformers 5 multiplies experts in 16-byte runs."""
+        return 8 if self.family.experts else 1
 
     @property
     def loads_in_transformers_5(self) -> bool:

@@ -82,7 +82,9 @@ class _Grid:
     def __init__(self, source: Architecture, keep: Collection[str], multiple_of: int | None) -> None:
         self.source, self.keep = source, keep
         full, family = source.shape, source.family
-        self.steps = {name: multiple_of or _alignment(getattr(full, name)) for name in _ALIGNED}
+        self.steps = {
+            name: math.lcm(multiple_of or _alignment(getattr(full, name)), source.width_step) for name in _ALIGNED
+        }
         heads_fill_hidden = full.hidden_size == full.num_attention_heads * full.head_dim
         self.derives_hidden = heads_fill_hidden and (source.derives_head_dim or family.served_with_derived_head_dim)
         fixed = {*keep, *(["hidden_size"] if self.derives_hidden else []), *([] if family.experts else ["num_experts"])}

@@ -55,6 +55,11 @@ def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
                 f"{_KEY}.{axis}: {size!r} is impossible, as the source has {most}.\n"
                 f"Use a whole number from 1 to {most}, or null to keep {most}."
             )
+        if axis in ("hidden_size", "intermediate_size") and size < most and size % source.width_step:
+            raise ConfigError(
+                f"{_KEY}.{axis}: transformers 5 cannot run experts unless this is a multiple of {source.width_step}.\n"
+                f"Use {_nearest(size, range(source.width_step, most + 1, source.width_step))}."
+            )
     if not source.family.grouped_queries:  # Every head has its own key and value.
         heads = sizes.get("num_attention_heads", sizes.get("num_key_value_heads", source.shape.num_attention_heads))
         sizes = {"num_attention_heads": heads, "num_key_value_heads": heads, **sizes}

@@ -49,7 +49,8 @@ def targets(family):
     if family.derived_head_dim is True and family.grouped_queries:
         alone, together = [*alone, GROUPED[2]], {**together, "num_key_value_heads": 1}
     if family.experts:
-        return [*alone, {"num_experts": 4}, {**together, "num_experts": 3, "intermediate_size": 20}]
+        aligned = [{axis: 24 if size == 20 else size for axis, size in target.items()} for target in alone]
+        return [*aligned, {"num_experts": 4}, {**together, "num_experts": 3, "intermediate_size": 16}]
     return [*alone, together]
 
 
@@ -166,6 +167,7 @@ def test_a_parameter_count_is_met_from_just_below(family):
         ("gpt_neox", {"num_attention_heads": 3}, "Set prune.target.hidden_size=24"),
         ("llama", {"num_experts": 4}, "has no experts"),
         ("mixtral", {"num_experts": 1}, "each token goes to 2 experts"),
+        ("mixtral", {"intermediate_size": 20}, "a multiple of 8.\nUse 16 or 24"),
         ("mixtral", {"num_experts": 7}, "from 1 to 6"),
         ("gpt2", {}, f"gpt2 models cannot be pruned.\nThe families that can: {', '.join(FAMILIES)}.\nTo add one"),
     ],

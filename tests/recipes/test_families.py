@@ -82,7 +82,7 @@ def test_experts_that_get_no_token_on_a_rank_train_and_resume_alike(name, corpus
 
 
 @pytest.mark.parametrize("name", [name for name, family in KNOWN_FAMILIES.items() if family.experts])
-def test_the_plan_traces_a_mixture_to_within_a_fifth_of_what_it_keeps(name, corpus, tmp_path, caplog, monkeypatch):
+def test_the_plan_traces_a_mixture_to_a_little_more_than_it_keeps(name, corpus, tmp_path, caplog, monkeypatch):
     sizes = {"hidden_size": 64, "max_position_embeddings": 256, "initializer_range": 0.02}
     source = save_model(tmp_path, name, **sizes)
     settings = tiny("continue_pretrain", source, corpus, tmp_path / "run", "max_seq_len=256")[2:]
@@ -100,4 +100,4 @@ def test_the_plan_traces_a_mixture_to_within_a_fifth_of_what_it_keeps(name, corp
         output = model.base_model(torch.randint(300, (4, 256)), use_cache=False)
     real = sum(kept.values()) - 4 * model.base_model.num_parameters(exclude_embeddings=True)
     assert output.last_hidden_state.requires_grad
-    assert planned.estimate.work.activations.kept == pytest.approx(real, rel=0.2)
+    assert 0.95 < planned.estimate.work.activations.kept / real < 1.3
