@@ -158,6 +158,7 @@ FAMILIES = {
     "olmo2": _OLMO,
     "olmo3": _OLMO,
     "granite": Family(residual_scale="residual_multiplier", defaults={"residual_multiplier": 1.0}),
+    "smollm3": Family(served_with_derived_head_dim=True, defaults={"tie_word_embeddings": True}),
     "mixtral": replace(_UNBIASED, experts=Experts(count="num_local_experts")),
     "qwen3_moe": Family(
         head_norms="each",
