@@ -1,22 +1,24 @@
-"""Drop experts from a mixture: ours against dropping the least used and random ones, before and after the same refit.
+"""Cut a mixture to fewer experts, beside dropping the least used, random ones, and those that REAP's own score would.
 
-It calibrates on the training chats, and takes the loss of the answers in the held-out ones.
+It calibrates on the training chats, and takes the loss of the answers in all the held-out ones.
 """
 
 import argparse
 import dataclasses
+from pathlib import Path
 
 import torch
 
-from benchmarks.common import show
+from benchmarks.common import run_recipe, show
 from composer_ext import recipes
 from composer_ext.config.load import load
 from composer_ext.data.examples import Example
-from composer_ext.pruning import activation, refit
+from composer_ext.pruning import activation, reap
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.selection import select_by_heads
+from composer_ext.pruning.selection import Selection, select_by_heads
+from composer_ext.pruning.stepping import first_streams, layer_arguments
 from composer_ext.training.frozen import FrozenModels
 from composer_ext.training.run_data import Data
 from composer_ext.training.runtime import Runtime
@@ -46,45 +48,53 @@ def scores_by_method(source, calibration):
     for hook in hooks:
         hook.remove()
     random = torch.rand(counts.shape, generator=torch.Generator().manual_seed(0))
-    others = {"least used": counts, "random": random}
-    return {"ours": ours, **{name: dataclasses.replace(ours, experts=each) for name, each in others.items()}}
+    others = {"REAP's mean": ours.experts / (counts + reap.PRIOR_TOKENS).sqrt(), "least used": counts, "random": random}
+    return {
+        "ours, with no refit": ours,
+        **{name: dataclasses.replace(ours, experts=each) for name, each in others.items()},
+    }
 
 
-def losses(source, selections, text, fits):
-    students = [refit.Student(Cut(source, each), source, each, text, fits=fits) for each in selections]
-    streams = refit.take_layers(students, "measuring")
-    return text.mean_loss(source.ends, streams), [student.loss(streams) for student in students]
+def loss_of(model, selection, text):
+    cut = Cut(model, selection)
+    streams, arguments = first_streams(model, text), layer_arguments(model, text)
+    for position, index in enumerate(selection.layers):
+        layer = cut.layer(position)
+        streams = text.hold(layer.run(hidden, arguments[index]) for hidden in streams)
+    return text.mean_loss(model.ends, streams)
 
 
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chats")
+    parser.add_argument("work", type=Path)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--experts", nargs="+", type=int, default=[24, 16])
-    parser.add_argument("--sequences", type=int, default=96, help="of calibration text, as prune.calibration_sequences")
     arguments = parser.parse_args()
     settings = [f"model.pretrained_model_name_or_path={arguments.model}", f"data_local={arguments.chats}"]
+    for count in arguments.experts:
+        run_recipe(
+            "prune", arguments.work / str(count), *settings, f"prune.target.num_experts={count}", "max_duration=0ba"
+        )
+
     job = recipes.check(load("prune", [*settings, f"prune.target.num_experts={arguments.experts[0]}"]), 1)
-    runtime, data = Runtime.start(job.precision), Data(job)
-    source = Parts(FrozenModels(job, runtime).load_offloaded(arguments.model))
-    calibration = as_calibration(data.calibration_examples(arguments.sequences * job.config.max_seq_len))
+    models, data = FrozenModels(job, Runtime.start(job.precision)), Data(job)
+    source = Parts(models.load_offloaded(arguments.model))
+    tokens = job.config.prune.calibration_sequences * job.config.max_seq_len
+    scores = scores_by_method(source, as_calibration(data.calibration_examples(tokens)))
     rows = [domain.held_out for domain in data.domains.values()]
     held_out = as_calibration([Example.from_sample(each[index]) for each in rows for index in range(len(each))])
-    scores = scores_by_method(source, calibration)
-    cases = [(count, method) for count in arguments.experts for method in scores]
-    shapes = {count: dataclasses.replace(source.shape, num_experts=count) for count in arguments.experts}
-    selections = [select_by_heads(scores[method], source.shape, shapes[count]) for count, method in cases]
-
-    whole, dropped = losses(source, selections, held_out, fits=False)
-    print(f"The source's loss is {whole:.3f}, on {held_out.labelled_tokens:,} tokens.")
-    show(["experts", "method", "dropped"], *([*case, loss] for case, loss in zip(cases, dropped, strict=True)))
-    # Nothing is fitted to tokens that are not present, and only labelled ones count in the loss.
-    judged = [batch._replace(present=torch.zeros_like(batch.present)) for batch in held_out.batches]
-    fitted = [batch._replace(labels=torch.full_like(batch.labels, -100)) for batch in calibration.batches]
-    _, refitted = losses(source, selections, Calibration(judged + fitted, shared=False), fits=True)
-    results = zip(cases, dropped, refitted, strict=True)
-    show(["experts", "method", "dropped", "refitted"], *([*case, *both] for case, *both in results))
+    print(f"The source's loss is {loss_of(source, Selection.whole(source.shape), held_out):.3f}.")
+    print(f"{held_out.labelled_tokens:,} tokens count.", flush=True)
+    columns = []
+    for count in arguments.experts:
+        cut = Parts(models.load_offloaded(arguments.work / str(count) / "cut"))
+        dropped = [
+            loss_of(source, select_by_heads(each, source.shape, cut.shape), held_out) for each in scores.values()
+        ]
+        columns.append([f"{count} experts", loss_of(cut, Selection.whole(cut.shape), held_out), *dropped])
+    show(*zip(["method", "ours", *scores], *columns, strict=True))
 
 
 if __name__ == "__main__":

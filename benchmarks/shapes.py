@@ -41,6 +41,17 @@ CONFIGS = {
         num_hidden_layers=32, hidden_size=4096, intermediate_size=14336, num_attention_heads=32,
         num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192,
     ),
+    "llama-8b-2-layers": transformers.LlamaConfig(
+        num_hidden_layers=2, hidden_size=4096, intermediate_size=14336, num_attention_heads=32,
+        num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192,
+    ),
+    **{
+        f"llama-{depth}-layers": transformers.LlamaConfig(
+            num_hidden_layers=depth, hidden_size=1024, intermediate_size=3584, num_attention_heads=8,
+            num_key_value_heads=2, vocab_size=49152,
+        )
+        for depth in (8, 32)
+    },
     "llama-70b": transformers.LlamaConfig(
         num_hidden_layers=80, hidden_size=8192, intermediate_size=28672, num_attention_heads=64,
         num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192,

@@ -1,4 +1,4 @@
-"""Score a layer's experts by router-weighted output (REAP: Lasby et al., arXiv 2510.13999), and their neurons."""
+"""Score a layer's experts by router-weighted output (after REAP: Lasby et al., arXiv 2510.13999)."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from composer_ext.pruning.calibration import Calibration
 # An expert is also tried on the few tokens of each batch that it came nearest to getting. Together they count as so
 # many of its own. So one that is rarely routed to is judged neither by one lucky token nor as doing nothing.
 _NEAR_MISSES = 4
-_PRIOR_TOKENS = 8
+PRIOR_TOKENS = 8
 
 
 class ExpertScores:
@@ -36,6 +36,11 @@ class ExpertScores:
             self.neurons[number] += (neurons * weights[:, None]).square().sum(0) * expert.down.float().square().sum(0)
 
     def of_experts(self, calibration: Calibration) -> Tensor:
-        """All ranks must call this, once."""
+        """Return the root of the energy that each adds to the stream. All ranks must call this, once.
+
+        REAP takes the mean output alone. That drops experts which do a little for most tokens, and measures worse.
+        """
         (own, missed), (own_tokens, missed_tokens) = calibration.total(self.outputs), calibration.total(self.tokens)
-        return (own + _PRIOR_TOKENS * missed / missed_tokens.clamp_min(1)) / (own_tokens + _PRIOR_TOKENS)
+        tokens = own_tokens + PRIOR_TOKENS
+        mean_output = (own + PRIOR_TOKENS * missed / missed_tokens.clamp_min(1)) / tokens
+        return mean_output * tokens.sqrt()
