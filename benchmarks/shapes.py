@@ -89,7 +89,7 @@ def long_examples(work):
     path = Path(work) / "long.jsonl"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        code = "".join(record.value for record in builtin.DOMAINS["code"]())
+        code = "".join(record.value for record in builtin.DOMAINS["anything"]["code"]())
         parts = [code[start : start + 8000] for start in range(0, 128 * 8000, 8000)]
         rows = (
             {"prompt": "Write code.", "chosen": a, "rejected": b} for a, b in zip(parts[::2], parts[1::2], strict=True)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import shapes
 from tests.support.models import largest_difference
 
 WEIGHTS = {"a": torch.zeros(2), "b": torch.ones(2)}
@@ -16,3 +17,9 @@ def test_weights_that_cannot_be_compared_fail(other):
 
 def test_a_difference_in_any_weight_counts():
     assert largest_difference(WEIGHTS, {**WEIGHTS, "b": torch.tensor([1, 1.5])}) == 0.5
+
+
+def test_the_benchmarks_examples_can_be_made(tmp_path):
+    """`make gpu-check` needs them, and CI does not run that."""
+    assert shapes.long_examples(tmp_path) == f"data_local={tmp_path / 'long.jsonl'}"
+    assert len((tmp_path / "long.jsonl").read_text().splitlines()) == 64
