@@ -1,4 +1,4 @@
-"""Fine-tuning SmolLM2-135M: against the Hugging Face Trainer, and what disk offload costs with 8 microbatches."""
+"""Fine-tuning SmolLM2-135M, against the Hugging Face Trainer."""
 
 import argparse
 import itertools
@@ -12,15 +12,14 @@ from benchmarks.shapes import LEAN, long_examples, measured, train
 from composer_ext.report.history import read_lines
 
 LENGTH, STEPS = 512, 3
-DISK = "memory.offload=disk"
 
 
-def ours(work, batch, *settings):
+def ours(work, *settings):
     """Return the median seconds of a step after the first, and the peak GiB."""
     folder = work / "run"
     shutil.rmtree(folder, ignore_errors=True)
     common = [long_examples(work), f"max_seq_len={LENGTH}", f"max_duration={STEPS}ba", "eval_sequences=1"]
-    common += ["precision=fp32", "optimizer.lr=5e-5", f"global_train_batch_size={batch}", "callbacks.speed_monitor={}"]
+    common += ["precision=fp32", "optimizer.lr=5e-5", "global_train_batch_size=2", "callbacks.speed_monitor={}"]
     _, peak, _ = train("finetune", folder, *common, *settings)
     return step_seconds(
         [3600 * row["time/train"] for row in read_lines(folder / "metrics.jsonl") if "time/train" in row]
@@ -34,25 +33,16 @@ def step_seconds(ends):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=["trainer", "offload"], default=["trainer", "offload"])
-    arguments = parser.parse_args()
-    work = arguments.work
-    if "trainer" in arguments.parts:
-        long_examples(work)
-        peak, _ = measured("-m", "benchmarks.stock_trainer", str(work), str(LENGTH), str(STEPS))
-        theirs = step_seconds(json.loads((work / "steps.json").read_text()))
-        imports = [
-            measured("-c", f"import {name}")[0] for name in ("benchmarks.stock_trainer", "composer_ext.recipes.prune")
-        ]
-        rows = [["2 sequences a step", "tokens/s", "peak GiB", "above the imports"]]
-        rows.append(["Hugging Face Trainer", round(2 * LENGTH / theirs), peak, peak - imports[0]])
-        for name, settings in {"fast": [], "lean": [*LEAN, DISK]}.items():
-            seconds, peak = ours(work, 2, *settings)
-            rows.append([name, round(2 * LENGTH / seconds), peak, peak - imports[1]])
-        show(*rows)
-    if "offload" in arguments.parts:
-        rows = [["8 microbatches a step", "tokens/s", "peak GiB"]]
-        for place in ("none", "disk"):
-            seconds, peak = ours(work, 8, "device_train_microbatch_size=1", f"memory.offload={place}")
-            rows.append([f"memory.offload={place}", 8 * LENGTH / seconds, peak])
-        show(*rows)
+    work = parser.parse_args().work
+    long_examples(work)
+    peak, _ = measured("-m", "benchmarks.stock_trainer", str(work), str(LENGTH), str(STEPS))
+    theirs = step_seconds(json.loads((work / "steps.json").read_text()))
+    imports = [
+        measured("-c", f"import {name}")[0] for name in ("benchmarks.stock_trainer", "composer_ext.recipes.prune")
+    ]
+    rows = [["2 sequences a step", "tokens/s", "peak GiB", "above the imports"]]
+    rows.append(["Hugging Face Trainer", round(2 * LENGTH / theirs), peak, peak - imports[0]])
+    for name, settings in {"fast": [], "lean": [*LEAN, "memory.offload=disk"]}.items():
+        seconds, peak = ours(work, *settings)
+        rows.append([name, round(2 * LENGTH / seconds), peak, peak - imports[1]])
+    show(*rows)

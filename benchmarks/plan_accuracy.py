@@ -4,27 +4,34 @@ import argparse
 import shutil
 from pathlib import Path
 
-from benchmarks.common import SMOL, show
-from benchmarks.shapes import BF16, LEAN, long_examples, train
+from benchmarks.common import show
+from benchmarks.shapes import BF16, LEAN, long_examples, random_model, train
 
-MODELS = {"smol": SMOL, "pythia": "EleutherAI/pythia-70m", "gpt2": "distilbert/distilgpt2"}
+ON_THE_HUB = {
+    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M",
+    "pythia-160m": "EleutherAI/pythia-160m",
+    "gpt2": "openai-community/gpt2",
+}
 DISK, SHARD = "memory.offload=disk", "fsdp_config.sharding_strategy=FULL_SHARD"
-ONE = "device_train_microbatch_size=1"
+WEIGHTS, LITTLE_TEXT = "memory.offload_weights=true", "prune.calibration_sequences=8"
+# The recipe, the model, its length, the ranks and other settings. The planner's allowances were set on none of them.
 RUNS = [
-    ("shear", "smol", 96, 1, ["prune.calibration_sequences=4", DISK]),
-    ("continue_pretrain", "gpt2", 768, 1, [*LEAN, DISK]),
-    ("prune", "smol", 192, 1, ["prune.calibration_sequences=4"]),
-    ("finetune", "smol", 640, 1, []),
-    ("finetune", "smol", 192, 1, [*LEAN, DISK]),
-    ("finetune", "pythia", 384, 1, [*LEAN, BF16]),
-    ("finetune", "gpt2", 384, 1, ["model.peft_config.r=16"]),
-    ("finetune", "pythia", 768, 1, ["optimizer.name=decoupled_adamw", "memory.offload=cpu"]),
-    ("finetune", "pythia", 256, 2, []),
-    ("finetune", "gpt2", 256, 2, [DISK]),
-    ("finetune", "gpt2", 128, 2, [SHARD]),
-    ("continue_pretrain", "pythia", 2048, 1, [ONE]),
-    ("spin", "gpt2", 256, 1, ["spin={rounds: 1, prompts: 2}"]),
+    ("finetune", "gemma-3-270m", 512, 1, []),
+    ("finetune", "qwen3-0.6b", 256, 1, [WEIGHTS, "model.peft_config.r=8"]),
+    ("finetune", "SmolLM2-360M", 384, 1, [WEIGHTS, BF16, *LEAN]),
+    ("finetune", "olmoe-small", 512, 1, [DISK]),
+    ("finetune", "pythia-160m", 320, 2, [SHARD, *LEAN]),
+    ("continue_pretrain", "gpt2", 1024, 1, [*LEAN, "optimizer.name=decoupled_adamw"]),
+    ("distill", "pythia-160m", 256, 1, ["distill.teacher=EleutherAI/pythia-70m", "distill.precompute=true"]),
+    ("prune", "phi-3-small", 256, 1, [LITTLE_TEXT, "prune.target={hidden_size: 768, intermediate_size: 2048}"]),
+    ("shear", "pythia-160m", 128, 1, [LITTLE_TEXT, "prune.target.intermediate_size=1536"]),
+    ("dpo", "gpt2", 384, 1, [DISK]),
 ]
+
+
+def model_setting(name, work):
+    return f"model.pretrained_model_name_or_path={ON_THE_HUB[name]}" if name in ON_THE_HUB else random_model(name, work)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -34,9 +41,14 @@ if __name__ == "__main__":
     rows = [["settings", "recipe", "model", "tokens", "ranks", "predicted GiB", "measured GiB", "error"]]
     for recipe, model, length, ranks, settings in (RUNS[number] for number in arguments.runs):
         folder = arguments.work / "run"
-        common = [f"model.pretrained_model_name_or_path={MODELS[model]}", f"max_seq_len={length}", "max_duration=2ba"]
+        common = [
+            model_setting(model, arguments.work),
+            f"max_seq_len={length}",
+            "max_duration=2ba",
+            "optimizer.lr=1e-5",
+        ]
         common += ["global_train_batch_size=2", "eval_sequences=1", "save_interval=1ba"]
-        common += [long_examples(arguments.work)] * (recipe in ("finetune", "spin"))
+        common += [long_examples(arguments.work, count=8)] * (recipe in ("finetune", "dpo"))
         shutil.rmtree(folder, ignore_errors=True)
         predicted, peak, _ = train(recipe, folder, *common, *settings, ranks=ranks)
         rows.append([" ".join(settings), recipe, model, length, ranks, predicted, peak, f"{predicted / peak - 1:+.0%}"])

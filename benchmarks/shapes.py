@@ -25,6 +25,21 @@ CONFIGS = {
         num_hidden_layers=32, hidden_size=2560, intermediate_size=10240, num_attention_heads=32, vocab_size=51200,
         partial_rotary_factor=0.4,
     ),
+    "gemma-3-270m": transformers.Gemma3TextConfig(
+        num_hidden_layers=18, hidden_size=640, intermediate_size=2048, num_attention_heads=4, num_key_value_heads=1,
+        vocab_size=262144, sliding_window=512,
+    ),
+    "qwen3-0.6b": transformers.Qwen3Config(
+        num_hidden_layers=28, hidden_size=1024, intermediate_size=3072, num_attention_heads=16, num_key_value_heads=8,
+        vocab_size=151936, tie_word_embeddings=True,
+    ),
+    "olmoe-small": transformers.OlmoeConfig(
+        num_hidden_layers=6, hidden_size=768, intermediate_size=512, num_attention_heads=12, num_experts=24,
+        num_experts_per_tok=4,
+    ),
+    "phi-3-small": transformers.Phi3Config(
+        num_hidden_layers=8, hidden_size=1024, intermediate_size=4096, num_attention_heads=16, vocab_size=49152,
+    ),
     "llama-small": transformers.LlamaConfig(
         num_hidden_layers=4, hidden_size=256, intermediate_size=1024, num_attention_heads=8,
         num_key_value_heads=2, vocab_size=8192, tie_word_embeddings=True,
@@ -84,13 +99,13 @@ def random_model(name, work, weights=True, tokenizer=None):
     return f"model.pretrained_model_name_or_path={folder}"
 
 
-def long_examples(work):
+def long_examples(work, count=64):
     """Return examples, with a worse answer each, that fill 1,024 tokens and are nearly all answer."""
-    path = Path(work) / "long.jsonl"
+    path = Path(work) / f"long-{count}.jsonl"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         code = "".join(record.value for record in builtin.DOMAINS["anything"]["code"]())
-        parts = [code[start : start + 8000] for start in range(0, 128 * 8000, 8000)]
+        parts = [code[start : start + 8000] for start in range(0, 2 * count * 8000, 8000)]
         rows = (
             {"prompt": "Write code.", "chosen": a, "rejected": b} for a, b in zip(parts[::2], parts[1::2], strict=True)
         )

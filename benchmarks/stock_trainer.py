@@ -22,7 +22,7 @@ def step_ends(model, work, length, steps, **settings):
             ends.append(time.perf_counter())
 
     tokenizer, rows = AutoTokenizer.from_pretrained(model), []
-    for record in map(json.loads, (work / "long.jsonl").read_text().splitlines()):
+    for record in map(json.loads, (work / "long-64.jsonl").read_text().splitlines()):
         turns = [{"role": "user", "content": record["prompt"]}, {"role": "assistant", "content": record["chosen"]}]
         ids = tokenizer.apply_chat_template(turns, return_dict=False)[:length]
         prompt = len(tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_dict=False))

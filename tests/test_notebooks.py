@@ -15,7 +15,7 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 # The recipe that each runs, and what its cells must print.
 EXPECTED = {
     "prune": ("prune", ["target: 2 layers", "The model is in", "perplexity"]),
-    "debug_fsdp": ("continue_pretrain", ["-> NO_SHARD", "This fits", "2 cpu rank(s)", "a whole full checkpoint"]),
+    "debug_fsdp": ("continue_pretrain", ["-> NO_SHARD", "This fits", "2 cpu rank(s)", "a whole sharded checkpoint"]),
     "fit_memory": ("finetune", ["GPU rank(s)", "Peak memory", "The model is in"]),
 }
 

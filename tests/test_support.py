@@ -21,5 +21,5 @@ def test_a_difference_in_any_weight_counts():
 
 def test_the_benchmarks_examples_can_be_made(tmp_path):
     """`make gpu-check` needs them, and CI does not run that."""
-    assert shapes.long_examples(tmp_path) == f"data_local={tmp_path / 'long.jsonl'}"
-    assert len((tmp_path / "long.jsonl").read_text().splitlines()) == 64
+    assert shapes.long_examples(tmp_path) == f"data_local={tmp_path / 'long-64.jsonl'}"
+    assert len((tmp_path / "long-64.jsonl").read_text().splitlines()) == 64

@@ -17,9 +17,7 @@ def in_lockstep(module: nn.Module, run_idly: Callable[[], object]) -> Iterator[N
     def announce(*_: object) -> None:
         collectives.gather(True, _CHANNEL)
 
-    try:
-        with module.register_forward_pre_hook(announce, prepend=True):
-            yield
-    finally:
-        while any(collectives.gather(False, _CHANNEL)):
-            run_idly()
+    with module.register_forward_pre_hook(announce, prepend=True):
+        yield
+    while any(collectives.gather(False, _CHANNEL)):
+        run_idly()

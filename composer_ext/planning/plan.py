@@ -75,7 +75,10 @@ class Plan:
 
     @property
     def time_note(self) -> str | None:
-        return offload_note(self.estimate.work)
+        if not self.estimate.work.trains:
+            return None
+        host = self.limits.host
+        return offload_note(self.estimate.work, None if host is None else host - self.estimate.peak("host", "training"))
 
     @property
     def fits(self) -> bool:

@@ -1,7 +1,7 @@
 """What a cut has finished. Kept in files, it lets a cut that was killed go on at its layer."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,27 +16,37 @@ log = logging.getLogger(__name__)
 
 
 class Entries(Protocol):
-    """Named tensors by entry, such as a dict. A damaged entry is not in it."""
+    """Named tensors by entry. A damaged entry is not in it."""
 
     def __contains__(self, entry: str, /) -> bool: ...
     def __getitem__(self, entry: str, /) -> Mapping[str, Tensor]: ...
     def __setitem__(self, entry: str, tensors: Mapping[str, Tensor], /) -> None: ...
+    def keep_only(self, entries: Collection[str]) -> None: ...
+
+
+class _InMemory(dict[str, Mapping[str, Tensor]]):
+    def keep_only(self, entries: Collection[str]) -> None:
+        for entry in self.keys() - entries:
+            del self[entry]
 
 
 class Journal:
     """If the ranks share the work, all must call each method, and only rank 0 has the entries."""
 
     def __init__(self, entries: Entries | None = None, shared: bool = False) -> None:
-        self._entries: Entries = {} if entries is None else entries
+        self._entries: Entries = _InMemory() if entries is None else entries
         self._shared = shared
-        self._has_gap = False  # What follows a missing entry was fitted to weights that are lost.
+        self._in_use: set[str] = set()
 
     def _once(self, work: Callable[[], Any]) -> Any:
         return collectives.on_first_rank(work) if self._shared else work()
 
     def _has(self, entry: str) -> bool:
-        self._has_gap = self._has_gap or not self._once(lambda: entry in self._entries)
-        return not self._has_gap
+        is_there = bool(self._once(lambda: entry in self._entries))
+        if not is_there:  # Those that follow were fitted to weights that are lost.
+            self._once(lambda: self._entries.keep_only(self._in_use))
+        self._in_use.add(entry)
+        return is_there
 
     def selection(self, choose: Callable[[], Selection]) -> Selection:
         if self._has("selection"):

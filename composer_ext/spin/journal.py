@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ VERSION = 2  # Version 1 has no checksums.
 
 Row = dict[str, Any]
 Work = Callable[[list[int]], list[Row]]
-Around = Callable[[], AbstractContextManager[Any]]
+Lockstep = Callable[[], AbstractContextManager[Any]]
 
 
 class Journal:
@@ -33,26 +33,30 @@ class Journal:
     def missing(self, count: int) -> list[int]:
         return [number for number in range(count) if number not in self.rows]
 
-    def fill(self, batches: Sequence[list[int]], work: Work, doing: str, around: Around = nullcontext) -> None:
+    def fill(self, batches: Sequence[list[int]], work: Work, doing: str, lockstep: Lockstep | None = None) -> None:
         """Call `work` on each batch of numbers, on one rank each, and store the row that it returns for each number.
 
-        All ranks enter `around()` for each turn, even those that have no batch in it.
+        If the work makes collectives, all ranks enter `lockstep()` for each turn, even those with no batch in it.
         """
         ranks = collectives.world_size()
         if batches:
             log.info("%s: %d done, %d to do.", doing, len(self.rows), sum(map(len, batches)))
         for first in reporting(doing.lower(), range(0, len(batches), ranks)):
-            self._run_and_store(batches[first : first + ranks], work, around)
+            self._run_and_store(batches[first : first + ranks], work, lockstep)
 
-    def _run_and_store(self, batches: Sequence[list[int]], work: Work, around: Around) -> None:
+    def _run_and_store(self, batches: Sequence[list[int]], work: Work, lockstep: Lockstep | None) -> None:
         """Run one batch on each rank, as far as the batches go, and write all their rows to one file."""
-        rank, context = collectives.rank(), around()
+        rank = collectives.rank()
 
         def take_turn() -> list[Row]:
-            with context:
-                return work(batches[rank]) if rank < len(batches) else []
+            return work(batches[rank]) if rank < len(batches) else []
 
-        rows_by_rank = collectives.together(take_turn)
+        if lockstep is None:
+            rows_by_rank = collectives.together(take_turn)
+        else:  # A rank that fails must not wait to tell the others, since they wait for it in the work.
+            with lockstep():
+                own_rows = take_turn()
+            rows_by_rank = collectives.gather(own_rows)
         rows: dict[int, Row] = {}
         for numbers, rank_rows in zip(batches, rows_by_rank, strict=False):
             rows.update(zip(numbers, rank_rows, strict=True))

@@ -1,6 +1,6 @@
 """Tensors that took long to compute, in a hidden folder of a run, until the run has no more use for them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,17 @@ class EntryFiles:
         self.root = root
         self.folder = root / f"v{VERSION}-{files.fingerprint(made_from)}"
 
+    def stale(self) -> list[Path]:
+        return [other for other in self.root.glob("v*-*") if other != self.folder]
+
     def remove_stale(self) -> None:
-        for other in self.root.glob("v*-*"):
-            if other != self.folder:
-                files.remove(other)
+        for other in self.stale():
+            files.remove(other)
+
+    def keep_only(self, entries: Collection[str]) -> None:
+        for path in self.folder.glob("*"):
+            if path.name not in entries:
+                files.remove(path)
 
     def __contains__(self, entry: str) -> bool:
         """This reads all of it."""

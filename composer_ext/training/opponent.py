@@ -1,7 +1,7 @@
 """The model that self-play trains against: it answers prompts, and scores pairs of answers."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +24,14 @@ class Opponent:
 
     def __init__(self, run: Run, settings: Spin, name: str | Path) -> None:
         self.run, self.settings, self.name = run, settings, name
+        self._lockstep = self._in_lockstep if run.plan.shards_opponent else None
 
     @property
     def model(self) -> PreTrainedModel:
         """Loaded on first use, so not at all if the journal is complete."""
         return self.run.frozen.load_like_training(self.name, self.run.plan.shards_opponent)
 
-    def _taking_turns(self) -> AbstractContextManager[Any]:
-        if not self.run.plan.shards_opponent:
-            return nullcontext()
+    def _in_lockstep(self) -> AbstractContextManager[Any]:
         base_model, token = self.model.base_model, torch.zeros(1, 1, dtype=torch.long, device=self.run.runtime.device)
 
         def run_idly() -> None:
@@ -84,9 +83,7 @@ class Opponent:
         if use_rejected and ready:
             journal.fill([ready], read_ready, "Reading pairs")
         prompt_lengths = {number: len(prompts[number]) for number in journal.missing(len(asked))}
-        journal.fill(
-            self._generation_batches(prompt_lengths, limits), generate, "Generating answers", self._taking_turns
-        )
+        journal.fill(self._generation_batches(prompt_lengths, limits), generate, "Generating answers", self._lockstep)
         return [journal.rows[number] for number in range(len(asked))]
 
     def _generation_batches(self, prompt_lengths: dict[int, int], limits: dict[int, int]) -> list[list[int]]:
@@ -122,5 +119,5 @@ class Opponent:
                 scores = answer_scores(self.model, run.runtime.composer_device.batch_to_device(batch)).tolist()
             return [{**pairs.rows[number], "opponent": both} for number, both in zip(numbers, scores, strict=True)]
 
-        journal.fill(batches, score_batch, "Scoring pairs", self._taking_turns)
+        journal.fill(batches, score_batch, "Scoring pairs", self._lockstep)
         return Pairs([journal.rows[number] for number in range(len(pairs))], pairs.domains)

@@ -56,6 +56,7 @@ class StoredTeacher:
     def __init__(self, run: Run, name: str, with_probe: bool) -> None:
         self.run, self.name = run, name
         made_from = [run.record.identity.get(key) for key in (_KEY, identity.TEACHER_FILES)]
+        made_from += [run.runtime.precision, str(run.frozen.compute_dtype)]
         self.entries = EntryFiles(run.folder.root / names.TEACHER, made_from)
         run.folder.on_each_disk(self.entries.remove_stale)
         self._entry_of: dict[str, str] = {}  # By digest.

@@ -65,9 +65,9 @@ def test_a_run_shows_its_experts_and_active_parameters(corpus, tmp_path):
 @pytest.mark.each_stack
 @pytest.mark.parametrize("name", ["mixtral", "granitemoe"])
 def test_experts_that_get_no_token_on_a_rank_train_and_resume_alike(name, corpus, tmp_path):
-    """Two tokens a rank reach at most four of the sixteen."""
+    """Three tokens a rank reach at most six of the sixteen. With two, queries and keys would learn only noise."""
     source = save_model(tmp_path / "source", name, num_local_experts=16)
-    settings = ["max_seq_len=2", "global_train_batch_size=2", "scheduler=null"]
+    settings = ["max_seq_len=3", "global_train_batch_size=2", "scheduler=null"]
 
     def command(folder, *overrides):
         return tiny("continue_pretrain", source, corpus, tmp_path / folder, *settings, *overrides)

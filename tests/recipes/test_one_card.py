@@ -6,10 +6,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from composer_ext.memory.weights import OffloadedWeights
+from composer_ext.parallel import collectives
 from composer_ext.planning.plan import Plan
 from composer_ext.pruning import descent
+from composer_ext.pruning.journal import Journal
 from composer_ext.training import frozen, stored_teacher
 from composer_ext.training.entries import EntryFiles
 from tests.support.models import largest_difference, save_model, tiny_model
@@ -64,10 +67,11 @@ def test_every_recipe_gives_its_plain_weights_with_them_offloaded(recipe, settin
         on_ranks(2, with_copies, *commands("two", WEIGHTS, "fsdp_config=null"), *commands("sharded", WEIGHTS, SHARD))
         folders += ["two", "sharded"]
     assert_trained(tmp_path / "plain", start=source)
+    rate = summary(tmp_path / "plain").get("learning_rate")  # The probe takes a high one, which magnifies rounding.
     for folder in folders:
-        assert largest_difference(weights(tmp_path / folder), weights(tmp_path / "plain")) < (
-            1e-4 if folder in ("two", "sharded") else 1e-5
-        ), folder
+        tolerance = max(1e-4, (rate or 0) / 100) if folder in ("two", "sharded") else 1e-5
+        assert largest_difference(weights(tmp_path / folder), weights(tmp_path / "plain")) < tolerance, folder
+        assert summary(tmp_path / folder).get("learning_rate") == rate
         assert recipe == "spin" or loaded_batches(tmp_path / folder) == [3]
 
 
@@ -131,6 +135,30 @@ def test_a_cut_under_other_settings_does_not_use_the_killed_ones_layers(pruned, 
 
 
 @pytest.mark.slow
+def test_a_start_under_other_settings_leaves_the_killed_cuts_layers(pruned, source, corpus, tmp_path):
+    command = tiny("prune", source, corpus, tmp_path, "fsdp_config=null")
+    assert Ranks(1, killed_after, 2, [*command, "global_train_batch_size=2"]).wait()[0] == [9]
+    assert Ranks(1, killed_after, 1, [*command, "prune.calibration_sequences=8"]).wait()[0] == [9]
+    assert on_ranks(1, counting_descents, command) == [1]
+    assert largest_difference(weights(tmp_path), weights(pruned)) == 0
+
+
+def test_what_follows_a_damaged_entry_is_never_used_again(tmp_path):
+    def start():
+        return Journal(EntryFiles(tmp_path, "settings"))
+
+    tensors = {"weight": torch.ones(2)}
+    for entry in "abc":
+        start().save(entry, tensors)
+    damage(next(tmp_path.glob("*/b")))
+    killed = start()
+    assert [killed.restore(entry, tensors) for entry in "ab"] == [True, False]
+    killed.save("b", tensors)
+    last = start()
+    assert [last.restore(entry, tensors) for entry in "abc"] == [True, True, False]
+
+
+@pytest.mark.slow
 def test_only_one_rank_solves(source, corpus, tmp_path):
     assert on_ranks(2, counting_solves, tiny("prune", source, corpus, tmp_path, "max_duration=0ba")) == [4, 0]
 
@@ -146,6 +174,17 @@ def test_a_stored_teacher_gives_the_same_weights_through_a_kill_and_damage(prune
     assert on_ranks(1, counting_teachers_runs, command) == [3]
     assert largest_difference(weights(tmp_path), weights(pruned)) == 0
     assert not (tmp_path / ".teacher").exists()
+
+
+@pytest.mark.slow
+def test_a_teacher_stored_in_another_precision_is_run_again(source, corpus, tmp_path):
+    teacher = save_model(tmp_path / "teacher", hidden_size=64)
+    plain, stored = (
+        tiny("distill", source, corpus, tmp_path / name, f"distill.teacher={teacher}") for name in ("plain", "stored")
+    )
+    assert Ranks(1, killed_after, 2, [*stored, PRECOMPUTE, "precision=amp_bf16"]).wait()[0] == [9]
+    on_ranks(1, run_all, plain, [*stored, PRECOMPUTE])
+    assert largest_difference(weights(tmp_path / "stored"), weights(tmp_path / "plain")) == 0
 
 
 @pytest.mark.slow
@@ -178,6 +217,25 @@ def test_self_play_can_shard_its_opponent(source, examples, tmp_path):
     on_ranks(1, run_all, tiny("spin", source, examples, tmp_path / "one", *settings))
     assert all(on_ranks(2, with_a_sharded_opponent, tiny("spin", source, examples, tmp_path / "two", *settings, SHARD)))
     assert largest_difference(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5
+
+
+def failing_within_a_sharded_opponent(command):
+    forward = LlamaMLP.forward
+
+    def fail_on_rank_0(self, hidden):
+        if collectives.rank() == 0 and type(hidden) is torch.Tensor:  # The plan's tensors are fake.
+            raise MemoryError
+        return forward(self, hidden)
+
+    with patch.object(Plan, "shards_opponent", True), patch.object(LlamaMLP, "forward", fail_on_rank_0):
+        code, output = said_by(command)
+    os._exit(40 + code if "Out of memory" in output else 1)
+
+
+@pytest.mark.slow
+def test_a_rank_that_runs_out_of_memory_in_a_sharded_opponent_says_so(source, examples, tmp_path):
+    command = tiny("spin", source, examples, tmp_path, "spin.rounds=1", SHARD, "dist_timeout=3600")
+    assert Ranks(2, failing_within_a_sharded_opponent, command).wait()[0][0] == 41
 
 
 def noting_dtypes(command):
@@ -255,6 +313,8 @@ def test_the_plan_fits_large_models_on_one_card(case, llamas, corpus):
     assert not found["as_written"]["fits"] and WEIGHTS in found["choice"]["overrides"], found["advice"]
     assert plan(*arguments, *found["choice"]["overrides"])["as_written"]["fits"]
     assert ("expect roughly" in found["advice"]) == (case != "cut")
+    if case == "distil":
+        assert "no room to cache the teacher's files" in found["advice"]
     if case == "shear":
         assert found["as_written"]["device"]["phases"]["measuring"] > 140e9
 

@@ -168,7 +168,7 @@ def test_the_launcher_passes_on_a_signal_and_the_run_resumes_on_fewer_ranks(sour
         process.terminate()
     assert process.returncode == 143
     last = read_lines(tmp_path / "metrics.jsonl")[-1]["batch"]
-    assert f"ba{last}-" in (tmp_path / "latest-rank0.pt").resolve().name
+    assert (tmp_path / "latest-rank0.pt").resolve().name == f"ep0-ba{last}"
     train("prune", source, corpus, tmp_path, f"max_duration={last + 1}ba", "scheduler=null")
     assert summary(tmp_path)["finished"] == f"{last + 1}ba"
 

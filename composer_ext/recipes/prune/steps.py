@@ -26,6 +26,7 @@ from composer_ext.training.run import Run
 log = logging.getLogger(__name__)
 
 _NOT_OF_THE_CUT = ("optimizer", "scheduler", "algorithms", "distill", "eval_")
+_OF_BATCHES = ("global_train_batch_size", "train_subset_num_batches")  # A `train_loader` calibrates by batches.
 
 
 def source_of(run: Run) -> Parts:
@@ -47,10 +48,11 @@ def calibration_for(run: Run, pruning: Pruning) -> Calibration:
 @contextmanager
 def cut_journal(run: Run, checkpoint: str = "") -> Iterator[Journal]:
     """Yield what earlier starts finished of the same cut, of the source or a `checkpoint`. On success it is deleted."""
-    idle = () if checkpoint else _NOT_OF_THE_CUT
+    idle = () if checkpoint else _NOT_OF_THE_CUT + _OF_BATCHES * bool(run.data.domains)
     settings = {key: value for key, value in run.record.identity.items() if not key.startswith(idle)}
     entries = EntryFiles(run.folder.root / names.CUTTING, [settings, checkpoint])
-    collectives.on_first_rank(entries.remove_stale)
+    if collectives.on_first_rank(lambda: entries.stale() and not entries.folder.exists()):
+        log.warning("An earlier start began a cut under other settings. Its work is kept until this cut ends.")
     yield Journal(entries, shared=True)
     collectives.on_first_rank(lambda: files.remove(entries.root))
 
