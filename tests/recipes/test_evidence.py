@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from composer_ext.report.history import read_lines
+from composer_ext.training import evidence
 from tests.support.data import tokenized
 from tests.support.models import documents, write_records
 from tests.support.ranks import on_ranks
@@ -33,12 +34,17 @@ def settings(tmp_path_factory):
     return [f"icl_tasks=[{{{task}, continuation_delimiter: ': '}}]", "icl_seq_len=64", f"eval_prompts=['{PROMPT}']"]
 
 
+def with_whole_answers(function, command):
+    evidence._ANSWER_TOKENS = 64  # More than the model has positions for.
+    return function(command)
+
+
 @pytest.fixture(scope="module")
 def run(source, corpus, settings, tmp_path_factory):
     return made_once(
         tmp_path_factory,
         "evidence",
-        lambda folder: on_ranks(1, run_all, tiny("prune", source, corpus, folder, *settings)),
+        lambda folder: on_ranks(1, with_whole_answers, run_all, tiny("prune", source, corpus, folder, *settings)),
     )
 
 
@@ -98,7 +104,7 @@ def test_the_report_and_the_metrics_have_it_and_keep_text_as_text(run):
 def test_eval_gives_the_runs_figures(ranks, run, source, corpus, settings):
     models = [str(folder) for folder in (source, run / "cut", run / "huggingface")]
     options = [f"data_local={corpus}", "max_seq_len=16", "eval_sequences=5", "precision=fp32", *settings, "--json"]
-    (code, output), *_ = on_ranks(ranks, said_by, ["eval", *models, *options])
+    (code, output), *_ = on_ranks(ranks, with_whole_answers, said_by, ["eval", *models, *options])
     assert code == 0, output
     for result, row in zip(json.loads(output[output.index("[\n") :]), summary(run)["models"].values(), strict=True):
         assert figures(result) == pytest.approx(figures(row), abs=1e-4) and result["answers"] == row["answers"]

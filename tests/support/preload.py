@@ -18,7 +18,8 @@ import composer_ext.training.lifecycle  # noqa: E402, F401
 from composer_ext.training import evidence  # noqa: E402
 from tests.support.ranks import remember_composers_commit  # noqa: E402
 
-evidence._ANSWER_TOKENS = 8  # At full length, the answers take half of a tiny pruning run.
+if "PYTEST_VERSION" in os.environ:  # The benchmarks use this server too.
+    evidence._ANSWER_TOKENS = 8  # At full length, the answers take half of a tiny pruning run.
 remember_composers_commit()
 get_composer_env_dict()  # Takes a second, once.
 transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values()  # Composer does this for each model, and the first time takes two.
