@@ -39,9 +39,10 @@ def median_seconds(contenders, rounds):
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
-def on_all_cores(function, *arguments):
+def in_new_process(function, *arguments):
     """Run `function` in a fresh process that has its imports done, and return its result and its seconds."""
-    codes, [result] = Ranks(1, _timed, function, arguments, threads=None, gpu=True).wait(seconds=24 * 3600)
+    process = Ranks(1, _timed, function, arguments, threads=torch.get_num_threads(), gpu=True)
+    codes, [result] = process.wait(seconds=24 * 3600)
     assert codes == [0], result
     return result
 
@@ -61,6 +62,6 @@ def run_recipe(recipe, folder, *overrides, pruner=None):
     took = Path(folder) / "seconds"
     if not took.exists():
         command = ["train", recipe, f"save_folder={folder}", "save_interval=1000000ba", *overrides]
-        took.write_text(str(on_all_cores(_run, command, pruner)[1]))
+        took.write_text(str(in_new_process(_run, command, pruner)[1]))
     models = json.loads((Path(folder) / "summary.json").read_text())["models"]
     return {name: mean(model["loss"]) for name, model in models.items()}, round(float(took.read_text()))
