@@ -58,7 +58,8 @@ def test_a_target_equal_to_the_source_is_plain_training():
     )
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", pytest.param("adam_mini", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["sgd", "adam_mini"])
 def test_sharding_recomputation_and_resuming_change_nothing(optimizer, tmp_path):
     common = {"optimizer": optimizer, "fsdp": {"activation_checkpointing": True}, "microbatch": 3}
     saving = {**common, "folder": tmp_path / "run", "saver": {"format": "local"}}

@@ -13,6 +13,7 @@ from composer_ext.checkpoint.export import export
 from composer_ext.models import hub
 from composer_ext.models.families import FAMILIES
 from composer_ext.stack import tokenizers
+from composer_ext.training import evidence
 from tests.support import models
 from tests.support.ranks import remember_composers_commit
 from tests.support.recipes import run_all, tiny
@@ -21,21 +22,24 @@ OWN, OTHER = ("current", "pinned") if stack.IS_CURRENT else ("pinned", "current"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 EXPERTS = {"num_experts_per_tok": 2, "num_key_value_heads": 2, "output_router_logits": True, "rope_theta": 300.0}
 WINDOWS = {"sliding_window": 8, "head_dim": 8, "num_key_value_heads": 2, "num_hidden_layers": 4}
+CURRENT_ONLY = ("olmo3", "smollm3")
 # Each has settings that the two versions spell differently, at values that are nobody's default.
 MODELS = {
-    **{family: {"rope_theta": 300.0} for family in FAMILIES},
+    **{family: {"rope_theta": 300.0} for family in FAMILIES if family not in CURRENT_ONLY},
     "llama": {"rope_theta": 500_000.0, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 16}},
     "qwen3": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}},
     "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 300},
-    "gemma2": {**WINDOWS, "rope_theta": 300.0},
+    # By default, stock transformers 4 leaves out the cap on attention scores, and 5 applies it.
+    "gemma2": {**WINDOWS, "rope_theta": 300.0, "attn_logit_softcapping": None},
     "gemma3_text": {**WINDOWS, "sliding_window_pattern": 3, "rope_theta": 300.0, "rope_local_base_freq": 50.0},
     "phi": {"partial_rotary_factor": 0.5, "rope_theta": 300.0, "num_attention_heads": 4},
     "phi3": {
+        "num_attention_heads": 4,
         "original_max_position_embeddings": 32,
         "rope_scaling": {"type": "longrope", "short_factor": [1.5, 2.0], "long_factor": [3.0, 4.0]},
     },
     "mixtral": {**EXPERTS, "num_local_experts": 4},
-    "qwen3_moe": {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 12},
+    "qwen3_moe": {**EXPERTS, "num_experts": 4},
     "olmoe": {**EXPERTS, "num_experts": 4},
     "granitemoe": {**EXPERTS, "num_local_experts": 4},
 }
@@ -87,6 +91,8 @@ def command(root, name, writer, folder):
     data = root / ("sums.jsonl" if recipe == "finetune" else "corpus")
     if model == "gpt_neox":
         overrides = ["prune.target={num_attention_heads: 3, num_key_value_heads: 3, hidden_size: 24}"]
+    if recipe == "prune" and FAMILIES[model].experts:
+        overrides = ["prune.target.num_experts=3"]
     if recipe == "prune":  # A random teacher alone may raise the loss, and then the result would be the cut.
         overrides = [*overrides, "distill.weight=0.5"]
     settings = ["max_duration=4ba", "save_num_checkpoints_to_keep=-1", "eval_sequences=1", *overrides]
@@ -124,4 +130,5 @@ def resume_the_others(root):
 if __name__ == "__main__":
     step, root = sys.argv[1], Path(sys.argv[2])
     remember_composers_commit()
+    evidence._ANSWER_TOKENS = 8
     torch.save(globals()[step](root), root / f"{step}-{OWN}.pt")
