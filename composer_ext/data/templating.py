@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
+import functools
 import json
 import logging
 import os
@@ -21,7 +23,9 @@ log = logging.getLogger(__name__)
 
 ANSWER = 1 << 31  # Added to the id of each token that is trained on.
 # For templates that write the date, so that a run that is resumed tomorrow gets the same tokens. Llama 3.1's default.
-TEMPLATE_DATE = "26 Jul 2024"
+_DATE = datetime.date(2024, 7, 26)
+TEMPLATE_DATE = _DATE.strftime("%d %b %Y")
+_ASKING_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(?P<format>.*?)\1\s*\)""")
 # For a tokenizer with no chat template. It is saved with the result, so generation formats prompts as training did.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
@@ -54,10 +58,19 @@ def closing_token(tokenizer: PreTrainedTokenizerBase) -> int:
 
 
 def as_prompt(text: str, tokenizer: PreTrainedTokenizerBase) -> str:
-    messages = [{"role": "user", "content": text}]
-    return str(
-        tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, date_string=TEMPLATE_DATE)
-    )
+    return _rendered([{"role": "user", "content": text}], tokenizer, add_generation_prompt=True)
+
+
+def _rendered(messages: list[Message], tokenizer: PreTrainedTokenizerBase, /, **options: Any) -> str:
+    template = _with_fixed_date(tokenizer.get_chat_template(tools=options.get("tools")))
+    options = {"chat_template": template, "date_string": TEMPLATE_DATE, **options}
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+
+@functools.cache
+def _with_fixed_date(template: str) -> str:
+    """The call is replaced in the text, since transformers 5 passes only plain data to a template."""
+    return _ASKING_THE_DATE.sub(lambda call: _json(_DATE.strftime(call["format"])), template)
 
 
 def flag_answer(answer: list[int], tokenizer: PreTrainedTokenizerBase, closers: set[int]) -> list[int]:
@@ -132,8 +145,7 @@ class Formatter:
         return up_to_last_answer([*(id_ % ANSWER for id_ in flagged[:1]), *flagged[1:]])  # Nothing predicts the first.
 
     def _render(self, messages: list[Message], chat: Chat, **options: Any) -> str:
-        options = {"date_string": TEMPLATE_DATE, **chat.template_options, **options}
-        return str(self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False, **options))
+        return _rendered(messages, self.tokenizer, tools=chat.tools, **{**chat.template_options, **options})
 
     def _prompt_and_answer(self, messages: list[Message], chat: Chat) -> tuple[str, str]:
         """Divide the text of a conversation where its last answer begins."""

@@ -57,6 +57,7 @@ class FrozenModels:
     def release(self) -> None:
         """Let go of the latest model. Its memory is free unless the caller still holds it."""
         if self._model is not None:
+            _unmap(self._model)
             self._key = self._model = None
             gc.collect()
             pages.trim_heap()
@@ -113,3 +114,10 @@ class FrozenModels:
         linear = {weight for module in model.modules() if type(module) is nn.Linear for weight in module.parameters()}
         linear.discard(model.get_input_embeddings().weight)  # A tied head is the embedding too.
         return set(model.parameters()) - linear
+
+
+def _unmap(model: nn.Module) -> None:
+    """Any one weight that outlives a mapped model, such as a head to compare with, keeps its whole file resident."""
+    weights = [weight for weight in model.parameters() if type(weight) is nn.Parameter]
+    pages.note_read_only(weights)
+    pages.release(*weights)

@@ -64,6 +64,14 @@ def test_only_answers_are_trained_on_up_to_the_token_that_closes_them(tokenizer,
     )
 
 
+@pytest.mark.parametrize("date", ["date_string", "strftime_now('%d %b %Y')"], ids=["llama", "granite"])
+def test_a_template_gets_the_same_date_on_any_day(date, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ " + date + " }}" + templating.PLAIN_TEMPLATE)
+    example = prepared(write_records(tmp_path / "a.jsonl", [{"messages": turns(*"ab")}] * 2), tokenizer).train[0]
+    assert tokenizer.decode(example.ids).startswith("26 Jul 2024#")
+    assert templating.as_prompt("a", tokenizer).startswith("26 Jul 2024#")
+
+
 def test_truncated_and_dropped_examples_are_counted(tokenizer, tmp_path):
     pairs = [("a", "b"), ("a", "b" * 99), ("a" * 99, "b"), ("a", " "), ("a", None)]
     domain = prepared(
