@@ -81,7 +81,7 @@ def main():
     job = recipes.check(load("prune", [*settings, f"prune.target.num_experts={arguments.experts[0]}"]), 1)
     models, data = FrozenModels(job, Runtime.start(job.precision)), Data(job)
     source = Parts(models.load_offloaded(arguments.model))
-    tokens = job.config.prune.calibration_sequences * job.config.max_seq_len
+    tokens = job.calibration_sequences * job.config.max_seq_len
     scores = scores_by_method(source, as_calibration(data.calibration_examples(tokens)))
     rows = [domain.held_out for domain in data.domains.values()]
     held_out = as_calibration([Example.from_sample(each[index]) for each in rows for index in range(len(each))])

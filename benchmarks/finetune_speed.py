@@ -8,7 +8,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.common import show
-from benchmarks.shapes import LEAN, long_examples, measured, train
+from benchmarks.shapes import DISK, LEAN, long_examples, long_examples_file, measured, train
 from composer_ext.report.history import read_lines
 
 LENGTH, STEPS = 512, 3
@@ -34,15 +34,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     work = parser.parse_args().work
-    long_examples(work)
-    peak, _ = measured("-m", "benchmarks.stock_trainer", str(work), str(LENGTH), str(STEPS))
+    peak, _ = measured("-m", "benchmarks.stock_trainer", str(long_examples_file(work)), str(LENGTH), str(STEPS))
     theirs = step_seconds(json.loads((work / "steps.json").read_text()))
     imports = [
         measured("-c", f"import {name}")[0] for name in ("benchmarks.stock_trainer", "composer_ext.recipes.prune")
     ]
     rows = [["2 sequences a step", "tokens/s", "peak GiB", "above the imports"]]
     rows.append(["Hugging Face Trainer", round(2 * LENGTH / theirs), peak, peak - imports[0]])
-    for name, settings in {"fast": [], "lean": [*LEAN, "memory.offload=disk"]}.items():
+    for name, settings in {"fast": [], "lean": [*LEAN, DISK]}.items():
         seconds, peak = ours(work, *settings)
         rows.append([name, round(2 * LENGTH / seconds), peak, peak - imports[1]])
     show(*rows)

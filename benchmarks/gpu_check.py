@@ -29,11 +29,10 @@ from tests.support.recipes import said_by
 
 SECONDS = 570
 STEPS = 4
-SHARD = "fsdp_config.sharding_strategy=FULL_SHARD"
 PLANS = [
     ("finetune", []),
     ("finetune", [*shapes.LEAN, "memory.offload=cpu"]),
-    ("finetune", [SHARD, "fsdp_config.cpu_offload=true"]),
+    ("finetune", [shapes.SHARD, "fsdp_config.cpu_offload=true"]),
     (
         "prune",
         ["prune.target=null", "prune.target.intermediate_size={half_the_neurons}", "prune.calibration_sequences=8"],
@@ -97,7 +96,11 @@ def stock_step_seconds(folder, work, scale):
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     in_bfloat16 = torch.cuda.is_available() and machine.has_bfloat16(on_gpu=True)
     halves = {"per_device_train_batch_size": scale.batch // 2, "gradient_accumulation_steps": 2}
-    return step_seconds(stock_trainer.step_ends(str(folder), work, scale.length, STEPS, bf16=in_bfloat16, **halves))
+    return step_seconds(
+        stock_trainer.step_ends(
+            str(folder), shapes.long_examples_file(work), scale.length, STEPS, bf16=in_bfloat16, **halves
+        )
+    )
 
 
 class Check:

@@ -5,9 +5,8 @@ import shutil
 from pathlib import Path
 
 from benchmarks.common import show
-from benchmarks.shapes import BF16, LEAN, long_examples, measured, random_model, train
+from benchmarks.shapes import BF16, DISK, LEAN, WEIGHTS, long_examples, measured, random_model, train
 
-DISK, WEIGHTS = "memory.offload=disk", "memory.offload_weights=true"
 ONE, TWO = "global_train_batch_size=1", "global_train_batch_size=2"
 TRAINING = ["max_seq_len=1024", BF16, *LEAN, "optimizer.lr=1e-5", "scheduler=null", "eval_first=false"]
 # Both the hidden size and the FFN shrink, which is the refit that holds most.
@@ -23,7 +22,7 @@ CASES = {
     "phi-spin": ("spin", "phi-2", [*TRAINING[:-1], ONE, DISK, "spin={rounds: 1, prompts: 1}"], ["1ba"]),
     "8b-lora": ("finetune", "llama-8b", [*TRAINING, ONE, WEIGHTS, "model.peft_config.r=16"], ["1ba"]),
     "8b-cut": ("prune", "llama-8b", [*TO_4B, "prune.calibration_sequences=4"], ["0ba"]),
-    "8b-cut-all-text": ("prune", "llama-8b-2-layers", TO_4B, ["0ba"]),
+    "8b-cut-all-text": ("prune", "llama-8b-2-layers", [*TO_4B, "prune.calibration_sequences=96"], ["0ba"]),
     "shallow-cut": ("prune", "llama-8-layers", TO_HALF, ["0ba"]),
     "deep-cut": ("prune", "llama-32-layers", TO_HALF, ["0ba"]),
 }

@@ -14,13 +14,13 @@ from unittest.mock import patch
 from composer import Callback
 
 from benchmarks.common import show, wait_for_gpu
-from benchmarks.shapes import INSTRUCT, long_examples
+from benchmarks.shapes import DISK, INSTRUCT, WEIGHTS, long_examples
 from composer_ext.training import builders
 from tests.support.recipes import run_all
 
-DISK, RECOMPUTE = "memory.offload=disk", "memory.activation_checkpointing=true"
+RECOMPUTE = "memory.activation_checkpointing=true"
 # In pairs: without the offload, and with it. Offloaded weights are always recomputed.
-SETTINGS = [[], [DISK], [RECOMPUTE], [DISK, "memory.offload_weights=true"]]
+SETTINGS = [[], [DISK], [RECOMPUTE], [DISK, WEIGHTS]]
 
 
 class Turns(Callback):

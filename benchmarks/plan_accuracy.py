@@ -5,15 +5,14 @@ import shutil
 from pathlib import Path
 
 from benchmarks.common import show
-from benchmarks.shapes import BF16, LEAN, long_examples, random_model, train
+from benchmarks.shapes import BF16, DISK, LEAN, SHARD, WEIGHTS, long_examples, random_model, train
 
 ON_THE_HUB = {
     "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M",
     "pythia-160m": "EleutherAI/pythia-160m",
     "gpt2": "openai-community/gpt2",
 }
-DISK, SHARD = "memory.offload=disk", "fsdp_config.sharding_strategy=FULL_SHARD"
-WEIGHTS, LITTLE_TEXT = "memory.offload_weights=true", "prune.calibration_sequences=8"
+LITTLE_TEXT = "prune.calibration_sequences=8"
 # The recipe, the model, its length, the ranks and other settings. The planner's allowances were set on none of them.
 RUNS = [
     ("finetune", "gemma-3-270m", 512, 1, []),

@@ -22,6 +22,7 @@ METHODS = ("activation", "fmchisel", "torch-pruning", "magnitude")
 def prune_by_each(arguments):
     """Return the folders of the cut and the trained models, by name."""
     settings = [f"model.pretrained_model_name_or_path={arguments.model}", f"data_local={arguments.data}"]
+    settings += ["prune.calibration_sequences=96"]  # For any model: the peers are slow on more.
     settings += [f"max_duration={arguments.tokens}tok"] if arguments.tokens else []
     run_recipe("prune", arguments.work / "activation", *settings)
     shape = json.loads((arguments.work / "activation" / "summary.json").read_text())["shape"]

@@ -73,7 +73,8 @@ CONFIGS = {
     ),
 }  # fmt: skip
 LEAN = ["memory.activation_checkpointing=true", "device_train_microbatch_size=1"]
-BF16 = "model.master_weights_dtype=bf16"
+BF16, SHARD = "model.master_weights_dtype=bf16", "fsdp_config.sharding_strategy=FULL_SHARD"
+DISK, WEIGHTS = "memory.offload=disk", "memory.offload_weights=true"
 
 
 def random_model(name, work, weights=True, tokenizer=None):
@@ -100,6 +101,10 @@ def random_model(name, work, weights=True, tokenizer=None):
 
 
 def long_examples(work, count=64):
+    return f"data_local={long_examples_file(work, count)}"
+
+
+def long_examples_file(work, count=64):
     """Return examples, with a worse answer each, that fill 1,024 tokens and are nearly all answer."""
     path = Path(work) / f"long-{count}.jsonl"
     if not path.exists():
@@ -110,7 +115,7 @@ def long_examples(work, count=64):
             {"prompt": "Write code.", "chosen": a, "rejected": b} for a, b in zip(parts[::2], parts[1::2], strict=True)
         )
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return f"data_local={path}"
+    return path
 
 
 def measured(*command, ranks=1):

@@ -13,6 +13,9 @@ from composer_ext.models.architecture import Architecture, Shape
 from composer_ext.parallel.shim import Resolution
 from composer_ext.pruning.methods import METHODS, Method
 
+# Of `prune.calibration_sequences: auto`. With fewer tokens for each weight that it fits, a refit learns them by heart.
+_FEWEST_SEQUENCES, _TOKENS_PER_NEURON = 96, 16
+
 
 @dataclass(frozen=True)
 class Pruning:
@@ -58,6 +61,19 @@ class Job:
             not model.pretrained and (bool(self.config.train_loader) or model.init_device == "meta")
         )
         return model.is_mpt or (bool(model.foundry_arguments) and is_its_job and stack.has("llmfoundry"))
+
+    @property
+    def calibration_sequences(self) -> int:
+        assert self.pruning is not None
+        given, source = self.pruning.settings.calibration_sequences, self.pruning.source
+        if given != "auto":
+            return given
+        if self.legacy:
+            return _FEWEST_SEQUENCES
+        tokens = _TOKENS_PER_NEURON * source.shape.intermediate_size
+        if source.family.experts:  # Each gets only a share of the tokens.
+            tokens = tokens * source.shape.num_experts // source.experts_per_token
+        return max(_FEWEST_SEQUENCES, math.ceil(tokens / self.config.max_seq_len))
 
     @property
     def goal(self) -> str | int:

@@ -181,7 +181,7 @@ class Prune(Section):
     method: MethodName = "activation"
     target: Target = Target()
     search: Search = Search()
-    calibration_sequences: Count = 96
+    calibration_sequences: Count | Literal["auto"] = "auto"
     refit: bool = True
     shear: Shear = Shear()
 

@@ -306,7 +306,7 @@ class _Moments:
         return [
             moment(blocks, cutting.layer, activations=working, buffers=solving),
             moment(blocks, cutting.layer, activations=working, optimizer=descending),
-            moment(source.head, cutting.head, logits=3 * 4 * ROWS_OF_LOGITS * source.head // source.hidden),
+            moment(source.head, cutting.head, logits=5 * 4 * ROWS_OF_LOGITS * source.head // source.hidden),
             writing,
         ]
 

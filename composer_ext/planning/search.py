@@ -230,9 +230,9 @@ def _changes_to_try(job: Job) -> Iterator[list[dict[str, Any]]]:
         yield [{"distill.precompute": True}]
     if config.reference_models:
         yield [{"mixture.reference_models": None}]
-    if config.prune:
+    if job.pruning:
         yield [{"device_eval_batch_size": 1}]
-        yield [{"prune.calibration_sequences": max(1, config.prune.calibration_sequences // 4)}, {"prune.refit": False}]
+        yield [{"prune.calibration_sequences": max(1, job.calibration_sequences // 4)}, {"prune.refit": False}]
 
 
 def _as_yaml(value: Any) -> str:

@@ -98,7 +98,7 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
     if pruning is not None:
         largest = max(pruning.targets, key=lambda shape: pruning.source.resized(shape).parameters)
         measured.append(frozen("source", config.source))
-        cutting = _cutting(pruning, measured[-1], config.max_seq_len)
+        cutting = _cutting(pruning, measured[-1], job.calibration_sequences, config.max_seq_len)
         if pruning.method.learned:
             gate_bytes = _gated_values_per_token(pruning, job.recomputes) * tokens * weights_dtype.itemsize
         else:
@@ -153,7 +153,7 @@ def ranks_per_machine(job: Job) -> int:
     return min(job.world_size, int(os.environ.get("LOCAL_WORLD_SIZE", 8)))
 
 
-def _cutting(pruning: Pruning, source: Frozen, sequence_length: int) -> Cutting:
+def _cutting(pruning: Pruning, source: Frozen, sequences: int, sequence_length: int) -> Cutting:
     family, shape = pruning.source.family, pruning.source.shape
     refits = (pruning.settings.refit and pruning.method.refits) or len(pruning.targets) > 1
     hidden, neurons, experts = (
@@ -165,7 +165,7 @@ def _cutting(pruning: Pruning, source: Frozen, sequence_length: int) -> Cutting:
     mlp = rows_per_neuron * experts * neurons * hidden
     source_mlp = rows_per_neuron * shape.num_experts * shape.intermediate_size * shape.hidden_size
 
-    tokens = pruning.settings.calibration_sequences * sequence_length
+    tokens = sequences * sequence_length
     # Three streams of the source and four of the cut model, and the inputs and outputs of blocks where they are needed.
     streams = 7 + 2 * bool(narrower) + 3 * bool(family.mlp_post_norm)
     held = tokens * (streams * shape.hidden_size + (hidden if family.experts else neurons))

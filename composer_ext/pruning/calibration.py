@@ -1,6 +1,6 @@
 """Sample text for ranking and refitting."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -80,6 +80,10 @@ class Calibration:
         return cls(batches, shared)
 
     @property
+    def tokens(self) -> int:
+        return sum(int(batch.present.sum()) for batch in self.batches)
+
+    @property
     def labelled_tokens(self) -> int:
         return sum(int((batch.labels != IGNORE).sum()) for batch in self.batches)
 
@@ -118,15 +122,36 @@ class Calibration:
             held.append(batch)
         return held
 
+    def up_to_last_label(self, streams: Held) -> Held:
+        """Leave out the batches that only a fit needs."""
+        batches = self.on_this_rank(torch.device("cpu"))
+        last = max((number for number, batch in enumerate(batches) if (batch.labels != IGNORE).any()), default=0)
+        return self.hold(streams[number] for number in range(last + 1))
+
     def mean_loss(self, ends: Ends, streams: Held) -> float:
-        """Return the next-token loss from the last residual stream, taking a few rows of logits at a time."""
-        total = 0.0
-        for stream, batch in zip(streams, self.on_this_rank(streams.device), strict=True):
+        """Return the next-token loss, from the last residual stream."""
+        return self._mean(F.cross_entropy(*rows, reduction="sum") for rows in self._logits(ends, streams))
+
+    def mean_divergence(self, ends: Ends, streams: Held, source_ends: Ends, source_streams: Held) -> float:
+        """Return the KL divergence from the source, likewise."""
+        pairs = zip(self._logits(ends, streams), self._logits(source_ends, source_streams), strict=True)
+        return self._mean(
+            F.kl_div(logits.log_softmax(-1), source_logits.log_softmax(-1), reduction="sum", log_target=True)
+            for (logits, _), (source_logits, _) in pairs
+        )
+
+    def _logits(self, ends: Ends, streams: Held) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield those of the labelled tokens with their labels, a few rows at a time."""
+        for number, batch in enumerate(self.on_this_rank(streams.device)):
             labelled = batch.labels != IGNORE
-            hidden, labels = ends.final_norm(stream)[labelled], batch.labels[labelled]
-            for rows, wanted in zip(hidden.split(ROWS_OF_LOGITS), labels.split(ROWS_OF_LOGITS), strict=True):
-                total += float(F.cross_entropy(ends.transform(ends.head(rows)).float(), wanted, reduction="sum"))
-        return float(self.total(torch.tensor(total, dtype=torch.float64))) / self.labelled_tokens
+            if labelled.any():
+                hidden, labels = ends.final_norm(streams[number])[labelled], batch.labels[labelled]
+                for rows, wanted in zip(hidden.split(ROWS_OF_LOGITS), labels.split(ROWS_OF_LOGITS), strict=True):
+                    yield ends.transform(ends.head(rows)).float(), wanted
+
+    def _mean(self, sums: Iterable[Tensor]) -> float:
+        total = torch.tensor(sum(map(float, sums)), dtype=torch.float64)
+        return float(self.total(total)) / self.labelled_tokens
 
     def total(self, tensor: Tensor) -> Tensor:
         return collectives.sum_over_ranks(tensor) if self.shared else tensor

@@ -23,7 +23,7 @@ def fit_mlp(mlp: nn.Module, inputs: Held, streams: Held, wanted: Held, gain: flo
 
     A step takes every so many tokens of every batch, so it is the same on any number of ranks.
     """
-    tokens = sum(int(batch.present.sum()) for batch in calibration.batches)
+    tokens = calibration.tokens
     steps = min(max(tokens // _STEP_TOKENS, _FEWEST_STEPS), _MOST_STEPS)
     places = [batch.present.flatten().nonzero()[:, 0] for batch in calibration.on_this_rank(inputs.device)]
 

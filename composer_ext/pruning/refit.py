@@ -5,6 +5,7 @@ model's residual stream lands on the source's, which also makes up for dropped l
 Only one layer of each model is in memory at a time.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -22,6 +23,10 @@ from composer_ext.pruning.parts import Ends, Parts
 from composer_ext.pruning.selection import Selection
 from composer_ext.pruning.stepping import first_streams, layer_arguments
 from composer_ext.tensors import pages
+
+log = logging.getLogger(__name__)
+
+_JUDGING_SHARE = 1 / 24
 
 
 class Student:
@@ -44,7 +49,8 @@ class Student:
         self.calibration, self.journal = calibration, journal
         self.fitter = Fitter(calibration, selection.hidden.to(source.device)) if fits else None
         self.is_narrower = cut.shape.hidden_size < source.shape.hidden_size
-        self.streams = first_streams(cut.source, calibration).narrowed(cut.selection.hidden)
+        streams = first_streams(cut.source, calibration).narrowed(cut.selection.hidden)
+        self.streams = streams if fits else calibration.up_to_last_label(streams)
 
     def take_layer(self, trace: Trace) -> None:
         kept_layers = self.selection.layers.tolist()
@@ -84,6 +90,12 @@ class Student:
         """Return the mean over the labelled tokens, once all layers are taken."""
         return self.calibration.mean_loss(self.ends(source_streams), self.streams)
 
+    def divergence(self, source_streams: Held) -> float:
+        """The same for the KL divergence from the source."""
+        return self.calibration.mean_divergence(
+            self.ends(source_streams), self.streams, self.source.ends, source_streams
+        )
+
     def _restore(self, entry: str, weights: Mapping[str, Tensor]) -> bool:
         return self.journal is not None and self.journal.restore(entry, weights)
 
@@ -112,5 +124,22 @@ def take_layers(students: Sequence[Student], doing: str) -> Held:
 
 @torch.no_grad()
 def refit(cut: Cut, calibration: Calibration, journal: Journal) -> None:
-    student = Student(cut, cut.source, cut.selection, calibration, journal)
-    student.ends(take_layers([student], "refitting"))
+    """A fit to little text can do harm, so it is kept only if it helps on some that is set aside."""
+    calibration = calibration.judged(_JUDGING_SHARE)
+    as_cut = Student(cut, cut.source, cut.selection, calibration, fits=False)
+    refitted = Student(cut, cut.source, cut.selection, calibration, journal)
+    streams = take_layers([as_cut, refitted], "refitting")
+    if not helps("KL from the source", as_cut.divergence(streams), refitted.divergence(streams)):
+        cut.refitted.clear()
+
+
+def helps(measure: str, before: float, after: float) -> bool:
+    verdict = "kept" if after < before else "dropped"
+    log.info(
+        "On other training text, the refit takes the %s from %.3f to %.3f, so it is %s.",
+        measure,
+        before,
+        after,
+        verdict,
+    )
+    return after < before

@@ -62,6 +62,8 @@ def of_settings(job: Job) -> dict[str, Any]:
         for name in key.split("."):
             value = None if value is None else value[name]
         identity.update(_flattened(key, value))
+    if job.pruning:
+        identity["prune.calibration_sequences"] = job.calibration_sequences
     return identity
 
 

@@ -196,3 +196,13 @@ def test_a_recipe_past_the_limits_is_refused(text, words, tmp_path):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(ConfigError, match=words):
         load(str(tmp_path / "a.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("family", "neurons", "setting", "expected"),
+    [("llama", 48, "auto", 96), ("llama", 14336, "auto", 3584), ("mixtral", 512, "auto", 384), ("llama", 14336, 5, 5)],
+)
+def test_a_wider_model_is_calibrated_on_more_text(family, neurons, setting, expected, tmp_path):
+    settings = [f"model.pretrained_model_name_or_path={save_model(tmp_path, family, intermediate_size=neurons)}"]
+    settings += ["max_seq_len=64", "prune.target.num_hidden_layers=2", f"prune.calibration_sequences={setting}"]
+    assert recipes.check(load("prune", settings), 1).calibration_sequences == expected

@@ -144,6 +144,13 @@ def test_refitting_brings_the_cut_model_closer_on_unseen_text(family, changes, t
     assert largest_difference(model.state_dict(), before) == 0
 
 
+def test_a_refit_that_learns_its_text_by_heart_is_dropped():
+    model, target = tiny_model(), {"intermediate_size": 44}
+    ids = torch.cat([token_ids(64), token_ids(1, seed=1).repeat(64, 1)])  # The first batch judges.
+    refitted, plain = (prune(model, target, ids, refit=refit).state_dict() for refit in (True, False))
+    assert largest_difference(refitted, plain) == 0
+
+
 @pytest.mark.parametrize("family", KNOWN_FAMILIES)
 def test_a_parameter_count_is_met_from_just_below(family):
     model = tiny_model(family)

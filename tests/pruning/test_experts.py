@@ -63,3 +63,11 @@ def test_active_parameters_are_those_of_the_model_with_only_a_tokens_experts():
     dropped_router_rows = 3 * 4 * 32
     smaller = prune(model, {"num_experts": 2}, method="magnitude")
     assert Parts(model).architecture.active_parameters == smaller.num_parameters() + dropped_router_rows
+
+
+@pytest.mark.parametrize(("width", "is_refitted"), [({}, False), ({"intermediate_size": 32}, True)])
+def test_only_experts_that_lose_neurons_are_refitted(width, is_refitted):
+    model, target = tiny_model("mixtral"), {"num_experts": 5, **width}
+    refitted, plain = (Parts(prune(model, target, token_ids(256), refit=refit)) for refit in (True, False))
+    [first, *_], [as_cut, *_] = (parts.layers[0].mixture.experts() for parts in (refitted, plain))
+    assert torch.equal(first.down, as_cut.down) != is_refitted

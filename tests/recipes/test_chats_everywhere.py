@@ -92,6 +92,13 @@ def test_the_closing_table_counts_answers_and_eval_agrees(pruned_on_chats, sourc
 
 
 @pytest.mark.slow
+def test_a_cut_says_when_there_are_too_few_chats(source, examples, tmp_path):
+    command = tiny("prune", source, examples, tmp_path, LENGTH, "max_duration=0ba", "prune.calibration_sequences=1000")
+    [(code, output)] = on_ranks(1, said_by, command)
+    assert code == 0 and "and the cut would read 48000." in output
+
+
+@pytest.mark.slow
 def test_two_ranks_prune_to_the_same_model(pruned_on_chats, source, mixed, tmp_path):
     on_ranks(2, run_all, tiny("prune", source, mixed, tmp_path, LENGTH, "device_train_microbatch_size=1"))
     assert largest_difference(weights(tmp_path), weights(pruned_on_chats)) < 1e-4

@@ -13,9 +13,8 @@ from composer_ext.checkpoint.export import export
 from composer_ext.models import hub
 from composer_ext.models.families import FAMILIES
 from composer_ext.stack import tokenizers
-from composer_ext.training import evidence
 from tests.support import models
-from tests.support.ranks import remember_composers_commit
+from tests.support.ranks import remember_composers_commit, shorten_answers
 from tests.support.recipes import run_all, tiny
 
 OWN, OTHER = ("current", "pinned") if stack.IS_CURRENT else ("pinned", "current")
@@ -130,5 +129,5 @@ def resume_the_others(root):
 if __name__ == "__main__":
     step, root = sys.argv[1], Path(sys.argv[2])
     remember_composers_commit()
-    evidence._ANSWER_TOKENS = 8
+    shorten_answers()
     torch.save(globals()[step](root), root / f"{step}-{OWN}.pt")

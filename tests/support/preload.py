@@ -1,4 +1,4 @@
-"""What the fork server imports, so that no rank has to."""
+"""What the fork server imports, so that no rank has to. It must not start CUDA, which a fork cannot inherit."""
 
 import gc
 import os
@@ -10,17 +10,16 @@ os.environ.update(TOKENIZERS_PARALLELISM="false", PYTORCH_NVML_BASED_CUDA_CHECK=
 import peft  # noqa: E402, F401
 import torch.distributed._tools.mem_tracker  # noqa: E402, F401
 import transformers  # noqa: E402
-from composer.utils import get_composer_env_dict  # noqa: E402
+from composer.utils import collect_env  # noqa: E402
 
 import composer_ext.recipes.prune  # noqa: E402
 import composer_ext.recipes.spin  # noqa: E402
 import composer_ext.training.lifecycle  # noqa: E402, F401
-from composer_ext.training import evidence  # noqa: E402
-from tests.support.ranks import remember_composers_commit  # noqa: E402
+from tests.support.ranks import remember_composers_commit, shorten_answers  # noqa: E402
 
 if "PYTEST_VERSION" in os.environ:  # The benchmarks use this server too.
-    evidence._ANSWER_TOKENS = 8  # At full length, the answers take half of a tiny pruning run.
+    shorten_answers()
 remember_composers_commit()
-get_composer_env_dict()  # Takes a second, once.
+collect_env.get_cpu_model()  # Takes a second, once.
 transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values()  # Composer does this for each model, and the first time takes two.
 gc.freeze()

@@ -27,6 +27,13 @@ def remember_composers_commit():
     collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
 
 
+def shorten_answers():
+    """At full length, the answers take half of a tiny pruning run."""
+    from composer_ext.training import evidence
+
+    evidence._ANSWER_TOKENS = 8
+
+
 def _rank_main(function, arguments, environment, result, initialize):
     os.environ.clear()
     os.environ.update(environment)

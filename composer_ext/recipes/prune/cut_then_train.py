@@ -58,7 +58,14 @@ def _recover(run: Run, cut_model: Path) -> Path | None:
 def _cut_source(run: Run, pruning: Pruning) -> None:
     shapes = pruning.targets if run.record.shape is None else [run.record.shape]
     with cut_journal(run) as journal:
-        calibration, refit = calibration_for(run, pruning), pruning.settings.refit
+        calibration, refit = calibration_for(run), pruning.settings.refit
+        wanted = run.job.calibration_sequences * run.config.max_seq_len
+        if run.data.has_chats and calibration.tokens < wanted // 2:
+            log.info(
+                "The chats have %d tokens, and the cut would read %d. More would improve it.",
+                calibration.tokens,
+                wanted,
+            )
         cut = one_shot.prune_source(source_of(run), shapes, calibration, pruning.method, refit, journal)
         write_cut(run, CUT, cut)
         # A cut that is made again, on other hardware, can differ. The record must describe the one in training.

@@ -34,8 +34,8 @@ def source_of(run: Run) -> Parts:
     return Parts(run.frozen.load_offloaded(run.config.source))
 
 
-def calibration_for(run: Run, pruning: Pruning) -> Calibration:
-    sequences, place = pruning.settings.calibration_sequences, run.plan.calibration_place
+def calibration_for(run: Run) -> Calibration:
+    sequences, place = run.job.calibration_sequences, run.plan.calibration_place
     if run.data.has_chats:
         examples = run.data.calibration_examples(sequences * run.config.max_seq_len)
         pairs = [(torch.from_numpy(example.ids), torch.from_numpy(example.is_answer)) for example in examples]

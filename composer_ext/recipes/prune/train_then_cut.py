@@ -19,7 +19,7 @@ from composer_ext.models.saving import save_model
 from composer_ext.pruning import activation, gating, search
 from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.refit import Student, take_layers
+from composer_ext.pruning.refit import Student, helps, take_layers
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
 from composer_ext.recipes.prune.steps import calibration_for, cut_journal, record_cut, source_of, write_cut
 from composer_ext.tensors import pages
@@ -38,7 +38,7 @@ def train(run: Run, pruning: Pruning) -> None:
 
     @functools.cache
     def scores() -> Units:
-        return activation.score_units(source_of(run), calibration_for(run, pruning))
+        return activation.score_units(source_of(run), calibration_for(run))
 
     if run.record.shape is None:
         run.record.shape = _choose_shape(run, pruning, scores)
@@ -63,7 +63,7 @@ def train(run: Run, pruning: Pruning) -> None:
     selection, gate_values = implementation.learned_units(algorithm)
     _cut_checkpoint(run, checkpoint, selection, gate_values)
     if pruning.settings.refit and pruning.method.refits and shape != pruning.source.shape and not run.job.legacy:
-        _refit_result(run, pruning, selection, checkpoint)
+        _refit_result(run, selection, checkpoint)
     run.record.gates = algorithm.convergence()
     _log_gates(run.record.gates)
     record_cut(run, pruning, selection, shape)
@@ -76,7 +76,7 @@ def train(run: Run, pruning: Pruning) -> None:
 def _choose_shape(run: Run, pruning: Pruning, scores: Callable[[], Units]) -> Shape:
     if len(pruning.targets) == 1:
         return pruning.targets[0]
-    return search.best_shape(source_of(run), scores(), pruning.targets, calibration_for(run, pruning))
+    return search.best_shape(source_of(run), scores(), pruning.targets, calibration_for(run))
 
 
 def _cut_checkpoint(run: Run, checkpoint: Path, selection: Selection, gate_values: Units) -> None:
@@ -95,20 +95,17 @@ def _cut_checkpoint(run: Run, checkpoint: Path, selection: Selection, gate_value
 
 
 @torch.no_grad()
-def _refit_result(run: Run, pruning: Pruning, selection: Selection, checkpoint: Path) -> None:
+def _refit_result(run: Run, selection: Selection, checkpoint: Path) -> None:
     """A refit aims at the source, and long training does better than that. So it is kept only if it helps."""
     log.info("Refitting the cut model.")
-    calibration = calibration_for(run, pruning).judged(share=1 / 12)
+    calibration = calibration_for(run).judged(share=1 / 12)
     result, source = Parts(run.frozen.load_offloaded(run.folder.fetch_model(RESULT))), source_of(run)
     cut = Cut(result, Selection.whole(result.shape))
     with cut_journal(run, checkpoint.name) as journal:
         as_trained = Student(cut, source, selection, calibration, fits=False)
         refitted = Student(cut, source, selection, calibration, journal)
         streams = take_layers([as_trained, refitted], "refitting")
-        before, after = as_trained.loss(streams), refitted.loss(streams)
-        verdict = "kept" if after < before else "dropped"
-        log.info("The refit takes the loss on training text from %.3f to %.3f, so it is %s.", before, after, verdict)
-        if after < before:
+        if helps("loss", as_trained.loss(streams), refitted.loss(streams)):
             write_cut(run, RESULT, cut)
 
 
