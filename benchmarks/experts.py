@@ -49,10 +49,7 @@ def scores_by_method(source, calibration):
         hook.remove()
     random = torch.rand(counts.shape, generator=torch.Generator().manual_seed(0))
     others = {"REAP's mean": ours.experts / (counts + reap.PRIOR_TOKENS).sqrt(), "least used": counts, "random": random}
-    return {
-        "ours, with no refit": ours,
-        **{name: dataclasses.replace(ours, experts=each) for name, each in others.items()},
-    }
+    return {name: dataclasses.replace(ours, experts=each) for name, each in others.items()}
 
 
 def loss_of(model, selection, text):

@@ -16,6 +16,7 @@ from composer_ext.planning import trace
 from composer_ext.planning.blueprint import Blueprint
 from composer_ext.planning.trace import Activations, Sizes
 from composer_ext.pruning.calibration import BATCH_TOKENS
+from composer_ext.pruning.refit import can_help
 from composer_ext.tensors.dtypes import DTYPES
 
 _MOMENTS = {"no_op": 0, "decoupled_adamw": 2}  # For each weight. The other built-in optimizers have one.
@@ -155,7 +156,9 @@ def ranks_per_machine(job: Job) -> int:
 
 def _cutting(pruning: Pruning, source: Frozen, sequences: int, sequence_length: int) -> Cutting:
     family, shape = pruning.source.family, pruning.source.shape
-    refits = (pruning.settings.refit and pruning.method.refits) or len(pruning.targets) > 1
+    refits_in_full = pruning.settings.refit and pruning.method.refits
+    refits_in_full = refits_in_full and any(can_help(shape, target) for target in pruning.targets)
+    refits = refits_in_full or len(pruning.targets) > 1
     hidden, neurons, experts = (
         max(getattr(target, axis) for target in pruning.targets)
         for axis in ("hidden_size", "intermediate_size", "num_experts")
@@ -169,13 +172,13 @@ def _cutting(pruning: Pruning, source: Frozen, sequences: int, sequence_length: 
     # Three streams of the source and four of the cut model, and the inputs and outputs of blocks where they are needed.
     streams = 7 + 2 * bool(narrower) + 3 * bool(family.mlp_post_norm)
     held = tokens * (streams * shape.hidden_size + (hidden if family.experts else neurons))
-    if not (pruning.settings.refit and pruning.method.refits):  # Ranking and searching read a part of the text.
+    if not refits_in_full:  # Ranking and searching read a part of the text.
         held = tokens * 2 * shape.hidden_size
     return Cutting(
         source,
         layer=source.sizes.block - source_mlp + mlp if refits else 0,
         head=source.sizes.head // shape.hidden_size * narrower if refits else 0,
-        mlp=mlp if pruning.settings.refit and pruning.method.refits and not family.experts else 0,
+        mlp=mlp if refits_in_full and not family.experts else 0,
         widest_input=max(neurons, shape.num_attention_heads * shape.head_dim) if refits else 0,
         held=held,
         working=min(tokens, max(sequence_length, BATCH_TOKENS))

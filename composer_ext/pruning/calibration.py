@@ -95,7 +95,7 @@ class Calibration:
         return self._first(len(self.batches) // 24)
 
     def for_searching(self) -> "Calibration":
-        return self._first(3 * max(1, len(self.batches) // 48)).judged(share=1 / 3)
+        return self._first(3 * max(1, len(self.batches) // 24)).judged(share=1 / 3)
 
     def judged(self, share: float) -> "Calibration":
         """Set the first batches aside to judge by: nothing is fitted to them, and the others lose their labels."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext import stack
-from composer_ext.models.experts import Mixture
 from composer_ext.pruning import descent, slices
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.held import Held
@@ -126,16 +125,11 @@ class LayerFit:
         if self.is_narrower:
             fitter.fit_inputs(self._mlp_readers(), inputs, trace.inputs)
         if layer.mixture:
-            if self._experts_are_cut(layer.mixture):
-                fitter.fit_experts(layer.mixture, inputs, streams, self._kept(trace.streams), layer.residual_scale)
+            fitter.fit_experts(layer.mixture, inputs, streams, self._kept(trace.streams), layer.residual_scale)
             return None
         features = self.calibration.hold(input_of(layer.mlp_out, partial(layer.mlp, hidden)) for hidden in inputs)
         self._fit_output(layer.mlp_out, layer.mlp_post_norm, features, streams, trace, fitter)
         return features
-
-    def _experts_are_cut(self, mixture: Mixture) -> bool:
-        """Whole experts are left alone: fitted to make up for those that went, they raise the loss on other text."""
-        return self.is_narrower or len(next(mixture.experts()).gate) < self.source.shape.intermediate_size
 
     def _fit_output(
         self,

@@ -63,7 +63,7 @@ def prune_source(
 ) -> Cut:
     """Do the work of `prune` that `journal` does not have already."""
     cut = Cut(source, journal.selection(lambda: method.load().choose_units(source, shapes, calibration)))
-    if refit and method.refits and calibration is not None and cut.shape != source.shape:
+    if refit and method.refits and calibration is not None and refitting.can_help(source.shape, cut.shape):
         log.info("Refitting the projections that stay.")
         refitting.refit(cut, calibration, journal)
     return cut

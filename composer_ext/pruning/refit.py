@@ -7,10 +7,12 @@ Only one layer of each model is in memory at a time.
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from composer_ext.models.architecture import Shape
 from composer_ext.progress import reporting
 from composer_ext.pruning import slices
 from composer_ext.pruning.calibration import Calibration
@@ -120,6 +122,11 @@ def take_layers(students: Sequence[Student], doing: str) -> Held:
         del trace
         pages.trim_heap()
     return streams
+
+
+def can_help(source: Shape, shape: Shape) -> bool:
+    """Not if only whole experts go. What is fitted to make up for them raises the loss on other text."""
+    return replace(shape, num_experts=source.num_experts) != source
 
 
 @torch.no_grad()

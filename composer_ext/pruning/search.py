@@ -63,13 +63,18 @@ def best_shape(source: Parts, scores: Units, shapes: list[Shape], calibration: C
 def measure(source: Parts, scores: Units, shapes: list[Shape], calibration: Calibration) -> list[Measured]:
     cuts = [Cut(source, select_by_heads(scores, source.shape, shape)) for shape in shapes]
     students = [refit.Student(cut, source, cut.selection, calibration) for cut in cuts]
-    source_streams = refit.take_layers(students, f"trying {len(shapes)} shapes")
+    # A mixture has so many weights to fit that it often does better with no refit.
+    as_cut = [
+        refit.Student(cut, source, cut.selection, calibration, fits=False) for cut in cuts if source.family.experts
+    ]
+    source_streams = refit.take_layers([*students, *as_cut], f"trying {len(shapes)} shapes")
+    plain_losses = [student.loss(source_streams) for student in as_cut] or [math.inf] * len(shapes)
     layer_seconds = _time_layers(students, layer_arguments(source, calibration))
     head_seconds: dict[int, float] = {}
     results = []
-    for shape, student, seconds in zip(shapes, students, layer_seconds, strict=True):
+    for shape, student, seconds, plain_loss in zip(shapes, students, layer_seconds, plain_losses, strict=True):
         ends = student.ends(source_streams)
-        loss = calibration.mean_loss(ends, student.streams)
+        loss = min(plain_loss, calibration.mean_loss(ends, student.streams))
         if shape.hidden_size not in head_seconds:
             hidden = student.streams[0][:1, :ROWS_OF_LOGITS]
             head_seconds[shape.hidden_size] = min(_seconds_a_token(ends.head, hidden) for _ in range(_TIMINGS))

@@ -58,7 +58,7 @@ VARIANTS = [
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}, GROUPED[-1]),
     ("gpt_neox", {"use_parallel_residual": False}, UNGROUPED[-1]),
     ("gemma2", {"tie_word_embeddings": False}, GROUPED[5]),
-    ("qwen3_moe", {"norm_topk_prob": True}, {"num_experts": 2}),
+    ("qwen3_moe", {"norm_topk_prob": True}, {"num_experts": 2, "intermediate_size": 32}),
 ]
 CASES = [(name, {}, target) for name, family in KNOWN_FAMILIES.items() for target in targets(family)] + VARIANTS
 ALL_AXES = [(name, {}, targets(family)[-1]) for name, family in KNOWN_FAMILIES.items()]

@@ -1,15 +1,19 @@
 """Which experts stay, and what the plan and the search make of them."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from composer_ext import prune, stack
-from composer_ext.pruning import activation
+from composer_ext.pruning import activation, search
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.candidates import short_cuts
+from composer_ext.pruning.least_squares import Fitter
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.target import shapes_for
-from tests.support.models import KNOWN_FAMILIES, tiny_model, token_ids
+from tests.support.models import KNOWN_FAMILIES, largest_difference, tiny_model, token_ids
 
 MIXTURES = [name for name, family in KNOWN_FAMILIES.items() if family.experts]
 
@@ -66,8 +70,18 @@ def test_active_parameters_are_those_of_the_model_with_only_a_tokens_experts():
 
 
 @pytest.mark.parametrize(("width", "is_refitted"), [({}, False), ({"intermediate_size": 32}, True)])
-def test_only_experts_that_lose_neurons_are_refitted(width, is_refitted):
+def test_a_cut_that_only_drops_experts_is_not_refitted(width, is_refitted):
     model, target = tiny_model("mixtral"), {"num_experts": 5, **width}
-    refitted, plain = (Parts(prune(model, target, token_ids(256), refit=refit)) for refit in (True, False))
-    [first, *_], [as_cut, *_] = (parts.layers[0].mixture.experts() for parts in (refitted, plain))
-    assert torch.equal(first.down, as_cut.down) != is_refitted
+    refitted, plain = (prune(model, target, token_ids(256), refit=refit).state_dict() for refit in (True, False))
+    assert (largest_difference(refitted, plain) > 0) == is_refitted
+
+
+@torch.no_grad()
+def test_the_search_does_not_hold_a_harmful_refit_against_a_shape():
+    model, ids, target = tiny_model("mixtral"), token_ids(64), {"num_experts": 4}
+    parts, calibration = Parts(model), Calibration.of(ids)
+    scores = activation.score_units(parts, calibration)
+    with patch.object(Fitter, "fit_experts", lambda _, mixture, *__: next(mixture.experts()).down.fill_(torch.nan)):
+        [measured] = search.measure(parts, scores, shapes_for(parts.architecture, target), calibration)
+    logits = prune(model, target, ids)(ids).logits
+    assert measured.loss == pytest.approx(F.cross_entropy(logits[:, :-1].mT, ids[:, 1:]).item(), abs=1e-4)

@@ -19,7 +19,7 @@ from composer_ext.models.saving import save_model
 from composer_ext.pruning import activation, gating, search
 from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.refit import Student, helps, take_layers
+from composer_ext.pruning.refit import Student, can_help, helps, take_layers
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
 from composer_ext.recipes.prune.steps import calibration_for, cut_journal, record_cut, source_of, write_cut
 from composer_ext.tensors import pages
@@ -62,7 +62,12 @@ def train(run: Run, pruning: Pruning) -> None:
 
     selection, gate_values = implementation.learned_units(algorithm)
     _cut_checkpoint(run, checkpoint, selection, gate_values)
-    if pruning.settings.refit and pruning.method.refits and shape != pruning.source.shape and not run.job.legacy:
+    if (
+        pruning.settings.refit
+        and pruning.method.refits
+        and can_help(pruning.source.shape, shape)
+        and not run.job.legacy
+    ):
         _refit_result(run, selection, checkpoint)
     run.record.gates = algorithm.convergence()
     _log_gates(run.record.gates)
