@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from composer_ext import machine
 from composer_ext.config import checks
 from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError
@@ -30,6 +31,21 @@ def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, weights_
     plan = collectives.on_first_rank(lambda: _plan_that_fits(planner))
     own_job = checks.with_overrides(job, {**plan.filled_in, **plan.overrides})
     return replace(plan, job=own_job, overrides={**kept, **plan.overrides})
+
+
+def warn_of_small_disk(plan: Plan, folder: Path) -> None:
+    """What the run's `folder` holds already is taken to be part of the plan."""
+    items = plan.estimate.disk.copy()
+    if plan.job.config.memory.offload_folder:
+        del items["scratch"]
+    room = shutil.disk_usage(folder).free + sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    if items.total() > room:
+        log.warning(
+            "save_folder: this run may need %s, and %s has room for %s. If it fills, free some space and run again.",
+            ", ".join(f"{machine.gibibytes(size)} for {item}" for item, size in items.most_common()),
+            folder,
+            machine.gibibytes(room),
+        )
 
 
 def _smallest_limits(job: Job, scratch: Path) -> Limits:

@@ -15,7 +15,7 @@ from composer_ext.config.schema import Config
 from composer_ext.config.unused import warnings_for
 from composer_ext.errors import ComposerExtError, first_line
 from composer_ext.parallel import collectives
-from composer_ext.planning.budget import choose_plan
+from composer_ext.planning.budget import choose_plan, warn_of_small_disk
 from composer_ext.planning.plan import WEIGHTS_DTYPE
 from composer_ext.planning.search import next_step
 from composer_ext.report import history, page
@@ -83,6 +83,8 @@ def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord,
     """The plan comes first, since it may change the config, from which all else is built."""
     weights_dtype = record.memory.plan.overrides.get(WEIGHTS_DTYPE) if record.memory else None
     plan = choose_plan(given, runtime.precision, folder.scratch(given.config), resumed, weights_dtype)
+    if not folder.storage.is_remote:
+        collectives.on_first_rank(lambda: warn_of_small_disk(plan, folder.root))
     data = Data(plan.job)
     identity.require_same(record.identity, {identity.DATA: data.identity()}, folder.location)
     if not resumed:

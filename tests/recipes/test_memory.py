@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -126,6 +127,21 @@ def with_a_full_disk(command):
 def test_a_full_scratch_disk_is_named(source, examples, tmp_path):
     [(code, output)] = on_ranks(1, with_a_full_disk, tiny("finetune", source, examples, tmp_path, DISK))
     assert code == 1 and "memory.offload_folder" in output and "No space left" in output
+
+
+def with_free_bytes(free, command):
+    with patch.object(shutil, "disk_usage", return_value=shutil.disk_usage(".")._replace(free=free)):
+        return said_by(command)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spare", [-100_000, 0])
+def test_a_disk_too_small_for_the_whole_run_is_named_before_the_cut(spare, source, corpus, tmp_path):
+    command = tiny("prune", source, corpus, tmp_path, "distill.precompute=true")
+    needed = plan(*command[1:])["as_written"]["disk"]["peak"]
+    [(_, output)] = on_ranks(1, with_free_bytes, needed + spare, command)
+    before_the_cut, _ = output.split("Ranking")
+    assert ("save_folder: this run may need" in before_the_cut and "for teacher" in before_the_cut) == (spare < 0)
 
 
 @pytest.fixture(scope="module")
