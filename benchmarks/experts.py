@@ -1,6 +1,6 @@
 """Cut a mixture to fewer experts, beside dropping the least used, random ones, and those that REAP's own score would.
 
-It calibrates on the training chats, and takes the loss of the answers in all the held-out ones.
+It calibrates on the training chats, and takes the loss and the KL of the answers in all the held-out ones.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def as_calibration(examples):
     )
 
 
-def scores_by_method(source, calibration):
+def scores_by_method(source, calibration, seeds):
     """Use is counted on the text that our ranking reads."""
     counts = torch.zeros(source.shape.num_hidden_layers, source.shape.num_experts)
     batches = calibration.for_ranking().batches
@@ -47,18 +47,19 @@ def scores_by_method(source, calibration):
     ours = activation.score_units(source, calibration)
     for hook in hooks:
         hook.remove()
-    random = torch.rand(counts.shape, generator=torch.Generator().manual_seed(0))
-    others = {"REAP's mean": ours.experts / (counts + reap.PRIOR_TOKENS).sqrt(), "least used": counts, "random": random}
+    others = {"REAP's mean": ours.experts / (counts + reap.PRIOR_TOKENS).sqrt(), "least used": counts}
+    for seed in range(seeds):
+        others[f"random, seed {seed}"] = torch.rand(counts.shape, generator=torch.Generator().manual_seed(seed))
     return {name: dataclasses.replace(ours, experts=each) for name, each in others.items()}
 
 
-def loss_of(model, selection, text):
+def last_streams(model, selection, text):
     cut = Cut(model, selection)
     streams, arguments = first_streams(model, text), layer_arguments(model, text)
     for position, index in enumerate(selection.layers):
         layer = cut.layer(position)
         streams = text.hold(layer.run(hidden, arguments[index]) for hidden in streams)
-    return text.mean_loss(model.ends, streams)
+    return streams
 
 
 @torch.no_grad()
@@ -68,6 +69,7 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--experts", nargs="+", type=int, default=[24, 16])
+    parser.add_argument("--seeds", type=int, default=3, help="the number of random choices")
     arguments = parser.parse_args()
     settings = [f"model.pretrained_model_name_or_path={arguments.model}", f"data_local={arguments.chats}"]
     for count in arguments.experts:
@@ -79,19 +81,21 @@ def main():
     models, data = FrozenModels(job, Runtime.start(job.precision)), Data(job)
     source = Parts(models.load_offloaded(arguments.model))
     tokens = job.calibration_sequences * job.config.max_seq_len
-    scores = scores_by_method(source, as_calibration(data.calibration_examples(tokens)))
+    scores = scores_by_method(source, as_calibration(data.calibration_examples(tokens)), arguments.seeds)
     rows = [domain.held_out for domain in data.domains.values()]
     held_out = as_calibration([Example.from_sample(each[index]) for each in rows for index in range(len(each))])
-    print(f"The source's loss is {loss_of(source, Selection.whole(source.shape), held_out):.3f}.")
+    wanted = last_streams(source, Selection.whole(source.shape), held_out)
+    print(f"The source's loss is {held_out.mean_loss(source.ends, wanted):.3f}.")
     print(f"{held_out.labelled_tokens:,} tokens count.", flush=True)
-    columns = []
     for count in arguments.experts:
         cut = Parts(models.load_offloaded(arguments.work / str(count) / "cut"))
-        dropped = [
-            loss_of(source, select_by_heads(each, source.shape, cut.shape), held_out) for each in scores.values()
-        ]
-        columns.append([f"{count} experts", loss_of(cut, Selection.whole(cut.shape), held_out), *dropped])
-    show(*zip(["method", "ours", *scores], *columns, strict=True))
+        cuts = {name: (source, select_by_heads(each, source.shape, cut.shape)) for name, each in scores.items()}
+        table = [[f"{count} experts", "loss", "KL"]]
+        for name, (model, selection) in {"ours": (cut, Selection.whole(cut.shape)), **cuts}.items():
+            streams = last_streams(model, selection, held_out)
+            divergence = held_out.mean_divergence(model.ends, streams, source.ends, wanted)
+            table.append([name, held_out.mean_loss(model.ends, streams), divergence])
+        show(*table)
 
 
 if __name__ == "__main__":
