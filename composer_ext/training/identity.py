@@ -45,7 +45,7 @@ _FREE_FORM = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.",
 def of_settings(job: Job) -> dict[str, Any]:
     config = job.config
     built = config.model.foundry_arguments
-    identity = {
+    identity: dict[str, Any] = {
         hub.MODEL_KEY: hub.identify(config.source, job.commit_of(config.source)) if config.source else "",
         _BUILT_MODEL: files.fingerprint(built) if built else None,
         "distill.teacher": hub.identify(config.teacher, job.commit_of(config.teacher)) if config.teacher else None,
