@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -20,6 +22,18 @@ def encode(texts: list[str], tokenizer: PreTrainedTokenizerBase, add_special_tok
     ):
         return list(tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
     return [encoded.ids for encoded in backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+
+def readable(ids: Iterable[int], tokenizer: PreTrainedTokenizerBase) -> str:
+    """Decode without the special tokens. A space stands in for those between two words, as after a chat's role."""
+
+    def is_special(token: int) -> bool:
+        return bool(tokenizer.decode([token]) != tokenizer.decode([token], skip_special_tokens=True))
+
+    text = ""
+    for part in (tokenizer.decode(list(run)) for special, run in itertools.groupby(ids, is_special) if not special):
+        text += f" {part}" if text[-1:].strip() and part[:1].strip() else part
+    return text
 
 
 def leading_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:

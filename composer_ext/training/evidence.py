@@ -92,7 +92,7 @@ class Evidence:
                     else min(_TEXT_PROMPT_TOKENS, len(sample) // 2)
                 )
                 start = Example.from_sample(sample).ids[:end]
-                prompts.append((tokenizer.decode(start, skip_special_tokens=True), start))
+                prompts.append((encoding.readable(start.tolist(), tokenizer), start))
         return prompts
 
 

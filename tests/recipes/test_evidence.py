@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from composer_ext.data import encoding
 from composer_ext.report.history import read_lines
 from composer_ext.training import evidence
 from tests.support.data import tokenized
@@ -136,3 +137,8 @@ def test_a_bad_question_is_named_before_any_work(source, corpus, tmp_path):
     task = f"icl_tasks=[{{label: a, dataset_uri: {quiz}, num_fewshot: [0], icl_task_type: multiple_choice}}]"
     code, output = said_by(tiny("prune", source, corpus, tmp_path / "run", task))
     assert code == 2 and "a.jsonl, line 3: gold must be from 0 to 0" in output and not (tmp_path / "run").exists()
+
+
+def test_special_tokens_leave_the_words_of_a_prompt_apart(tokenizer):
+    ids = tokenizer("<eos>user<eos>Café?<eos><eos>assistant<eos>\nHi <eos>there<eos>")["input_ids"]
+    assert encoding.readable(ids, tokenizer) == "user Café? assistant\nHi there"
