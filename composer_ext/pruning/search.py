@@ -67,7 +67,7 @@ def measure(source: Parts, scores: Units, shapes: list[Shape], calibration: Cali
     as_cut = [
         refit.Student(cut, source, cut.selection, calibration, fits=False) for cut in cuts if source.family.experts
     ]
-    source_streams = refit.take_layers([*students, *as_cut], f"trying {len(shapes)} shapes")
+    source_streams = refit.take_layers([*students, *as_cut], f"trying {len(shapes)} shape(s)")
     plain_losses = [student.loss(source_streams) for student in as_cut] or [math.inf] * len(shapes)
     layer_seconds = _time_layers(students, layer_arguments(source, calibration))
     head_seconds: dict[int, float] = {}
