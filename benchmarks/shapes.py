@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from composer_ext import stack
 from composer_ext.data import builtin
 from composer_ext.models import hub
 from composer_ext.stack import configs
@@ -96,6 +97,7 @@ def random_model(name, work, weights=True, tokenizer=None):
         if weights:
             write_weights(folder, lazy)
         (tokenizer or transformers.AutoTokenizer.from_pretrained(INSTRUCT)).save_pretrained(folder)
+        setattr(skeleton.config, stack.DTYPE, torch.bfloat16)  # The plan reads it.
         configs.write(skeleton.config, folder)
     return f"model.pretrained_model_name_or_path={folder}"
 
