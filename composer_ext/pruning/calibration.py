@@ -33,6 +33,12 @@ class Batch(NamedTuple):
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(tensor.to(device) for tensor in self))
 
+    def judged(self, share: float) -> "Batch":
+        """As `Calibration.judged`, but it is the last of the labelled tokens that are set aside."""
+        labels_so_far = (self.labels != IGNORE).flatten().cumsum(0).view_as(self.labels)
+        is_fitted = labels_so_far <= int((1 - share) * int(labels_so_far.max()))
+        return Batch(self.ids, self.present * is_fitted, self.labels.masked_fill(is_fitted, IGNORE))
+
     def as_padding(self) -> "Batch":
         ids = self.ids[:1]
         return Batch(ids, torch.zeros(ids.shape), torch.full_like(ids, IGNORE))
@@ -99,12 +105,13 @@ class Calibration:
 
     def judged(self, share: float) -> "Calibration":
         """Set the first batches aside to judge by: nothing is fitted to them, and the others lose their labels."""
+        if len(self.batches) == 1:
+            return replace(self, batches=[self.batches[0].judged(max(share, 1 / 4))])
         judging = max(1, round(share * len(self.batches)))
-        fitting = self.batches[judging:] or self.batches
         return replace(
             self,
             batches=[batch._replace(present=torch.zeros_like(batch.present)) for batch in self.batches[:judging]]
-            + [batch._replace(labels=torch.full_like(batch.labels, IGNORE)) for batch in fitting],
+            + [batch._replace(labels=torch.full_like(batch.labels, IGNORE)) for batch in self.batches[judging:]],
         )
 
     def _first(self, batches: int) -> "Calibration":

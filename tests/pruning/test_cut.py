@@ -12,6 +12,7 @@ from composer_ext import prune
 from composer_ext.config.load import load
 from composer_ext.models.architecture import Architecture
 from composer_ext.models.families import FAMILIES, Family, Norm
+from composer_ext.models.labels import IGNORE
 from composer_ext.pruning import activation, descent, gating
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.candidates import LEAST_SHARE
@@ -151,12 +152,25 @@ def test_a_refit_that_learns_its_text_by_heart_is_dropped():
     assert largest_difference(refitted, plain) == 0
 
 
+@pytest.mark.parametrize("share", [1 / 24, 1 / 3])
+@pytest.mark.parametrize("rows", [1, 5, 64, 65, 500])
+def test_no_token_both_fits_and_judges(rows, share):
+    calibration = Calibration.of(token_ids(rows)).judged(share)
+    assert calibration.tokens > 0 and calibration.labelled_tokens > 0
+    assert not any(batch.present[batch.labels != IGNORE].any() for batch in calibration.batches)
+
+
+def test_two_tokens_are_enough_to_cut():
+    smaller = prune(tiny_model(), {"hidden_size": 16, "intermediate_size": 44}, token_ids(1)[:, :2])
+    assert all(weight.isfinite().all() for weight in smaller.parameters())
+
+
 @pytest.mark.parametrize("family", KNOWN_FAMILIES)
 def test_a_parameter_count_is_met_from_just_below(family):
     model = tiny_model(family)
     budget = int(0.7 * model.num_parameters())
     assert (
-        (LEAST_SHARE if FAMILIES[family].experts else 0.97) * budget
+        LEAST_SHARE * budget
         < prune(model, {"parameters": f"{budget / 1000}k", "hidden_size": 1}, token_ids()).num_parameters()
         <= budget
     )

@@ -6,11 +6,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from composer_ext import prune, recipes
 from composer_ext.config.load import load
 from composer_ext.models.architecture import AXES, Architecture, Shape
-from composer_ext.pruning import activation, descent, search
+from composer_ext.pruning import activation, descent, refit, search
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.target import shapes_for
@@ -103,9 +104,11 @@ def test_a_candidates_loss_is_that_of_the_cut_and_refitted_model(family, hidden)
     parts, calibration = Parts(model), Calibration.of(ids)
     target = {"hidden_size": hidden, "intermediate_size": 24, "num_attention_heads": 3 if family == "gpt_neox" else 4}
     shapes = shapes_for(parts.architecture, target)
-    [measured] = search.measure(parts, activation.score_units(parts, calibration), shapes, calibration)
+    judged = calibration.judged(refit._JUDGING_SHARE)
+    [measured] = search.measure(parts, activation.score_units(parts, calibration), shapes, judged)
     with patch.object(descent, "_EXACT", float("inf")):  # The search leaves the gradient steps out.
-        assert measured.loss == pytest.approx(prune(model, target, ids)(ids, labels=ids).loss.item(), abs=1e-4)
+        logits = prune(model, target, ids)(ids).logits
+    assert measured.loss == pytest.approx(F.cross_entropy(logits.mT, judged.batches[0].labels).item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(("gain", "moves"), [(0.02, False), (0.04, True)])
