@@ -9,7 +9,24 @@ import torch
 import transformers
 from torch import Tensor
 
+from composer_ext import machine
 from composer_ext.models.placement import placement_of
+from composer_ext.tensors import pages
+
+_HEAP_GROWTH = 1 << 27  # Bytes.
+
+
+class _HeapTrimmer(transformers.LogitsProcessor):
+    """On a CPU, a wide model leaves tens of MiB of freed memory behind each token, and glibc does not reuse it."""
+
+    def __init__(self) -> None:
+        self.resident = machine.resident_memory()
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if machine.resident_memory() > self.resident + _HEAP_GROWTH:
+            pages.trim_heap()
+            self.resident = machine.resident_memory()
+        return scores
 
 
 class _Sampler(transformers.LogitsProcessor):
@@ -62,7 +79,7 @@ def generate(
         output = model.generate(
             input_ids=ids.to(device),
             attention_mask=mask.to(device),
-            logits_processor=transformers.LogitsProcessorList([sampler]),
+            logits_processor=transformers.LogitsProcessorList([sampler, _HeapTrimmer()]),
             synced_gpus=False,
         )
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 from safetensors.torch import save
@@ -47,11 +47,14 @@ def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for name in names:
-            tensor = tensors[name]
-            if tensor.nbytes:
-                for chunk in tensor.produce().detach().reshape(-1).split(_CHUNK):
-                    file.write(chunk.to("cpu", tensor.dtype).view(torch.uint8).numpy().data)
-                    pages.release(chunk)
+            if tensors[name].nbytes:
+                _write_values(file, tensors[name])
+
+
+def _write_values(file: BinaryIO, tensor: LazyTensor) -> None:
+    for chunk in tensor.produce().detach().reshape(-1).split(_CHUNK):
+        file.write(chunk.to("cpu", tensor.dtype).view(torch.uint8).numpy().data)
+        pages.release(chunk)
 
 
 def _code(dtype: torch.dtype) -> str:

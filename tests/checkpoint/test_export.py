@@ -1,5 +1,6 @@
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -51,3 +52,16 @@ def test_boxes_cover_any_run_of_any_shape_in_order():
             for box in boxes(shape, start, stop)
         ]
         assert torch.cat([part.flatten() for part in parts]).tolist() == list(range(start, stop))
+
+
+def test_one_weight_is_freed_before_the_next_is_made(tmp_path):
+    storages = []
+
+    def produce():
+        assert all(storage() is None for storage in storages)
+        weight = torch.ones(4, 4)
+        storages.append(weakref.ref(weight.untyped_storage()))
+        return weight
+
+    streaming.write_weights(tmp_path, {name: streaming.LazyTensor((4, 4), torch.float32, produce) for name in "abc"})
+    assert len(storages) == 3

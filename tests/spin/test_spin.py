@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from composer_ext import machine
 from composer_ext.config.schema import Spin
 from composer_ext.data.examples import Example
 from composer_ext.memory import loss
 from composer_ext.spin.generation import generate
+from composer_ext.tensors import pages
 from composer_ext.training.pairs import Pair, Policy, answer_scores, collate_pairs
 from composer_ext.training.runtime import Runtime
 from tests.support.models import tiny_model
@@ -65,3 +67,17 @@ def test_tokens_are_drawn_as_often_as_the_model_expects_them():
     drawn = generate(model, [prompt] * 3000, [[seed] for seed in range(3000)], [1] * 3000, {0}, 1.0, 1.0)
     expected = model(torch.from_numpy(prompt)[None]).logits[0, -1].softmax(0)
     torch.testing.assert_close(torch.tensor(drawn)[:, 0].bincount(minlength=300) / 3000, expected, atol=0.025, rtol=0)
+
+
+def test_generating_gives_freed_memory_back():
+    model, pins = tiny_model(), []
+
+    def fragment_the_heap(*_):
+        if not pins:
+            pins.extend([b"x" * 100_000 for _ in range(4000)][::200])
+
+    model.lm_head.register_forward_hook(fragment_the_heap)
+    pages.trim_heap()
+    before = machine.resident_memory()
+    generate(model, [np.array([5, 6, 7])], [[0]], [2], {0}, 0, 1)
+    assert pins and machine.resident_memory() - before < 150e6
