@@ -1,6 +1,7 @@
 """The baseline method: keep the units with the largest weights."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from composer_ext.pruning.parts import Layer, Parts
 from composer_ext.pruning.search import best_shape
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
 from composer_ext.tensors import pages
+
+_ROWS = 4096
 
 
 def choose_units(source: Parts, shapes: list[Shape], calibration: Calibration | None) -> Selection:
@@ -57,14 +60,15 @@ def _by_row_of_each_head(parts: Parts, layer: Layer) -> Tensor:
 
 
 def _by_row(weight: Tensor) -> Tensor:
-    return _squares(weight, dim=1)
+    return torch.cat([squares.sum(1) for squares in _squares(weight)]).cpu()
 
 
 def _by_column(weight: Tensor) -> Tensor:
-    return _squares(weight, dim=0)
+    return functools.reduce(torch.add, (squares.sum(0) for squares in _squares(weight))).cpu()
 
 
-def _squares(weight: Tensor, dim: int) -> Tensor:
-    result = torch.linalg.vector_norm(weight, dim=dim, dtype=torch.float32).square().cpu()
-    pages.release(weight)
-    return result
+def _squares(weight: Tensor) -> Iterator[Tensor]:
+    """A few rows at a time, since an embedding in fp32 can take gigabytes."""
+    for rows in weight.split(_ROWS):
+        yield rows.float().square()
+        pages.release(rows)

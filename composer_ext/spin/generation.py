@@ -1,6 +1,7 @@
 """Sample answers to a batch of prompts. An answer depends on its own seed, and not on the batch that it is in."""
 
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -9,24 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from composer_ext import machine
 from composer_ext.models.placement import placement_of
-from composer_ext.tensors import pages
-
-_HEAP_GROWTH = 1 << 27  # Bytes.
-
-
-class _HeapTrimmer(transformers.LogitsProcessor):
-    """On a CPU, a wide model leaves tens of MiB of freed memory behind each token, and glibc does not reuse it."""
-
-    def __init__(self) -> None:
-        self.resident = machine.resident_memory()
-
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        if machine.resident_memory() > self.resident + _HEAP_GROWTH:
-            pages.trim_heap()
-            self.resident = machine.resident_memory()
-        return scores
 
 
 class _Sampler(transformers.LogitsProcessor):
@@ -48,6 +32,11 @@ class _Sampler(transformers.LogitsProcessor):
         thresholds = next(self.uniforms_by_step)[:, None] * cumulative[:, -1:]
         drawn = torch.searchsorted(cumulative, thresholds, right=True).clamp_max(scores.shape[1] - 1)
         return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0)
+
+
+def _contiguous_inputs(head: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Given a strided slice of the last positions, a CPU copies a 16-bit output layer once for each row."""
+    return (inputs[0].contiguous(), *inputs[1:])
 
 
 def generate(
@@ -72,14 +61,16 @@ def generate(
     settings = transformers.GenerationConfig(max_new_tokens=longest, eos_token_id=list(stops), pad_token_id=min(stops))
     device, dtype = placement_of(model)
     sampler = _Sampler(uniforms.to(device), temperature, top_p)
+    head = model.get_output_embeddings()
     with (
         patch.object(model, "generation_config", settings),  # As an argument, it would be filled up from the model's.
         patch.multiple(type(model), device=device, dtype=dtype),  # It would look at offloaded weights for these.
+        head.register_forward_pre_hook(_contiguous_inputs) if head is not None else nullcontext(),
     ):
         output = model.generate(
             input_ids=ids.to(device),
             attention_mask=mask.to(device),
-            logits_processor=transformers.LogitsProcessorList([sampler, _HeapTrimmer()]),
+            logits_processor=transformers.LogitsProcessorList([sampler]),
             synced_gpus=False,
         )
 

@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from composer_ext import machine
 from composer_ext.config.schema import Spin
 from composer_ext.data.examples import Example
 from composer_ext.memory import loss
 from composer_ext.spin.generation import generate
-from composer_ext.tensors import pages
 from composer_ext.training.pairs import Pair, Policy, answer_scores, collate_pairs
 from composer_ext.training.runtime import Runtime
 from tests.support.models import tiny_model
@@ -69,15 +67,9 @@ def test_tokens_are_drawn_as_often_as_the_model_expects_them():
     torch.testing.assert_close(torch.tensor(drawn)[:, 0].bincount(minlength=300) / 3000, expected, atol=0.025, rtol=0)
 
 
-def test_generating_gives_freed_memory_back():
-    model, pins = tiny_model(), []
-
-    def fragment_the_heap(*_):
-        if not pins:
-            pins.extend([b"x" * 100_000 for _ in range(4000)][::200])
-
-    model.lm_head.register_forward_hook(fragment_the_heap)
-    pages.trim_heap()
-    before = machine.resident_memory()
-    generate(model, [np.array([5, 6, 7])], [[0]], [2], {0}, 0, 1)
-    assert pins and machine.resident_memory() - before < 150e6
+def test_generating_does_not_copy_the_output_layer_for_each_prompt():
+    model = tiny_model(vocab_size=20_000).bfloat16().requires_grad_(False)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        generate(model, [np.array([5, 6, 7])] * 8, [[0]] * 8, [1] * 8, {0}, 0, 1)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 2 * model.lm_head.weight.nbytes
+    assert not model.lm_head._forward_pre_hooks
