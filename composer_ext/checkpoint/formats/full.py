@@ -16,6 +16,8 @@ from composer_ext.checkpoint.tree import Slot, Stored
 from composer_ext.parallel import collectives
 from composer_ext.tensors import pages
 
+_READ_AT_ONCE = 1 << 24  # Elements.
+
 
 class _File(io.BufferedWriter):
     """torch.save writes each tensor in one call, after which an offloaded one can leave memory again."""
@@ -78,8 +80,11 @@ def _gather(snapshot: Snapshot) -> dict[Slot, Tensor]:
 def read(path: Path) -> dict[str, Any]:
     def stored(tensor: Tensor) -> Stored:
         def read_range(start: int, stop: int) -> Tensor:
-            part = tensor.detach().reshape(-1)[start:stop].clone()
-            pages.drop(tensor)  # Or all that has been read would stay resident.
+            in_file = tensor.detach().reshape(-1)[start:stop]
+            part = torch.empty_like(in_file)
+            for target, source in zip(part.split(_READ_AT_ONCE), in_file.split(_READ_AT_ONCE), strict=True):
+                target.copy_(source)
+                pages.drop(tensor)  # Or all that has been read would stay resident.
             return part
 
         return Stored(tuple(tensor.shape), tensor.dtype, read_range)
