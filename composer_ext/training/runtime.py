@@ -30,6 +30,9 @@ class Runtime:
         on_cpu = not gpus.has_usable_gpu()
         if on_cpu and precision == "amp_fp16":
             raise ConfigError("precision: amp_fp16 needs a GPU. Use auto, amp_bf16 or fp32.")
+        if on_cpu:  # oneDNN would keep a kernel for each of 1,024 shapes, and experts' and chats' shapes keep changing.
+            for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+                os.environ.setdefault(name, "128")
         # Composer would multiply float32 matrices in TF32, which has 10 bits of mantissa and so trains another model.
         device = DeviceCPU() if on_cpu else DeviceGPU(allow_tf32=False)
         network.choose_gloo_interface()

@@ -16,6 +16,7 @@ from composer_ext import machine
 from composer_ext.memory import offload, store
 from composer_ext.report.progress import Progress
 from composer_ext.training.model import CausalLM
+from composer_ext.training.runtime import Runtime
 from tests.support.models import largest_difference, save_model
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import assert_trained, loaded_batches, run_all, said_by, summary, tiny, weights
@@ -232,3 +233,15 @@ def test_the_planned_peak_is_near_the_measured_one(settings, corpus, tmp_path):
     )
     memory = summary(tmp_path / "run")["memory"]
     assert memory["plan"]["host"]["peak"] == pytest.approx(memory["measured"]["host"], rel=0.12)
+
+
+def growth_over_many_shapes():
+    Runtime.start("amp_bf16")
+    weight, before = torch.ones(64, 64).bfloat16(), machine.resident_memory()
+    for rows in range(100, 1100):
+        torch.ones(rows, 64).bfloat16() @ weight
+    return machine.resident_memory() - before
+
+
+def test_changing_shapes_do_not_fill_a_cpus_memory_with_kernels():
+    assert on_ranks(1, growth_over_many_shapes)[0] < 200e6
