@@ -26,6 +26,7 @@ class Recipe:
 
     # For the memory plan.
     sequences_per_sample: int = 1
+    has_dropout: bool = True  # If the model has any.
     generation_batch_key: str | None = None  # The key that says how many answers it generates at once, if it does.
     extra_exports: int = 0  # Hugging Face folders that it writes besides the one from each round.
 

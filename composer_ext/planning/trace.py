@@ -85,14 +85,19 @@ def _count_sizes(model: Any) -> Sizes:
 
 
 def activations(
-    blueprint: Blueprint, shape: tuple[int, int], weights: torch.dtype, compute: torch.dtype, checkpointing: bool
+    blueprint: Blueprint,
+    shape: tuple[int, int],
+    weights: torch.dtype,
+    compute: torch.dtype,
+    checkpointing: bool,
+    dropout: bool,
 ) -> Activations:
     """Return what a microbatch of `shape` takes, without its logits."""
 
     def measure() -> Activations:
         model = sizes(blueprint)
         try:
-            traced = _trace(blueprint, shape, weights, compute, checkpointing)
+            traced = _trace(blueprint, shape, weights, compute, checkpointing, dropout)
         except Exception as error:  # A model that branches on its data.
             log.warning("This model cannot be traced (%s), so its activations are a rough guess.", first_line(error))
             hidden_states = math.prod(shape) * model.hidden * weights.itemsize
@@ -100,17 +105,22 @@ def activations(
             traced = _TwoLayers(kept=2 * per_layer, kept_per_layer=per_layer, working=32 * hidden_states)
         return Activations(traced.kept + (model.layers - 2) * traced.kept_per_layer, traced.working)
 
-    return Activations(*_cached(blueprint, [shape, str(weights), str(compute), checkpointing], measure))
+    return Activations(*_cached(blueprint, [shape, str(weights), str(compute), checkpointing, dropout], measure))
 
 
 def _trace(
-    blueprint: Blueprint, shape: tuple[int, int], weights: torch.dtype, compute: torch.dtype, checkpointing: bool
+    blueprint: Blueprint,
+    shape: tuple[int, int],
+    weights: torch.dtype,
+    compute: torch.dtype,
+    checkpointing: bool,
+    dropout: bool,
 ) -> _TwoLayers:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
 
     # With a tiny vocabulary, the embedding's gradient and the logits stay out of the count.
-    model = blueprint.build(weights, num_hidden_layers=2, vocab_size=8, pad_token_id=None).train()
+    model = blueprint.build(weights, num_hidden_layers=2, vocab_size=8, pad_token_id=None).train(dropout)
     _route_evenly(model)
     if checkpointing:
         checkpoint_blocks(model)

@@ -105,7 +105,12 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         else:
             in_training = source.resized(largest)
     activations = trace.activations(
-        in_training, (sequences, config.max_seq_len), weights_dtype, compute_dtype, job.recomputes
+        in_training,
+        (sequences, config.max_seq_len),
+        weights_dtype,
+        compute_dtype,
+        job.recomputes,
+        job.recipe.has_dropout,
     )
 
     # With no room to gather, the saver takes another format. So a GPU's host need not have that room.

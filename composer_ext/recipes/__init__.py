@@ -51,6 +51,7 @@ RECIPES = [
         has_rounds=True,
         rounds_key="spin.rounds",
         sequences_per_sample=2,
+        has_dropout=False,
         generation_batch_key="spin.generation_batch_size",
         extra_exports=1,  # The copy of the best round.
     ),
@@ -64,6 +65,7 @@ RECIPES = [
         fixed_keys=("dpo", "max_duration"),
         has_rounds=True,
         sequences_per_sample=2,
+        has_dropout=False,
         extra_exports=1,
     ),
     Recipe("finetune", "composer_ext.recipes.finetune", section="finetune", reads="chats"),

@@ -178,6 +178,15 @@ def test_the_plan_shards_and_says_why_nothing_fits(large):
     assert found["choice"] is None and "No settings fit" in found["advice"] and "largest item" in found["advice"]
 
 
+@pytest.mark.parametrize(("recipe", "has_dropout"), [("finetune", True), ("spin", False)])
+def test_the_plan_counts_dropout_only_where_it_is_applied(recipe, has_dropout, tmp_path):
+    planned = []
+    for rate in (0.0, 0.1):
+        model = f"model.pretrained_model_name_or_path={save_model(tmp_path / str(rate), attention_dropout=rate)}"
+        planned.append(plan(recipe, model, "max_seq_len=64", "--device-memory=24GiB")["as_written"]["device"])
+    assert (planned[0] != planned[1]) == has_dropout
+
+
 def test_what_a_machine_holds_once_is_not_charged_to_each_rank(large):
     found = plan("finetune", large, SHARD, "--world-size=8", "--device-memory=80GiB", "--host-memory=40GiB")
     assert found["as_written"]["fits"]
