@@ -170,7 +170,7 @@ def test_a_parameter_count_is_met_from_just_below(family):
     model = tiny_model(family)
     budget = int(0.7 * model.num_parameters())
     assert (
-        LEAST_SHARE * budget
+        (LEAST_SHARE if FAMILIES[family].experts or family == "phi" else 0.97) * budget
         < prune(model, {"parameters": f"{budget / 1000}k", "hidden_size": 1}, token_ids()).num_parameters()
         <= budget
     )
