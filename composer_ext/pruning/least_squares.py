@@ -152,9 +152,8 @@ class Fitter:
 
         def over_parts(function: Callable[[Tensor], Tensor]) -> Any:
             total: Any = 0
-            for part in head.split(_ROWS):
+            for part in pages.in_parts(head, _ROWS):
                 total += function(part.to(self.channels.device, torch.float32)).double()
-                pages.release(part)
             return total
 
         mean = (over_parts(lambda part: part.sum(0)) / len(head)).float()

@@ -69,6 +69,4 @@ def _by_column(weight: Tensor) -> Tensor:
 
 def _squares(weight: Tensor) -> Iterator[Tensor]:
     """A few rows at a time, since an embedding in fp32 can take gigabytes."""
-    for rows in weight.split(_ROWS):
-        yield rows.float().square()
-        pages.release(rows)
+    return (rows.float().square() for rows in pages.in_parts(weight, _ROWS))

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -70,6 +70,13 @@ def release(*tensors: Tensor) -> None:
             start = max(addresses.start, _round_down_to_page(first - _FAULT_AROUND))
             stop = min(addresses.stop, _round_up_to_page(first + size))
             _libc.madvise(start, stop - start, mmap.MADV_DONTNEED)
+
+
+def in_parts(tensor: Tensor, rows: int) -> Iterator[Tensor]:
+    """Yield so many rows at a time, and `release` each part after its turn."""
+    for part in tensor.split(rows):
+        yield part
+        release(part)
 
 
 def _mapping_of(tensor: Tensor) -> range | None:

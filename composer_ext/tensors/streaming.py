@@ -52,9 +52,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
 
 
 def _write_values(file: BinaryIO, tensor: LazyTensor) -> None:
-    for chunk in tensor.produce().detach().reshape(-1).split(_CHUNK):
+    for chunk in pages.in_parts(tensor.produce().detach().reshape(-1), _CHUNK):
         file.write(chunk.to("cpu", tensor.dtype).view(torch.uint8).numpy().data)
-        pages.release(chunk)
 
 
 def _code(dtype: torch.dtype) -> str:
