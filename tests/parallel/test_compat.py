@@ -1,7 +1,9 @@
 """Each failure of the stock stack, beside its cure. When a stock half here fails, its patch can go."""
 
+import io
 import os
 import signal
+import weakref
 from unittest.mock import Mock, patch
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 from composer.utils import FSDPConfig
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from composer_ext import resolve_fsdp_config
+from composer_ext import resolve_fsdp_config, stack
 from composer_ext.checkpoint import manifest
 from composer_ext.parallel import compat
 from tests.support.models import largest_difference
@@ -196,3 +198,15 @@ def test_llm_foundry_hides_the_model_from_optimizers(monkeypatch):
     monkeypatch.setattr(builders, "construct_from_registry", lambda **given: given)
     given = builders.build_optimizer(torch.nn.Linear(1, 1), "adam_mini", {})
     assert given["registry"] is registry.optimizers and list(given["kwargs"]) == ["params"]
+
+
+@pytest.mark.skipif(stack.IS_CURRENT, reason="torch 2.11 has the cure")
+def test_torch_save_keeps_what_it_saved():
+    kept = {}
+    for save in (torch.save, compat.torch_save):
+        tensor = torch.ones(8)
+        storages = weakref.WeakSet([tensor.untyped_storage()])
+        save(tensor, io.BytesIO())
+        del tensor
+        kept[save] = len(storages)
+    assert kept == {torch.save: 1, compat.torch_save: 0}

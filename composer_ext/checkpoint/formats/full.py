@@ -13,7 +13,7 @@ from composer_ext import machine
 from composer_ext.checkpoint import tree
 from composer_ext.checkpoint.snapshot import CHANNEL, TRANSFER_CHANNEL, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
-from composer_ext.parallel import collectives
+from composer_ext.parallel import collectives, compat
 from composer_ext.tensors import pages
 
 _READ_AT_ONCE = 1 << 24  # Elements.
@@ -33,7 +33,7 @@ def write(snapshot: Snapshot, path: Path) -> list[Path]:
 
     def save() -> None:
         with _File(io.FileIO(path, "w")) as file:
-            torch.save(tree.replace(snapshot.tree, Slot, lambda slot: tensors[slot].view(slot.shape)), file)
+            compat.torch_save(tree.replace(snapshot.tree, Slot, lambda slot: tensors[slot].view(slot.shape)), file)
 
     collectives.on_first_rank(save, CHANNEL)
     return [path] if collectives.rank() == 0 else []

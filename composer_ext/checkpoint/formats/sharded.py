@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from composer_ext.checkpoint.snapshot import CHANNEL, Piece, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
-from composer_ext.parallel import collectives
+from composer_ext.parallel import collectives, compat
 from composer_ext.tensors import pages
 
 INDEX = ".metadata"
@@ -66,7 +66,7 @@ def write(snapshot: Snapshot, path: Path) -> list[Path]:
     paths: dict[str, tuple[Any, ...]] = {}
     slots: dict[str, Slot] = {}
     objects: dict[str, Any] = {}
-    pieces = list(snapshot.pieces)
+    small: list[Piece] = []  # Apart from the weights, since torch's traversal keeps its visitor in a reference cycle.
     is_first_rank = collectives.rank() == 0
     file = path / f"__{collectives.rank()}_0.distcp"
 
@@ -75,7 +75,7 @@ def write(snapshot: Snapshot, path: Path) -> list[Path]:
         paths[name] = where
         if isinstance(value, Tensor):
             slots[name] = Slot(name, tuple(value.shape), value.dtype)
-            pieces.append(Piece(slots[name], 0, value.reshape(-1)))
+            small.append(Piece(slots[name], 0, value.reshape(-1)))
         elif isinstance(value, Slot):
             slots[name] = value
         else:
@@ -88,7 +88,7 @@ def write(snapshot: Snapshot, path: Path) -> list[Path]:
             traverse_state_dict(tree, collect_leaf, lambda value: isinstance(value, Tensor | Slot))
         path.mkdir(exist_ok=True)
         with file.open("wb") as stream:
-            items = [item for piece in pieces for item in _write_piece(piece, stream)]
+            items = [item for piece in (*snapshot.pieces, *small) for item in _write_piece(piece, stream)]
             for name, value in objects.items():
                 items.append(Item(name, None, _append(value, stream)))
         return items
@@ -115,7 +115,7 @@ def _write_piece(piece: Piece, stream: BinaryIO) -> Iterator[Item]:
 
 def _append(value: Any, stream: BinaryIO) -> _StorageInfo:
     offset = stream.tell()
-    torch.save(value, stream)
+    compat.torch_save(value, stream)
     pages.drop_scratch()
     return _StorageInfo(Path(stream.name).name, offset, stream.tell() - offset)
 

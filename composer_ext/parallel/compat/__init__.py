@@ -13,6 +13,7 @@ from composer_ext.parallel.compat.fsdp import (
     unwrapped,
     wrap_anywhere,
 )
+from composer_ext.parallel.compat.saving import torch_save
 from composer_ext.parallel.compat.trainer import (
     checkpoint_loading,
     clip_adaptively,
@@ -39,6 +40,7 @@ __all__ = [
     "model_being_optimized",
     "state_without_weights",
     "torch_device",
+    "torch_save",
     "unwrapped",
     "widened_bfloat16",
     "without_ddp",

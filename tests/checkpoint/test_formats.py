@@ -1,0 +1,42 @@
+"""What a format does to memory while it writes."""
+
+import weakref
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from composer_ext.checkpoint.reader import FORMATS
+from composer_ext.checkpoint.snapshot import Piece, Snapshot
+from composer_ext.checkpoint.tree import Slot
+
+
+def snapshot_of(rows):
+    slots = [Slot(f"model/{number}", row.shape, row.dtype) for number, row in enumerate(rows)]
+    tree = {"state": {"model": {slot.key: slot for slot in slots}}}
+    return Snapshot(tree, [Piece(slot, 0, row) for slot, row in zip(slots, rows, strict=True)])
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+def test_a_save_keeps_no_hold_on_the_weights(format_, tmp_path):
+    weights = [torch.ones(8) for _ in range(3)]
+    storages = weakref.WeakSet(weight.untyped_storage() for weight in weights)
+    assert len(storages) == 3
+    FORMATS[format_].write(snapshot_of(weights), tmp_path / "checkpoint")
+    del weights
+    assert len(storages) == 0
+
+
+def test_a_sharded_save_holds_one_copy_of_a_piece_at_a_time(tmp_path):
+    copies, save = weakref.WeakSet(), torch.save
+    held = []
+
+    def counting_save(value, stream, **options):
+        if isinstance(value, torch.Tensor):
+            copies.add(value.untyped_storage())
+            held.append(len(copies))
+        save(value, stream, **options)
+
+    with patch.object(torch, "save", counting_save):
+        FORMATS["sharded"].write(snapshot_of(torch.ones(100, 8)), tmp_path / "checkpoint")  # Views, as under FSDP.
+    assert held == [1] * 100
