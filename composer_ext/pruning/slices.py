@@ -40,13 +40,16 @@ class _Slice:
         rows = torch.arange(len(weight)) if self.rows is None else self.rows
         columns = self.columns if weight.ndim == 2 else None
         result = weight.new_empty((len(rows), *(weight.shape[1:] if columns is None else columns.shape)), dtype=dtype)
-        for places in torch.arange(len(rows)).split(max(1, _CHUNK // math.prod(weight.shape[1:]))):
-            part = weight[rows[places]] if columns is None else weight[rows[places]][:, columns]
-            result[places] = self._gated(part.to(torch.promote_types(part.dtype, torch.float32)), places).to(dtype)
+        step = max(1, _CHUNK // math.prod(weight.shape[1:]))
+        for places in (slice(start, start + step) for start in range(0, len(rows), step)):
+            part = weight.index_select(0, rows[places].to(weight.device))
+            if columns is not None:
+                part = part[:, columns]
+            result[places] = self._gated(part.to(torch.promote_types(part.dtype, torch.float32)), places)
             pages.release(weight)
         return result
 
-    def _gated(self, part: Tensor, places: Tensor) -> Tensor:
+    def _gated(self, part: Tensor, places: slice) -> Tensor:
         if self.row_gates is not None:
             gates = self.row_gates[places].to(part.device)
             part *= gates[:, None] if part.ndim == 2 else gates
