@@ -18,13 +18,13 @@ RUNS = [
     ("finetune", "gemma-3-270m", 512, 1, []),
     ("finetune", "qwen3-0.6b", 256, 1, [WEIGHTS, "model.peft_config.r=8"]),
     ("finetune", "SmolLM2-360M", 384, 1, [WEIGHTS, BF16, *LEAN]),
-    ("finetune", "olmoe-small", 512, 1, [DISK]),
+    ("finetune", "mixtral-small", 448, 1, [DISK]),
     ("finetune", "pythia-160m", 320, 2, [SHARD, *LEAN]),
     ("continue_pretrain", "gpt2", 1024, 1, [*LEAN, "optimizer.name=decoupled_adamw"]),
     ("distill", "pythia-160m", 256, 1, ["distill.teacher=EleutherAI/pythia-70m", "distill.precompute=true"]),
     ("prune", "phi-3-small", 256, 1, [LITTLE_TEXT, "prune.target={hidden_size: 768, intermediate_size: 2048}"]),
     ("shear", "pythia-160m", 128, 1, [LITTLE_TEXT, "prune.target.intermediate_size=1536"]),
-    ("dpo", "gpt2", 384, 1, [DISK]),
+    ("dpo", "pythia-160m", 448, 1, LEAN),
 ]
 
 
