@@ -26,7 +26,7 @@ from composer_ext.checkpoint.writer import Writer
 from composer_ext.errors import CheckpointError, ConfigError, suggest
 from composer_ext.parallel import collectives, compat, layout, shim
 from composer_ext.parallel.fsdp_keys import FORMATS
-from composer_ext.tensors import pages
+from composer_ext.tensors import heap
 from composer_ext.tensors.threads import worker_thread
 
 log = logging.getLogger(__name__)
@@ -197,7 +197,7 @@ class SafeCheckpointSaver(CheckpointSaver):
         copied = False
         growth = self._copy.growth(taken)
         if growth > 0:  # Or the copy would come on top of the memory that the step has freed.
-            pages.trim_heap()
+            heap.trim()
         if growth <= machine.available_memory() // 2:  # The other half is for training.
             with suppress(RuntimeError, MemoryError):
                 self._copy.detach(taken)

@@ -65,6 +65,13 @@ class Plan:
         return self.estimate.peak(self.estimate.compute_place)
 
     @property
+    def spare(self) -> int:
+        """How far a CPU run stays below its peak while it neither trains nor saves. It may keep that much freed."""
+        estimate = self.estimate
+        others = [estimate.peak("host", phase) for phase in estimate.phases if phase not in ("training", "saving")]
+        return 0 if estimate.on_gpu else self.peak - max(others)
+
+    @property
     def calibration_place(self) -> Literal["device", "host", "disk"]:
         """Where a cut keeps the activations of its calibration text."""
         return self.estimate.work.calibration_place

@@ -24,7 +24,7 @@ from composer_ext.pruning.least_squares import Fitter, Reader
 from composer_ext.pruning.parts import Ends, Parts
 from composer_ext.pruning.selection import Selection
 from composer_ext.pruning.stepping import first_streams, layer_arguments
-from composer_ext.tensors import pages
+from composer_ext.tensors import heap
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ def take_layers(students: Sequence[Student], doing: str) -> Held:
         for student in students:
             student.take_layer(trace)
         del trace
-        pages.trim_heap()
+        heap.trim_unless_spare()
     return streams
 
 

@@ -116,12 +116,6 @@ def drop_scratch() -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def trim_heap() -> None:
-    """Have glibc return the freed memory that it holds. Other C libraries have no such call."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
-
-
 def _round_down_to_page(size: int) -> int:
     return size - size % mmap.PAGESIZE
 

@@ -15,7 +15,7 @@ from composer_ext.memory.weights import OffloadedWeights
 from composer_ext.models import hub
 from composer_ext.models.placement import Placement
 from composer_ext.parallel import collectives
-from composer_ext.tensors import pages
+from composer_ext.tensors import heap, pages
 from composer_ext.tensors.dtypes import DTYPES
 from composer_ext.training.loading import convert, load_model
 from composer_ext.training.runtime import Runtime
@@ -60,7 +60,7 @@ class FrozenModels:
             _unmap(self._model)
             self._key = self._model = None
             gc.collect()
-            pages.trim_heap()
+            heap.trim()
 
     def _cached(self, key: tuple[str, str], load: Callable[[], PreTrainedModel]) -> PreTrainedModel:
         if self._key != key:

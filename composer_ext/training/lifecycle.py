@@ -19,6 +19,7 @@ from composer_ext.planning.budget import choose_plan, warn_of_small_disk
 from composer_ext.planning.plan import WEIGHTS_DTYPE
 from composer_ext.planning.search import next_step
 from composer_ext.report import history, page
+from composer_ext.tensors import heap
 from composer_ext.training import builders, config_file, data_notes, identity, inputs, names, resuming
 from composer_ext.training.earlier import Earlier
 from composer_ext.training.frozen import FrozenModels
@@ -58,7 +59,7 @@ def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
             log.info("Running on %d %s rank(s) in %s.", job.world_size, runtime.device.type, runtime.precision)
             run = _prepare(job, runtime, folder, record, resumed=earlier.to_resume is not None)
             _record_start(run)
-            with _explaining_out_of_memory(run), runtime.fast_matmuls():
+            with _explaining_out_of_memory(run), runtime.fast_matmuls(), heap.keeping(run.plan.spare):
                 train(run)
             _record_end(run)
         return record

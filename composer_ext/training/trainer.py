@@ -20,7 +20,7 @@ from composer_ext.models import hub
 from composer_ext.parallel import compat, shim
 from composer_ext.report.metrics import MetricsFile
 from composer_ext.report.progress import Progress
-from composer_ext.tensors import pages
+from composer_ext.tensors import heap
 from composer_ext.tensors.dtypes import DTYPES
 from composer_ext.training import builders
 from composer_ext.training.callbacks.finite_guard import FiniteGuard
@@ -210,7 +210,7 @@ def free_memory(trainer: Trainer) -> None:
     if isinstance(state.model, DistributedDataParallel):
         compat.free_ddp_buckets(state.model)
     state.outputs = state.loss = None
-    pages.trim_heap()
+    heap.trim()
 
 
 def _memory_callbacks(run: Run, model: HuggingFaceModel) -> list[Callback]:

@@ -17,7 +17,7 @@ from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.journal import Journal
 from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Selection
-from composer_ext.tensors import pages
+from composer_ext.tensors import heap, pages
 from composer_ext.tensors.dtypes import DTYPES
 from composer_ext.training import names
 from composer_ext.training.entries import EntryFiles
@@ -61,7 +61,7 @@ def cut_journal(run: Run, checkpoint: str = "") -> Iterator[Journal]:
 def write_cut(run: Run, name: str, cut: Cut) -> None:
     """It is stored in the dtype that it trains in, so that it can be mapped."""
     pages.release(cut.source.head.weight)  # Judging the refit left it resident.
-    pages.trim_heap()
+    heap.trim()
     weights = cut.weights(DTYPES[run.config.model.master_weights_dtype])
     run.folder.write_model(name, lambda path: save_model(path, cut.empty.model, weights, run.data.tokenizer))
 

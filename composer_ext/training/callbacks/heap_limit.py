@@ -6,7 +6,7 @@ from composer import Callback
 from torch import nn
 
 from composer_ext import machine, stack
-from composer_ext.tensors import pages
+from composer_ext.tensors import heap
 
 
 class HeapLimit(Callback):
@@ -28,6 +28,6 @@ class HeapLimit(Callback):
 
     def _trim(self, *_: Any) -> None:
         if machine.resident_memory() > self.limit:
-            pages.trim_heap()
+            heap.trim()
 
     after_backward = batch_end = _trim
