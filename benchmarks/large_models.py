@@ -22,7 +22,7 @@ CASES = {
     "phi-spin": ("spin", "phi-2", [*TRAINING[:-1], ONE, DISK, "spin={rounds: 1, prompts: 1}"], ["1ba"]),
     "8b-lora": ("finetune", "llama-8b", [*TRAINING, ONE, WEIGHTS, "model.peft_config.r=16"], ["1ba"]),
     "8b-cut": ("prune", "llama-8b", [*TO_4B, "prune.calibration_sequences=4"], ["0ba"]),
-    "8b-cut-all-text": ("prune", "llama-8b-1-layer", TO_4B, ["0ba"]),
+    "8b-cut-all-text": ("prune", "llama-8b-1-layer", [*TO_4B, "data_local=null"], ["0ba"]),
     "shallow-cut": ("prune", "llama-8-layers", TO_HALF, ["0ba"]),
     "deep-cut": ("prune", "llama-32-layers", TO_HALF, ["0ba"]),
 }
