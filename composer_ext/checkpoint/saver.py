@@ -69,6 +69,7 @@ class SafeCheckpointSaver(CheckpointSaver):
         self._before_save: Callable[[State], None] = lambda state: None
         self._stop = signals.StopRequest()
         self._copy = snapshot.HostCopy()
+        self._keeps_copy = True
         self._pending: Future[str] | None = None
         self._integrations: dict[str, Any] | None = None
         self._resumed_from: Path | None = None
@@ -133,6 +134,8 @@ class SafeCheckpointSaver(CheckpointSaver):
             super().batch_checkpoint(state, logger)
             if self._overdue and self.last_checkpoint_batch != state.timestamp.batch:
                 self._save_checkpoint(state, logger)
+        if not self._keeps_copy and (self._pending is None or self._pending.done()):
+            self._copy.buffers.clear()
 
     def fit_end(self, state: State, logger: Logger) -> None:
         with self._release_on_error():
@@ -285,6 +288,11 @@ class SafeCheckpointSaver(CheckpointSaver):
 def check_before_saving(saver: SafeCheckpointSaver, check: Callable[[State], None]) -> None:
     """Have all ranks call `check` before each save. It stops the run by raising."""
     saver._before_save = check  # noqa: SLF001  For the recipes only.
+
+
+def free_copy_between_saves(saver: SafeCheckpointSaver) -> None:
+    """Each save then pays for new pages of memory, and the steps between saves have the room."""
+    saver._keeps_copy = False  # noqa: SLF001  For the recipes only.
 
 
 def save_now(saver: SafeCheckpointSaver, state: State, logger: Logger) -> None:

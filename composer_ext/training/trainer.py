@@ -12,7 +12,7 @@ from composer.loggers import Logger
 from composer.models import HuggingFaceModel
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_ext.checkpoint.saver import SafeCheckpointSaver, check_before_saving
+from composer_ext.checkpoint.saver import SafeCheckpointSaver, check_before_saving, free_copy_between_saves
 from composer_ext.config import hf_checkpointer
 from composer_ext.config.components import enabled
 from composer_ext.memory.recompute import checkpoint_blocks
@@ -58,6 +58,8 @@ def build_trainer(
     )
     guard = FiniteGuard(config.max_seq_len, run.job.sharded)
     check_before_saving(saver, guard.before_save)
+    if run.runtime.device.type == "cpu":  # Or every later step would be at the heap's limit, and a third slower.
+        free_copy_between_saves(saver)
     progress = Progress(config.progress_bar, config.log_to_console, config.console_log_interval)
     metrics_file = MetricsFile(run.folder.root, run.folder.storage.push_soon, round_number)
     # In this order: a diverged run stops before anything else acts, and a save sees what all the others did.

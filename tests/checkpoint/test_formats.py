@@ -1,4 +1,4 @@
-"""What a format does to memory while it writes."""
+"""What a save does to memory."""
 
 import weakref
 from unittest.mock import patch
@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from composer_ext.checkpoint.reader import FORMATS
-from composer_ext.checkpoint.snapshot import Piece, Snapshot
+from composer_ext.checkpoint.saver import free_copy_between_saves
+from composer_ext.checkpoint.snapshot import HostCopy, Piece, Snapshot
 from composer_ext.checkpoint.tree import Slot
+from tests.support.trainers import At, build
 
 
 def snapshot_of(rows):
@@ -40,3 +42,21 @@ def test_a_sharded_save_holds_one_copy_of_a_piece_at_a_time(tmp_path):
     with patch.object(torch, "save", counting_save):
         FORMATS["sharded"].write(snapshot_of(torch.ones(100, 8)), tmp_path / "checkpoint")  # Views, as under FSDP.
     assert held == [1] * 100
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_the_copy_for_a_save_can_be_freed_once_it_is_written(is_kept, tmp_path):
+    copies, detach, held = weakref.WeakSet(), HostCopy.detach, []
+
+    def noting_detach(self, snapshot):
+        detach(self, snapshot)
+        copies.update(piece.data.untyped_storage() for piece in snapshot.pieces)
+
+    callbacks = [At(4, lambda _: saver.wait()), At(5, lambda _: held.append(len(copies)))]
+    trainer = build(tmp_path, saver={"save_interval": "3ba"}, callbacks=callbacks)
+    saver = trainer.state.callbacks[-1]
+    if not is_kept:
+        free_copy_between_saves(saver)
+    with patch.object(HostCopy, "detach", noting_detach):
+        trainer.fit()
+    assert [count > 0 for count in held] == [is_kept]
