@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from composer_ext.errors import CheckpointError, ConfigError, suggest
 from composer_ext.parallel import collectives, compat, layout, shim
 from composer_ext.parallel.fsdp_keys import FORMATS
 from composer_ext.tensors import heap
-from composer_ext.tensors.threads import worker_thread
+from composer_ext.tensors.threads import in_background
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,6 @@ class SafeCheckpointSaver(CheckpointSaver):
         if fsdp.get("offload_to_cpu") is False:
             self._asynchronous = False
         self._writer = Writer(self._store, formats, self.num_checkpoints_to_keep)
-        self._thread = worker_thread("checkpoint", compat.torch_device(state.device))
         for channel in ("main", snapshot.CHANNEL, snapshot.TRANSFER_CHANNEL):  # Before a second thread asks for one.
             collectives.host_group(channel)
         self._claim_folder()
@@ -173,11 +173,12 @@ class SafeCheckpointSaver(CheckpointSaver):
         taken = snapshot.take(state, self._integrations)
         # A stock Trainer that resumes from a sharded checkpoint insists on finding its own saver's state.
         taken.tree["state"]["callbacks"].setdefault(CheckpointSaver.__qualname__, self.state_dict())
-        in_background = self._asynchronous and self._fitting and self._try_copy_to_host(taken)
+        is_copied = self._asynchronous and self._fitting and self._try_copy_to_host(taken)
         epoch, batch = int(state.timestamp.epoch), int(state.timestamp.batch)
         self._writer.needs_snapshot = True
-        self._pending = self._thread.submit(self._writer.save, taken, epoch, batch, self._passed_over)
-        if not in_background:
+        save = partial(self._writer.save, taken, epoch, batch, self._passed_over)
+        self._pending = in_background("checkpoint", compat.torch_device(state.device), save)
+        if not is_copied:
             self._wait_unless_down()
         logger.log_metrics({"checkpoint/stall_seconds": time.perf_counter() - started})
 

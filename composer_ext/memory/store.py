@@ -35,7 +35,8 @@ class Store:
         self._pending: deque[_Transfer] = deque()
         devices = [weight.device for weight in weights] if device is None else [device]
         gpu = next((each for each in devices if each.type == "cuda"), None)
-        self._thread = worker_thread("offload", gpu)
+        # A CPU that computes on several threads does its own transfers: `tensors.threads` says why.
+        self._thread = worker_thread("offload", gpu) if gpu or torch.get_num_threads() == 1 else None
         self._stream = torch.cuda.Stream(gpu) if gpu else None
         # Only this buffer is pinned. Pinned memory cannot be swapped or reclaimed, so much of it gets a process killed.
         self._staging = torch.empty(RUN, dtype=torch.uint8, pin_memory=True) if gpu else None
@@ -127,6 +128,11 @@ class Store:
         return self._pinned_copy(chunk) if chunk.is_cuda else chunk
 
     def _submit(self, work: Callable[[], None], nbytes: int) -> Future[None]:
+        if self._thread is None:
+            work()
+            done: Future[None] = Future()
+            done.set_result(None)
+            return done
         # Copies block the thread, on a stream of its own. They wait for what has been computed so far, and no more.
         computed = None
         if self._stream is not None:

@@ -33,7 +33,7 @@ def trim_unless_spare() -> None:
 
 @contextmanager
 def keeping(spare: int) -> Iterator[None]:
-    """Let up to so many freed bytes stay resident, for the next tensors."""
+    """Let up to so many freed bytes stay resident, for the next tensors. It needs glibc 2.33."""
     global _spare
     if spare <= _USUALLY_KEPT or not hasattr(_libc, "mallinfo2"):
         yield

@@ -1,6 +1,6 @@
 """Freed memory stays resident only while there is room for it."""
 
-import platform
+import ctypes
 import subprocess
 import sys
 
@@ -22,7 +22,7 @@ print((machine.resident_memory() - before) >> 20)
 """
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other C libraries have no such setting.")
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="It needs glibc 2.33.")
 @pytest.mark.parametrize(("spare", "least", "most"), [(0, 0, 0), (100, 0, 100), (400, 200, 200)])
 def test_of_200_freed_mib_no_more_stay_than_are_spare(spare, least, most):
     output = subprocess.run([sys.executable, "-c", PROGRAM, str(spare)], check=True, capture_output=True).stdout

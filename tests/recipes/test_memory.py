@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from unittest.mock import patch
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from composer_ext import machine
+from composer_ext.checkpoint.saver import SafeCheckpointSaver
 from composer_ext.memory import offload, store
 from composer_ext.report.progress import Progress
 from composer_ext.training.model import CausalLM
@@ -90,6 +92,27 @@ def test_other_recipes_optimizers_and_clipping(recipe, settings, gpu, source, co
     commands = [tiny(recipe, source, corpus, tmp_path / "plain", *FOUR, *settings)]
     on_ranks(1, in_small_pieces, *commands, tiny(recipe, source, corpus, tmp_path / "lean", *lean), gpu=gpu)
     assert largest_difference(weights(tmp_path / "lean"), weights(tmp_path / "plain")) < 1e-5
+
+
+def workers_between_steps(command):
+    names = []
+
+    def batch_start(self, state, logger):
+        self.wait()
+        for thread in threading.enumerate():
+            if thread.name.startswith(("offload", "checkpoint")):
+                thread.join(5)
+                names.extend([thread.name] * thread.is_alive())
+
+    with patch.object(SafeCheckpointSaver, "batch_start", batch_start), patch("torch.get_num_threads", return_value=2):
+        in_small_pieces(command)
+    return names
+
+
+def test_a_cpu_with_several_threads_keeps_no_worker_that_would_slow_them(plain, source, examples, tmp_path):
+    settings = [*FOUR, DISK, "memory.offload_weights=true", "memory.background_save=true", "save_interval=1ba"]
+    assert on_ranks(1, workers_between_steps, tiny("finetune", source, examples, tmp_path, *settings)) == [[]]
+    assert largest_difference(weights(tmp_path), plain) < 1e-5
 
 
 def watched(command, marker):
