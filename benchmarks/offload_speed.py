@@ -1,6 +1,7 @@
 """What offload adds to a step of 8 microbatches of 1,024 tokens.
 
-One process for each setting trains the same model. They take turns, a step each, so a slow spell hits all alike.
+One process for each setting trains the same model. They take turns, a microbatch each, so that a slow spell
+hits all alike.
 """
 
 import argparse
@@ -24,6 +25,8 @@ SETTINGS = [[], [DISK], [RECOMPUTE], [DISK, WEIGHTS]]
 
 
 class Turns(Callback):
+    """A step's first turn includes what comes before its first microbatch, and its last includes the optimizer."""
+
     def __init__(self, place, barrier, results):
         self.place, self.barrier, self.results = place, barrier, results
 
@@ -31,14 +34,28 @@ class Turns(Callback):
         for _ in range(turns):
             self.barrier.wait()
 
-    def batch_start(self, state, logger):
+    def _begin_turn(self):
         self._wait(self.place + 1)
         self.started = time.perf_counter()
 
-    def batch_end(self, state, logger):
+    def _end_turn(self):
         wait_for_gpu()
-        self.results.put((self.place, time.perf_counter() - self.started))
+        self.seconds += time.perf_counter() - self.started
         self._wait(self.barrier.parties - self.place)
+
+    def batch_start(self, state, logger):
+        self.seconds, self.microbatches = 0.0, 0
+        self._begin_turn()
+
+    def before_forward(self, state, logger):
+        if self.microbatches:
+            self._end_turn()
+            self._begin_turn()
+        self.microbatches += 1
+
+    def batch_end(self, state, logger):
+        self._end_turn()
+        self.results.put((self.place, self.seconds))
 
 
 def train(command, turns):

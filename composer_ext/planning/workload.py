@@ -177,8 +177,8 @@ def _cutting(pruning: Pruning, source: Frozen, sequences: int, sequence_length: 
     # Three streams of the source and four of the cut model, and the inputs and outputs of blocks where they are needed.
     streams = 7 + 2 * bool(narrower) + 3 * bool(family.mlp_post_norm)
     held = tokens * (streams * shape.hidden_size + (hidden if family.experts else neurons))
-    if not refits_in_full:  # Ranking and searching read a part of the text.
-        held = tokens * 2 * shape.hidden_size
+    if not refits_in_full:  # A search ends with three cut models on half of the text. Ranking reads less.
+        held = held * 2 // 3 if len(pruning.targets) > 1 else tokens * 2 * shape.hidden_size
     return Cutting(
         source,
         layer=source.sizes.block - source_mlp + mlp if refits else 0,

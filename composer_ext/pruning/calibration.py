@@ -103,6 +103,10 @@ class Calibration:
     def for_searching(self) -> "Calibration":
         return self._first(3 * max(1, len(self.batches) // 24)).judged(share=1 / 3)
 
+    def for_confirming(self) -> "Calibration":
+        """The second half, which a search has not seen unless the text is short."""
+        return replace(self, batches=self.batches[-max(3, len(self.batches) // 2) :]).judged(share=1 / 3)
+
     def judged(self, share: float) -> "Calibration":
         """Set the first batches aside to judge by: nothing is fitted to them, and the others lose their labels."""
         if len(self.batches) == 1:

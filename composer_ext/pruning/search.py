@@ -21,6 +21,7 @@ from composer_ext.pruning.stepping import Arguments, layer_arguments
 log = logging.getLogger(__name__)
 
 _MOST_ROUNDS = 8
+_CHALLENGERS = 2
 _TIMINGS = 5
 # So little text cannot tell shapes apart that are closer in loss. A tie goes to the earlier one, and the first cuts
 # only the FFN, which the full refit repairs best.
@@ -34,12 +35,26 @@ class Measured(NamedTuple):
 
 @torch.no_grad()
 def best_shape(source: Parts, scores: Units, shapes: list[Shape], calibration: Calibration | None) -> Shape:
-    """Measure the neighbours of the best shape so far, until none is clearly better."""
+    """Return the first shape, unless another is clearly better on a little text, and again on more.
+
+    A cut of heads can ruin one sequence in several, which a little text may miss. And a cut of the FFN gains most
+    from a longer refit.
+    """
     if len(shapes) == 1:
         return shapes[0]
     assert calibration is not None
     log.info("Searching among %d shapes.", len(shapes))
-    calibration = calibration.for_searching()
+    first, losses = shapes[0], _explore(source, scores, shapes, calibration.for_searching())
+    better = [shape for shape in sorted(losses, key=losses.__getitem__) if losses[shape] < losses[first] - _CLEAR_GAIN]
+    if not better:
+        return first
+    log.info("Checking the best of them against the first, on more text.")
+    finalists = [first, *better[:_CHALLENGERS]]
+    return _winner(first, _losses(source, scores, finalists, calibration.for_confirming()))
+
+
+def _explore(source: Parts, scores: Units, shapes: list[Shape], calibration: Calibration) -> dict[Shape, float]:
+    """Measure the neighbours of the best shape so far, until none is clearly better."""
     losses: dict[Shape, float] = {}
     best = shapes[0]
     for _ in range(_MOST_ROUNDS):
@@ -47,17 +62,26 @@ def best_shape(source: Parts, scores: Units, shapes: list[Shape], calibration: C
         new = [shape for shape in dict.fromkeys(near) if shape not in losses]
         if not new:
             break
-        for shape, (loss, speed) in zip(new, measure(source, scores, new, calibration), strict=True):
-            model = source.architecture.resized(shape)
-            log.info(
-                "Candidate: %s, loss %.3f, %s tokens/s, KV cache %.1f KiB a token",
-                *(model.describe(), loss, f"{speed:,.0f}", model.kv_cache_bytes / 1024),
-            )
-            losses[shape] = loss if math.isfinite(loss) else math.inf
-        lowest = min(losses, key=losses.__getitem__)
-        if losses[lowest] < losses[best] - _CLEAR_GAIN:
-            best = lowest
-    return best
+        losses.update(_losses(source, scores, new, calibration))
+        best = _winner(best, losses)
+    return losses
+
+
+def _winner(so_far: Shape, losses: dict[Shape, float]) -> Shape:
+    lowest = min(losses, key=losses.__getitem__)
+    return lowest if losses[lowest] < losses[so_far] - _CLEAR_GAIN else so_far
+
+
+def _losses(source: Parts, scores: Units, shapes: list[Shape], calibration: Calibration) -> dict[Shape, float]:
+    losses = {}
+    for shape, (loss, speed) in zip(shapes, measure(source, scores, shapes, calibration), strict=True):
+        model = source.architecture.resized(shape)
+        log.info(
+            "Candidate: %s, loss %.3f, %s tokens/s, KV cache %.1f KiB a token",
+            *(model.describe(), loss, f"{speed:,.0f}", model.kv_cache_bytes / 1024),
+        )
+        losses[shape] = loss if math.isfinite(loss) else math.inf
+    return losses
 
 
 def measure(source: Parts, scores: Units, shapes: list[Shape], calibration: Calibration) -> list[Measured]:

@@ -111,13 +111,20 @@ def test_a_candidates_loss_is_that_of_the_cut_and_refitted_model(family, hidden)
     assert measured.loss == pytest.approx(F.cross_entropy(logits.mT, judged.batches[0].labels).item(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("gain", "moves"), [(0.02, False), (0.04, True)])
-def test_the_search_leaves_its_first_shape_only_for_a_clear_gain(gain, moves):
-    parts = Parts(tiny_model())
-    shapes = shapes_for(parts.architecture, {"parameters": "80%"})
+@pytest.mark.parametrize(
+    ("gain", "gain_on_more_text", "moves"), [(0.02, 1, False), (0.04, 0.04, True), (1, 0.02, False), (1, -1, False)]
+)
+def test_the_search_leaves_its_first_shape_only_for_a_clear_gain_that_holds_on_other_text(
+    gain, gain_on_more_text, moves
+):
+    parts, ids = Parts(tiny_model()), token_ids(24 * 64, 16)
+    shapes, calibration = shapes_for(parts.architecture, {"parameters": "80%"}), Calibration.of(ids)
+    searched = {id(batch.ids) for batch in calibration.for_searching().batches}
 
-    def measure(source, scores, tried, calibration):
-        return [search.Measured(3 if shape == shapes[0] else 3 - gain, 1) for shape in tried]
+    def measure(source, scores, tried, text):
+        is_other = searched.isdisjoint(id(batch.ids) for batch in text.batches) and text.labelled_tokens > 3000
+        other_loss = 3 - (gain_on_more_text if is_other else gain)
+        return [search.Measured(3 if shape == shapes[0] else other_loss, 1) for shape in tried]
 
     with patch.object(search, "measure", measure):
-        assert (search.best_shape(parts, None, shapes, Calibration.of(token_ids(64))) != shapes[0]) == moves
+        assert (search.best_shape(parts, None, shapes, calibration) != shapes[0]) == moves
