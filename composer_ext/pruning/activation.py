@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from composer_ext.models.architecture import Shape
-from composer_ext.progress import reporting
+from composer_ext.progress import reporting, reporting_part
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.held import Held
 from composer_ext.pruning.least_squares import relative_scale
@@ -63,7 +63,7 @@ class _Ranking:
         """Return the layer's outputs."""
         layer, outputs = self.parts.layers[index], self.calibration.hold()
         experts = layer.mixture and ExpertScores(layer.mixture, self.parts.shape.intermediate_size, streams.device)
-        for hidden, present in zip(streams, self.present, strict=True):
+        for hidden, present in zip(reporting_part("scoring", streams, len(self.present)), self.present, strict=True):
             with ExitStack() as hooks:
                 if experts:
                     add = partial(_add_to_experts, experts, present > 0, relative_scale(hidden)[..., 0])

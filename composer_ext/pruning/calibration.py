@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from composer_ext.errors import DataError
 from composer_ext.models.labels import IGNORE, next_tokens
 from composer_ext.parallel import collectives
+from composer_ext.progress import reporting_part
 from composer_ext.pruning.held import Held, Place
 from composer_ext.pruning.parts import Ends
 
@@ -128,8 +129,9 @@ class Calibration:
 
     def hold(self, batches: Iterable[Tensor] = ()) -> Held:
         """Keep one tensor for each of this rank's batches."""
-        held = Held(self.place, [batch.ids.numel() for batch in self.on_this_rank(torch.device("cpu"))])
-        for batch in batches:
+        tokens = [batch.ids.numel() for batch in self.on_this_rank(torch.device("cpu"))]
+        held = Held(self.place, tokens)
+        for batch in reporting_part("running a layer", batches, len(tokens)):
             held.append(batch)
         return held
 

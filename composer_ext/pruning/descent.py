@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from composer_ext.progress import reporting_part
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.held import Held
 from composer_ext.pruning.least_squares import relative_scale
@@ -51,7 +52,7 @@ def _descend(module: nn.Module, error: Callable[[int], Tensor], steps: int, cali
     groups = [{"params": [weight], "lr": _RATE * float(weight.detach().square().mean().sqrt())} for weight in weights]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / _WARMUP, 1 - step / steps))
-    for step in range(steps):
+    for step in reporting_part("fitting the MLP", range(steps), steps):
         for weight, gradient in zip(weights, torch.autograd.grad(error(step), weights), strict=True):
             weight.grad = calibration.total(gradient.contiguous())
         optimizer.step()

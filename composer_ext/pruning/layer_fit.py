@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext import stack
+from composer_ext.progress import reporting_part
 from composer_ext.pruning import descent, slices
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.held import Held
@@ -42,7 +43,8 @@ class Trace:
         attention, mlp = (BlockTrace(*(calibration.hold() for _ in range(3))) for _ in range(2))
         energy: list[Any] = [0 for _ in layer.norms_across_heads]
         watched = (layer.attention_in[0], layer.attention_out, layer.attention_end, layer.mlp)
-        for hidden, batch in zip(streams, calibration.on_this_rank(source.device), strict=True):
+        batches = calibration.on_this_rank(source.device)
+        for hidden, batch in zip(streams, reporting_part("running the source", batches, len(batches)), strict=True):
             with recording(*watched, *layer.norms_across_heads) as calls:
                 mlp.streams.append(layer.run(hidden, arguments))
             attention.streams.append(layer.joined(hidden, calls[layer.attention_end].output))

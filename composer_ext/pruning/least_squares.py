@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from composer_ext.models.experts import Mixture
+from composer_ext.progress import reporting_part
 from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.held import Held
 from composer_ext.tensors import pages
@@ -48,7 +49,7 @@ class Fitter:
 
     def _moments(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         """Return X'X and X'Y over all batches of all ranks."""
-        for number, (x, y) in enumerate(pairs):
+        for number, (x, y) in enumerate(reporting_part("fitting a projection", pairs, len(self.tokens))):
             if x.dtype == torch.float16:  # The products would overflow.
                 x, y = x.float(), y.float()
             if number == 0:
@@ -98,7 +99,7 @@ class Fitter:
             weights = routing.weights * scale.view(-1, 1)
             shares.append([(own, weights[own, number, None]) for number, own in enumerate(routed)])
 
-        for number, expert in enumerate(mixture.experts()):
+        for number, expert in enumerate(reporting_part("fitting the experts", mixture.experts(), len(shares[0]))):
             own, weights_of_own = zip(*(batch[number] for batch in shares), strict=True)
             features = [
                 mixture.neurons(expert, inputs.rows(batch, tokens)).float() * weights_of_own[batch]
