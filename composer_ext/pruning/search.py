@@ -21,7 +21,7 @@ from composer_ext.pruning.stepping import Arguments, layer_arguments
 log = logging.getLogger(__name__)
 
 _MOST_ROUNDS = 8
-_CHALLENGERS = 2
+_CHALLENGERS = 2  # The planner allows memory for these and the first shape, in `workload._cutting`.
 _TIMINGS = 5
 # So little text cannot tell shapes apart that are closer in loss. A tie goes to the earlier one, and the first cuts
 # only the FFN, which the full refit repairs best.
@@ -44,10 +44,13 @@ def best_shape(source: Parts, scores: Units, shapes: list[Shape], calibration: C
         return shapes[0]
     assert calibration is not None
     log.info("Searching among %d shapes.", len(shapes))
-    first, losses = shapes[0], _explore(source, scores, shapes, calibration.for_searching())
+    little = calibration.for_searching()
+    first, losses = shapes[0], _explore(source, scores, shapes, little)
     better = [shape for shape in sorted(losses, key=losses.__getitem__) if losses[shape] < losses[first] - _CLEAR_GAIN]
     if not better:
         return first
+    if len(little.batches) == len(calibration.batches):  # There is no other text to check on.
+        return better[0]
     log.info("Checking the best of them against the first, on more text.")
     finalists = [first, *better[:_CHALLENGERS]]
     return _winner(first, _losses(source, scores, finalists, calibration.for_confirming()))

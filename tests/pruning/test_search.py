@@ -128,3 +128,16 @@ def test_the_search_leaves_its_first_shape_only_for_a_clear_gain_that_holds_on_o
 
     with patch.object(search, "measure", measure):
         assert (search.best_shape(parts, None, shapes, calibration) != shapes[0]) == moves
+
+
+def test_a_short_text_is_not_read_again_as_if_it_were_more():
+    parts, tried = Parts(tiny_model()), []
+    shapes = shapes_for(parts.architecture, {"parameters": "80%"})
+
+    def measure(source, scores, new, text):
+        tried.extend(new)
+        return [search.Measured(3 if shape == shapes[0] else 2, 1) for shape in new]
+
+    with patch.object(search, "measure", measure):
+        assert search.best_shape(parts, None, shapes, Calibration.of(token_ids(3 * 64, 16))) != shapes[0]
+    assert len(tried) == len(set(tried))
