@@ -13,9 +13,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from composer_ext import machine
+from composer_ext import machine, recipes
 from composer_ext.checkpoint.saver import SafeCheckpointSaver
+from composer_ext.config.load import load
 from composer_ext.memory import offload, store
+from composer_ext.planning.search import planner_for
 from composer_ext.report.progress import Progress
 from composer_ext.training.model import CausalLM
 from composer_ext.training.runtime import Runtime
@@ -277,3 +279,12 @@ def growth_over_many_shapes():
 
 def test_changing_shapes_do_not_fill_a_cpus_memory_with_kernels():
     assert on_ranks(1, growth_over_many_shapes)[0] < 200e6
+
+
+@pytest.mark.parametrize("device", [None, 1 << 34])
+def test_only_a_cpu_run_keeps_freed_memory_and_only_what_its_steps_take_anyway(device, source, corpus, tmp_path):
+    settings = tiny("continue_pretrain", source, corpus, tmp_path)[2:]
+    plan = planner_for(recipes.check(load("continue_pretrain", settings), 1), device, 1 << 40).as_written()
+    assert (plan.spare > 0) == (device is None)
+    for phase in set(plan.estimate.phases) - {"training", "saving"}:
+        assert plan.estimate.peak("host", phase) + plan.spare <= plan.estimate.peak("host")
