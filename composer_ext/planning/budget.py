@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from composer_ext import machine
@@ -49,13 +49,14 @@ def warn_of_small_disk(plan: Plan, folder: Path) -> None:
 
 
 def _smallest_limits(job: Job, scratch: Path) -> Limits:
-    """Return the limits of the rank that has least."""
+    """Return the least that any rank has in each place."""
     try:
         scratch.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"memory.offload_folder: {scratch} cannot be written: {error.strerror}.") from error
     own = replace(Limits.here(job), disk=shutil.disk_usage(scratch).free)
-    return min(collectives.gather(own), key=lambda limits: (limits.device or 0, limits.host or 0))
+    places = zip(*collectives.gather(astuple(own)), strict=True)
+    return Limits(*(None if None in sizes else min(sizes) for sizes in places))
 
 
 def _plan_that_fits(planner: Planner) -> Plan:

@@ -65,12 +65,9 @@ class Planner:
             if WEIGHTS_DTYPE in plan.overrides:
                 advice += "\nThat trains bfloat16 weights, so the result differs a little."
             return "\n".join(filter(None, [advice, plan.time_note]))
-        place = "device" if self.limits.device is not None and plan.peak > self.limits.device else "host"
-        [(item, size)] = plan.estimate.items(place).most_common(1)
-        phase = plan.estimate.fullest_phase(place)
         return (
-            f"No settings fit. The leanest ({settings}) need {'; '.join(plan.shortfalls())}.\n"
-            f"The largest item is {item}, at {machine.gibibytes(size)}, while {phase}. {self._cures(plan)}"
+            f"No settings fit. With the leanest ({settings}), it needs {'; '.join(plan.shortfalls())}.\n"
+            f"{_cause(plan)} {self._cures(plan)}"
         )
 
     def _cures(self, leanest: Plan) -> str:
@@ -84,7 +81,7 @@ class Planner:
                         break
         if not working:
             return "No one change of the recipe is enough. It needs more memory, or more ranks to shard over."
-        return f"It would fit with those and {', or '.join(working)}."
+        return f"It would fit with the leanest settings and {', or '.join(working)}."
 
     def _largest_microbatch(self, job: Job) -> int:
         size = job.config.device_train_microbatch_size
@@ -207,6 +204,17 @@ def next_step(failed: Plan, fixed_dtype: bool) -> str:
     if plan.peak < failed.peak and plan.arguments():
         return f"Try: {' '.join(plan.arguments())}"
     return "Try a lower max_seq_len, or more ranks with fsdp_config.sharding_strategy=FULL_SHARD."
+
+
+def _cause(plan: Plan) -> str:
+    """Name what fills the first place that is too small."""
+    estimate = plan.estimate
+    for place in estimate.places:
+        limit = getattr(plan.limits, place)
+        if limit is not None and estimate.peak(place) > limit:
+            [(item, size)] = estimate.items(place).most_common(1)
+            return f"The largest item is {item}, at {machine.gibibytes(size)}, while {estimate.fullest_phase(place)}."
+    return "Only the disk is too small: free some space, or set memory.offload_folder to a folder on a larger one."
 
 
 def _first_that_fits(plans: Iterable[Plan]) -> Plan:

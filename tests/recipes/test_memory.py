@@ -160,6 +160,18 @@ def with_free_bytes(free, command):
         return said_by(command)
 
 
+def with_free_bytes_by_rank(free, command):
+    return with_free_bytes(free[int(os.environ.get("RANK", 0))], command)
+
+
+@pytest.mark.parametrize("free", [[1000], [1 << 40, 1000]])
+def test_a_small_scratch_disk_on_any_rank_is_blamed_and_memory_is_not(free, source, examples, tmp_path):
+    command = tiny("finetune", source, examples, tmp_path, DISK, "memory.budget=8GiB")
+    (code, output), *_ = on_ranks(len(free), with_free_bytes_by_rank, free, command)
+    assert code == 2 and "of disk, and has" in output and "set memory.offload_folder" in output
+    assert "largest item" not in output
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("spare", [-100_000, 0])
 def test_a_disk_too_small_for_the_whole_run_is_named_before_the_cut(spare, source, corpus, tmp_path):
