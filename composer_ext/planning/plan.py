@@ -89,19 +89,26 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return not self.shortfalls()
+        return not self.overflows()
+
+    def overflows(self, margin: float = 0.0) -> dict[str, tuple[int, int]]:
+        """Return the need and the limit of each place that needs more than it has, by more than the share `margin`."""
+        sizes = (
+            ("device", self.estimate.peak("device"), self.limits.device),
+            ("host", self.estimate.peak("host"), self.limits.host),
+            ("disk", self.estimate.disk["scratch"], self.limits.disk),
+        )
+        return {
+            place: (need, limit) for place, need, limit in sizes if limit is not None and need > limit * (1 + margin)
+        }
 
     def shortfalls(self, margin: float = 0.0) -> list[str]:
-        """Describe each place that needs more than it has, by more than the share `margin`."""
-        found = []
-        for name, need, limit in (
-            ("device memory", self.estimate.peak("device"), self.limits.device),
-            ("host memory", self.estimate.peak("host"), self.limits.host),
-            ("disk", self.estimate.disk["scratch"], self.limits.disk),
-        ):
-            if limit is not None and need > limit * (1 + margin):
-                found.append(f"{machine.gibibytes(need)} of {name}, and has {machine.gibibytes(limit)}")
-        return found
+        """Describe each of the `overflows`."""
+        names = {"device": "device memory", "host": "host memory", "disk": "disk"}
+        return [
+            f"{machine.gibibytes(need)} of {names[place]}, and has {machine.gibibytes(limit)}"
+            for place, (need, limit) in self.overflows(margin).items()
+        ]
 
     def arguments(self) -> list[str]:
         """Return the `key=value` arguments that give this plan without a budget."""

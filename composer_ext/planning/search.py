@@ -208,13 +208,11 @@ def next_step(failed: Plan, fixed_dtype: bool) -> str:
 
 def _cause(plan: Plan) -> str:
     """Name what fills the first place that is too small."""
-    estimate = plan.estimate
-    for place in estimate.places:
-        limit = getattr(plan.limits, place)
-        if limit is not None and estimate.peak(place) > limit:
-            [(item, size)] = estimate.items(place).most_common(1)
-            return f"The largest item is {item}, at {machine.gibibytes(size)}, while {estimate.fullest_phase(place)}."
-    return "Only the disk is too small: free some space, or set memory.offload_folder to a folder on a larger one."
+    place = next(iter(plan.overflows()))
+    if place == "disk":
+        return "Only the disk is too small: free some space, or set memory.offload_folder to a folder on a larger one."
+    [(item, size)] = plan.estimate.items(place).most_common(1)
+    return f"The largest item is {item}, at {machine.gibibytes(size)}, while {plan.estimate.fullest_phase(place)}."
 
 
 def _first_that_fits(plans: Iterable[Plan]) -> Plan:
