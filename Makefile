@@ -1,18 +1,18 @@
 PYTHON ?= python3
-STACK ?= pinned
-ifeq ($(STACK),pinned)
+STACK ?= current
+ifeq ($(STACK),current)
 VENV := .venv
 LOCK := requirements.lock
-else ifeq ($(STACK),current)
-VENV := .venv-current
-LOCK := requirements-current.lock
+else ifeq ($(STACK),pinned)
+VENV := .venv-pinned
+LOCK := requirements-pinned.lock
 else
-$(error STACK is pinned or current, not $(STACK))
+$(error STACK is current or pinned, not $(STACK))
 endif
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 UV_VERSION := 0.13.15
-COMPILE := $(BIN)/uv pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate
+COMPILE := $(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 --no-header --no-annotate
 
 .PHONY: setup prune test test-slow test-stacks gpu-check wheels lint lock
 
@@ -25,7 +25,7 @@ $(VENV)/bin/uv:
 
 # Compiled bytecode halves the start-up time of every rank. A lock file is complete, and may overrule upper bounds.
 $(VENV)/.installed: $(LOCK) pyproject.toml | $(VENV)/bin/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps --requirement $(LOCK) --editable .
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --exact --no-deps --requirement $(LOCK) --editable . uv==$(UV_VERSION)
 	touch $@
 
 prune: setup
@@ -47,7 +47,7 @@ test-stacks:
 	$(MAKE) setup STACK=pinned
 	$(MAKE) setup STACK=current
 	$(PYTEST) -m both_stacks
-	$(PYTEST:$(VENV)/%=.venv-current/%) -m each_stack
+	$(PYTEST:$(VENV)/%=.venv-pinned/%) -m each_stack
 
 wheels: | $(VENV)/bin/uv
 	$(BIN)/python scripts/wheels.py wheels
@@ -63,5 +63,5 @@ gpu-check: setup
 endif
 
 lock: | $(VENV)/bin/uv
-	$(COMPILE) --output-file requirements.lock
-	$(COMPILE) --override stacks/current-overrides.txt --excludes stacks/current-excludes.txt --output-file requirements-current.lock
+	$(COMPILE) --override stacks/current-overrides.txt --output-file requirements.lock
+	$(COMPILE) --output-file requirements-pinned.lock

@@ -1,6 +1,6 @@
 """Collect the wheels that composer-ext needs on the host of stacks/offline-host.txt: `python scripts/wheels.py FOLDER`.
 
-The versions are those of requirements-current.lock. It needs the network, and uv beside this Python.
+The versions are those of requirements.lock. It needs the network, and uv beside this Python.
 """
 
 import subprocess
@@ -10,8 +10,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 UV = Path(sys.executable).with_name("uv")
-# They serve only object stores, the hub's data sets and MDS files, and with what they need would double the size.
-LEFT_OUT = ("boto3", "datasets", "mosaicml-streaming", "llm-foundry")
+# They serve only object stores and the hub's data sets, and with what they need would double the size.
+LEFT_OUT = ("boto3", "datasets")
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 29)] + ["--platform=manylinux2014_x86_64"]
 MOST_BYTES = 50 << 20
 
@@ -27,7 +27,7 @@ def main(folder: Path) -> None:
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as excludes:
         print(*LEFT_OUT, *resolved("stacks/offline-host.txt"), sep="\n", file=excludes, flush=True)
         overrides = ["--override=stacks/current-overrides.txt", f"--excludes={excludes.name}"]
-        needed = resolved("pyproject.toml", "--constraint=requirements-current.lock", *overrides)
+        needed = resolved("pyproject.toml", "--constraint=requirements.lock", *overrides)
     lacking = [f"{name}=={version}" for name, version in needed.items()]
 
     folder.mkdir(exist_ok=True)

@@ -1,16 +1,31 @@
-"""What a release stored must open in every later one. Never rewrite an archive here: add one for a new version."""
+"""What a release stored must open in every later one. Never rewrite an archive here: add one for a new version.
 
+`v1*` are from release 08af28f and `v2` from 2ea0a17. `v2-killed` is from between the two. `v1` was made on two ranks,
+and has its results but only the checkpoints from half-way. The others were killed inside the save of batch 4, and
+`cutting` in its second layer. `expected/` has the weights of unbroken runs, and `exported/` the release's own exports.
+"""
+
+import json
 import shutil
 import tarfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
-from composer_ext.training.record import RunRecord
+from composer_ext.checkpoint import reader
+from composer_ext.checkpoint.saver import SafeCheckpointSaver
+from composer_ext.checkpoint.tree import materialize
+from composer_ext.report.history import read_lines
+from composer_ext.storage import checked
 from tests.support.models import largest_difference
 from tests.support.ranks import in_folder, on_ranks
-from tests.support.recipes import loaded_batches, run_all, said_by, tiny, weights
+from tests.support.recipes import loaded_batches, run_all, said_by, summary, weights
+
+slow = pytest.mark.slow
+FOLDER_OF_CHECKPOINT = {"spin": "spin/round-2", "dpo": "dpo/round-1"}
 
 
 def unpack(name, folder):
@@ -18,44 +33,137 @@ def unpack(name, folder):
         archive.extractall(folder, filter="data")
 
 
-@pytest.mark.parametrize("run", ["full", "sharded", "local"])
-def test_a_version_1_run_resumes_to_the_weights_that_it_reached(run, tmp_path):
-    """Each was made on two ranks, and has its result but only the checkpoint from half-way."""
+def resume(folder, run, *overrides):
+    on_ranks(1, in_folder, folder, run_all, ["train", f"{run}/config.yaml", *overrides])
+
+
+def trained_weights(run):
+    """Today a cut is the result if training did it harm. Then the trained weights are only in the checkpoint."""
+    if not summary(run).get("result_is_cut"):
+        return weights(run)
+    run_all(["export", str(run), str(run / "trained")])
+    return load_file(run / "trained" / "model.safetensors")
+
+
+def warnings_of(run):
+    return [event["text"] for event in read_lines(run / "events.jsonl") if event["level"] == "warning"]
+
+
+@pytest.mark.parametrize("run", ["full", pytest.param("sharded", marks=slow), pytest.param("local", marks=slow)])
+def test_a_version_1_run_trains_on_from_half_way(run, tmp_path):
     unpack("v1", tmp_path)
-    expected = weights(tmp_path / run)
+    reached = weights(tmp_path / run)
     shutil.rmtree(tmp_path / run / "huggingface")
-    on_ranks(1, in_folder, tmp_path, run_all, ["train", f"{run}/config.yaml"])
+    resume(tmp_path, run)
     assert loaded_batches(tmp_path / run) == [2]
-    assert largest_difference(weights(tmp_path / run), expected) < 1e-5
+    if run == "local":  # It shears, and its gates now settle.
+        assert all(weights(tmp_path / run)[name].shape == weight.shape for name, weight in reached.items())
+    else:
+        assert largest_difference(trained_weights(tmp_path / run), reached) < 1e-5
 
 
 @pytest.mark.parametrize(
     ("archive", "run"),
     [
         ("v1-killed", "lora"),
-        ("v1-killed", "spin"),
-        *(pytest.param("v2-killed", run, marks=pytest.mark.slow) for run in ("lora", "spin", "prune")),
+        ("v2", "prune"),
+        pytest.param("v1-killed", "spin", marks=slow),
+        *(pytest.param("v2-killed", run, marks=slow) for run in ("lora", "spin", "prune")),
+        *(pytest.param("v2", run, marks=slow) for run in ("shear", "experts", "lora", "spin", "dpo", "cutting")),
     ],
 )
-def test_a_killed_run_resumes_to_the_unbroken_runs_weights(archive, run, tmp_path):
-    """Each was killed inside a save; `spin` in the second of three rounds."""
+def test_where_the_rules_are_the_same_a_killed_run_resumes_to_the_unbroken_runs_weights(archive, run, tmp_path):
     unpack(archive, tmp_path)
-    on_ranks(1, in_folder, tmp_path, run_all, ["train", f"{run}/config.yaml"])
-    assert loaded_batches(tmp_path / run) == [2]
-    assert largest_difference(weights(tmp_path / run), load_file(tmp_path / "expected" / f"{run}.safetensors")) < 1e-5
+    [(code, output)] = on_ranks(1, in_folder, tmp_path, said_by, ["train", f"{run}/config.yaml"])
+    assert code == 0, output
+    assert "Going on with the cut" in output if run == "cutting" else loaded_batches(tmp_path / run) == [2]
+    expected = load_file(tmp_path / "expected" / f"{run}.safetensors")
+    assert largest_difference((weights if archive == "v2" else trained_weights)(tmp_path / run), expected) < 1e-5
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["prune", "finetune"])
-def test_a_bundled_recipe_has_its_released_values_for_a_run_of_that_release(recipe, source, corpus, examples, tmp_path):
-    """The run is made here with those values, and marked as the first release's."""
-    command = tiny(recipe, source, corpus if recipe == "prune" else examples, tmp_path, "max_duration=2ba")
-    command.remove("optimizer.lr=1e-3")
-    released = {"prune": ["prune.target.parameters=null", "optimizer.lr=4e-4"], "finetune": ["optimizer.lr=5e-5"]}
-    on_ranks(1, run_all, [*command, *released[recipe]])
-    check = ["check", *command[1:]]
-    assert said_by(check)[0] == 2
-    record = RunRecord.parse((tmp_path / "summary.json").read_bytes(), "")
-    record.semantics = 1
-    (tmp_path / "summary.json").write_text(record.text())
-    assert said_by(check)[0] == 0
+@pytest.mark.parametrize("archive", ["v1-other-tokens", "v2"])
+def test_each_checkpoint_exports_the_weights_that_its_release_exported(archive, tmp_path):
+    unpack(archive, tmp_path)
+    exports = sorted((tmp_path / "exported").iterdir())
+    assert len(exports) >= 4
+    for expected in exports:
+        out = tmp_path / "today" / expected.stem
+        run_all(["export", str(tmp_path / FOLDER_OF_CHECKPOINT.get(expected.stem, expected.stem)), str(out)])
+        assert largest_difference(load_file(out / "model.safetensors"), load_file(expected)) == 0
+
+
+def saving_what_it_loaded(command):
+    """Return the state that the run would save before its first step."""
+    start, found = SafeCheckpointSaver.fit_start, []
+
+    def save_first(saver, state, logger):
+        start(saver, state, logger)
+        if not found:
+            saver._save_checkpoint(state, logger)
+            saver.wait()
+            found.append(materialize(reader.read(reader.locate(saver.folder))["state"]))
+
+    with patch.object(SafeCheckpointSaver, "fit_start", save_first):
+        run_all(command)
+    return found[0]
+
+
+def elements(tree):
+    """Return the values of all tensors in it, sorted, since the stacks name and stack experts differently."""
+    if isinstance(tree, dict):
+        return torch.cat([torch.zeros(0), *map(elements, tree.values())]).sort().values
+    return tree.flatten().float() if isinstance(tree, torch.Tensor) else torch.zeros(0)
+
+
+@pytest.mark.parametrize(
+    "run", ["experts", "spin", pytest.param("lora", marks=slow), pytest.param("shear", marks=slow)]
+)
+def test_a_version_1_run_whose_tokens_have_changed_loads_whole_and_goes_on(run, tmp_path):
+    """The tokenizer has a BOS, and half of the chats have a false label, which that release trained on."""
+    unpack("v1-other-tokens", tmp_path)
+    stored = materialize(reader.read(reader.locate(str(tmp_path / FOLDER_OF_CHECKPOINT.get(run, run))))["state"])
+    [loaded] = on_ranks(1, in_folder, tmp_path, saving_what_it_loaded, ["train", f"{run}/config.yaml"])
+
+    def moments(state):
+        [group] = state["optimizers"]["AdamMini"]["param_groups"]
+        return elements(group["adam_mini"]).unique()
+
+    for part in ("model", "algorithms"):
+        assert torch.equal(elements(dict(loaded[part])), elements(dict(stored[part])))
+    assert torch.equal(*(elements(state["optimizers"]["AdamMini"]["state"]) for state in (loaded, stored)))
+    assert len(moments(stored)) > 10 and torch.equal(moments(loaded), moments(stored))
+    assert loaded["timestamp"]["Timestamp"]["batch"] == 2
+    assert loaded["dataset_state"]["train"] == stored["dataset_state"]["train"]
+    if run != "shear":  # Its result has another shape.
+        assert (
+            largest_difference(weights(tmp_path / run), load_file(tmp_path / "exported" / f"{run}.safetensors")) > 1e-4
+        )
+
+    assert summary(tmp_path / run)["finished"] and "semantics" not in summary(tmp_path / run)
+    assert sum("today's rules" in warning for warning in warnings_of(tmp_path / run)) == 1
+    if run == "spin":
+        examples = summary(tmp_path / run)["examples"]
+        for name, is_todays in (("pairs", True), ("pairs.replaced-1", False)):
+            rows = [row for file in (tmp_path / run / "round-2" / name).iterdir() for row in read_lines(file)]
+            assert all(row["index"] < examples["read"] - examples["marked_bad"] for row in rows) == is_todays
+
+
+@slow
+def test_todays_rules_are_announced_once_and_then_the_data_is_held_to_its_digests(tmp_path):
+    unpack("v1-other-tokens", tmp_path)
+    resume(tmp_path, "lora")
+    resume(tmp_path, "lora", "max_duration=8ba")
+    assert sum("today's rules" in warning for warning in warnings_of(tmp_path / "lora")) == 1
+    with (tmp_path / "chats.jsonl").open("a") as chats:
+        chats.write('{"prompt": "a", "response": "b"}\n')
+    [(code, output)] = on_ranks(1, in_folder, tmp_path, said_by, ["train", "lora/config.yaml", "max_duration=9ba"])
+    assert code == 2 and "was started on other data" in output
+
+
+def test_a_finished_version_2_run_is_still_finished(tmp_path):
+    unpack("v2", tmp_path)
+    before = weights(tmp_path / "finished")
+    assert checked.is_intact(json.loads((tmp_path / "finished" / "summary.json").read_text()))
+    [(code, output)] = on_ranks(1, in_folder, tmp_path, said_by, ["train", "finished/config.yaml"])
+    assert code == 0 and "already finished" in output and "today's rules" not in output
+    assert largest_difference(weights(tmp_path / "finished"), before) == 0

@@ -125,7 +125,7 @@ def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTr
     """Build the model without weights, to learn which it needs and which are tied."""
     content = configs.as_meant(described["content"], "its model", str(checkpoint))
     if content["model_type"] == "mpt" and "ffn_config" in content:  # transformers' own MPT has no such key.
-        stack.require("llmfoundry", str(checkpoint))
+        stack.require_mpt(str(checkpoint))
         from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM
 
         with init_empty_weights():

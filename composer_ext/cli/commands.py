@@ -12,7 +12,7 @@ from pathlib import Path
 from composer_ext import recipes
 from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
-from composer_ext.config.load import load, load_as_released, load_for_eval
+from composer_ext.config.load import load, load_for_eval
 from composer_ext.config.unused import warnings_for
 from composer_ext.data import first_records, sources, tasks
 from composer_ext.errors import ConfigError
@@ -37,9 +37,7 @@ def _checked(arguments: Namespace, world_size: int, with_remote_folder: bool = F
         return recipes.check(config, world_size, download=download)
     folder = open_folder(config.folder)
     earlier = Earlier.read(folder)
-    if earlier.is_legacy:
-        config = load_as_released(arguments.recipe, arguments.items)
-    job = recipes.check(config, world_size, earlier.commits, earlier.is_legacy, download)
+    job = recipes.check(config, world_size, earlier.commits, download)
     earlier.refuse_conflicts(job, folder)
     return job
 
@@ -67,7 +65,7 @@ def check(arguments: Namespace) -> None:
     job = _checked(arguments, arguments.world_size, download=False)
     if sources.is_remote(job.config.data_local):
         log.info("data_local: it is remote, so it was not read. `composer-ext prepare` downloads and reads it.")
-    elif job.config.data_local and not job.legacy:
+    elif job.config.data_local:
         first_records.check(job.domains, job.recipe.reads)
     for warning in warnings_for(job):
         log.warning("%s", warning)

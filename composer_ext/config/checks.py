@@ -35,9 +35,7 @@ _UNSUPPORTED_FSDP = {
 }
 
 
-def check(
-    config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, str], legacy: bool, download: bool
-) -> Job:
+def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, str], download: bool) -> Job:
     """`pinned` has the hub commits that a resumed run started with."""
     check_components(config)
     fsdp = resolve(config.fsdp_config, world_size)
@@ -58,7 +56,7 @@ def check(
     commits = _hub_commits(config, pinned)
 
     def read_config(name: str, key: str) -> dict[str, Any]:
-        return hub.read_config(name, key, commits.get(config.hub_request(name)), legacy)
+        return hub.read_config(name, key, commits.get(config.hub_request(name)))
 
     model_config = config.model.foundry_arguments if config.model.is_mpt else read_config(config.source, hub.MODEL_KEY)
     model_config = {**model_config, **(config.model.config_overrides or {})}
@@ -71,7 +69,7 @@ def check(
         raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
     if config.teacher not in (None, config.source):
         teacher_config = read_config(str(config.teacher), "distill.teacher")
-        check_teacher(config, model_config, teacher_config, commits, compare_tokens=not legacy)
+        check_teacher(config, model_config, teacher_config, commits)
     for name in config.reference_models:
         read_config(name, "mixture.reference_models")
 
@@ -89,7 +87,7 @@ def check(
 
     domains = []
     if not config.train_loader:
-        domains = sources.find_domains(config.data_local, recipe.reads, config.folder, legacy, download)
+        domains = sources.find_domains(config.data_local, recipe.reads, config.folder, download)
     _check_mixture(config.mixture, [domain.name for domain in domains])
     family = FAMILIES.get(model_config.get("model_type", ""))
     needs_float32 = family is not None and family.needs_float32
@@ -106,7 +104,6 @@ def check(
         vocabulary=None if config.model.is_mpt else model_config.get("vocab_size"),
         commits=commits,
         unused=unused_keys(config, pruning),
-        legacy=legacy,
     )
     _check_offloaded_weights(job)
     return job
@@ -141,7 +138,7 @@ def _require_libraries(config: Config) -> None:
         if config.is_set(key):
             stack.require("llmfoundry", key)
     if config.model.is_mpt:
-        stack.require("llmfoundry", "model.name")
+        stack.require_mpt("model.name")
     for key, location in (
         ("save_folder", config.folder),
         ("load_path", config.load_path),

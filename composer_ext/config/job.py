@@ -42,9 +42,6 @@ class Job:
     vocabulary: int | None
     commits: dict[str, str]  # Of each hub repository, by `Config.hub_request`.
     unused: dict[str, str]  # Keys and sections that have no effect, with the reason.
-    # The run began under the first release, and keeps to what that did, so that it resumes to its own weights.
-    # docs/architecture.md lists the differences.
-    legacy: bool = False
 
     def commit_of(self, name: str) -> str | None:
         """Return the commit at which to load a hub model or tokenizer, or None for a folder."""
@@ -55,12 +52,10 @@ class Job:
 
     @property
     def built_by_foundry(self) -> bool:
-        """Whether llm-foundry builds the model: MPT, or a random one in a recipe that is llm-foundry's anyway."""
+        """Whether llm-foundry builds the model: MPT, or a random one in its own recipe on its own stack."""
         model = self.config.model
-        is_its_job = self.legacy or (
-            not model.pretrained and (bool(self.config.train_loader) or model.init_device == "meta")
-        )
-        return model.is_mpt or (bool(model.foundry_arguments) and is_its_job and stack.has("llmfoundry"))
+        is_its_job = not model.pretrained and (bool(self.config.train_loader) or model.init_device == "meta")
+        return model.is_mpt or (is_its_job and not stack.IS_CURRENT and stack.has("llmfoundry"))
 
     @property
     def calibration_sequences(self) -> int:
@@ -68,8 +63,6 @@ class Job:
         given, source = self.pruning.settings.calibration_sequences, self.pruning.source
         if given != "auto":
             return given
-        if self.legacy:
-            return _FEWEST_SEQUENCES
         tokens = _TOKENS_PER_NEURON * source.shape.intermediate_size
         if source.family.experts:  # Each gets only a share of the tokens.
             tokens = tokens * source.shape.num_experts // source.experts_per_token

@@ -25,16 +25,6 @@ _REFUSED = {
     "code_paths": "install your components as llm-foundry plug-ins.",
     "tp_config": "tensor parallelism is not supported.",
 }
-_RELEASED_TARGET = (
-    "prune.target={parameters: null, num_hidden_layers: 26, num_attention_heads: 6, num_key_value_heads: 3, "
-    "intermediate_size: 1024}"
-)
-_AS_RELEASED = {
-    "prune": (_RELEASED_TARGET, "optimizer.lr=4e-4", "max_duration=80ba"),
-    "shear": (_RELEASED_TARGET, "prune.shear.lr=1.0"),
-    "continue_pretrain": ("optimizer.lr=1e-4",),
-    "finetune": ("optimizer.lr=5e-5",),
-}
 _MOST_BYTES = 1 << 20
 _MOST_VALUES = 20_000
 _DEEPEST = 32
@@ -51,13 +41,6 @@ def bundled_recipes() -> dict[str, Path]:
 def load(recipe: str, overrides: Sequence[str] = ()) -> Config:
     """Return the config of `recipe`, a path or a bundled name. Nothing but the recipe is read."""
     return _validated(*_read(recipe), overrides)
-
-
-def load_as_released(recipe: str, overrides: Sequence[str]) -> Config:
-    """The same, with the values that a bundled recipe had in the first release. Its runs resume with those."""
-    path = Path(recipe).resolve() if Path(recipe).is_file() else bundled_recipes().get(recipe)
-    name = next((name for name, bundled in bundled_recipes().items() if bundled.resolve() == path), "")
-    return load(recipe, [*_AS_RELEASED.get(name, ()), *overrides])
 
 
 def load_for_eval(model: str, overrides: Sequence[str]) -> Config:

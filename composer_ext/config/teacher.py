@@ -13,11 +13,7 @@ _CURE = "Choose a teacher with the same tokenizer."
 
 
 def check_teacher(
-    config: Config,
-    model: Mapping[str, Any],
-    teacher: Mapping[str, Any],
-    commits: Mapping[str, str],
-    compare_tokens: bool,
+    config: Config, model: Mapping[str, Any], teacher: Mapping[str, Any], commits: Mapping[str, str]
 ) -> None:
     """`model` and `teacher` are the contents of their config.json."""
     if config.hidden_weight and teacher.get("hidden_size") != model.get("hidden_size"):
@@ -25,8 +21,6 @@ def check_teacher(
             "distill.hidden_weight: this teacher has another hidden size, so its hidden states cannot be matched.\n"
             "Set distill.hidden_weight=0."
         )
-    if not compare_tokens:
-        return
     ours = _tokenizer(config, config.tokenizer.name or config.source, commits, config.tokenizer.kwargs)
     theirs = _tokenizer(config, str(config.teacher), commits, {})
     table = teacher.get("vocab_size")

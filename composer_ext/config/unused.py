@@ -1,4 +1,4 @@
-"""Keys that have no effect under a config's other settings. Released recipes hold some, so they are not refused."""
+"""Keys that have no effect under a config's other settings. An override can leave any idle, so it is no error."""
 
 from composer_ext.config.job import Job, Pruning
 from composer_ext.config.schema import Config

@@ -74,22 +74,17 @@ def groups_of(domains: Sequence[Domain], reads: Reads) -> list[Group]:
 
 
 def prepare(
-    groups: Sequence[Group],
-    tokenizer: PreTrainedTokenizerBase,
-    length: int,
-    seed: int,
-    legacy: bool = False,
-    pairs: bool = False,
+    groups: Sequence[Group], tokenizer: PreTrainedTokenizerBase, length: int, seed: int, pairs: bool = False
 ) -> dict[str, TokenizedDomain]:
     """Tokenize what is not cached, and return the domains by name."""
     requests = [
         cache.Request(
             group.sources,
-            examples.encoder(tokenizer, length, legacy, pairs) if group.holds_chats else text.encoder(tokenizer),
+            examples.encoder(tokenizer, length, pairs) if group.holds_chats else text.encoder(tokenizer),
         )
         for group in groups
     ]
-    bos = None if legacy else encoding.leading_bos(tokenizer)
+    bos = encoding.leading_bos(tokenizer)
     stored = list(zip(groups, cache.token_files(requests, tokenizer), strict=True))
     domains = {group.domain.name: group.domain for group in groups}
     return {

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from composer_ext.data import legacy_chats, templating
+from composer_ext.data import templating
 from composer_ext.data.cache import Encoder, Ids
-from composer_ext.data.chats import Chat, chat_of, require_pair
+from composer_ext.data.chats import chat_of, require_pair
 from composer_ext.data.records import Record
 from composer_ext.data.samples import HELD_OUT_SHARE, held_out_candidates
 from composer_ext.data.templating import ANSWER, Formatter
@@ -87,16 +87,13 @@ class Examples:
         return Example(ids[~is_rejected], is_answer[~is_rejected], rejected=ids[is_rejected])
 
 
-def encoder(tokenizer: PreTrainedTokenizerBase, length: int, legacy: bool = False, pairs: bool = False) -> Encoder:
+def encoder(tokenizer: PreTrainedTokenizerBase, length: int, pairs: bool = False) -> Encoder:
     """With `pairs`, every record must have a rejected answer, and gives one example at most."""
     formatter = Formatter(tokenizer, length)
-    name, format_ = ("examples", _format_as_released) if legacy else ("whole chats", _format)
-    if pairs:
-        name, format_ = "pairs", _format_pair
     return Encoder(
         read=lambda source: source.read(chats=True),
-        encode=lambda records, counts: _documents(records, formatter, format_, pairs, counts),
-        settings=[name, length, tokenizer.chat_template],
+        encode=lambda records, counts: _documents(records, formatter, pairs, counts),
+        settings=["pairs" if pairs else "whole chats", length, tokenizer.chat_template],
     )
 
 
@@ -124,24 +121,17 @@ def _with_their_chats(file: TokenFile, documents: np.ndarray) -> np.ndarray:
     return np.array(sorted(found), int)
 
 
-def _format(record: Record, formatter: Formatter, counts: Counter[str]) -> _Formatted | None:
-    return _format_chat(chat_of(record), record.where, formatter, counts)
-
-
-def _format_pair(record: Record, formatter: Formatter, counts: Counter[str]) -> _Formatted | None:
-    chat = chat_of(record)
-    require_pair(record, chat)
-    return _format_chat(chat, record.where, formatter, counts)
-
-
-def _format_chat(chat: Chat, where: str, formatter: Formatter, counts: Counter[str]) -> _Formatted | None:
+def _format(record: Record, formatter: Formatter, only_pairs: bool, counts: Counter[str]) -> _Formatted | None:
     """Return None for a record that is not to be trained on."""
+    chat = chat_of(record)
+    if only_pairs:
+        require_pair(record, chat)
     counts.update({f"unused/{name}" for name in chat.unused})
     if chat.is_marked_bad:
         counts["marked_bad"] += 1
         return None
     if len(chat.turns) > _MOST_MESSAGES:
-        raise DataError(f"{where}: this conversation has over {_MOST_MESSAGES:,} messages. Split it.")
+        raise DataError(f"{record.where}: this conversation has over {_MOST_MESSAGES:,} messages. Split it.")
     sequences = list(formatter.sequences(chat, counts))
     if chat.rejected is None or chat.rejected.is_empty or chat.turns[-1].is_empty or chat.turns[-1].is_context:
         return _Formatted(sequences)
@@ -150,28 +140,12 @@ def _format_chat(chat: Chat, where: str, formatter: Formatter, counts: Counter[s
     return _Formatted(sequences, worse)
 
 
-def _format_as_released(record: Record, formatter: Formatter, counts: Counter[str]) -> _Formatted:
-    messages, rejected = legacy_chats.chat_of(record)
-    if not messages or not messages[-1]["content"].strip():
-        return _Formatted([])
-    settings = formatter.tokenizer, formatter.closers, formatter.length
-    other = None if rejected is None else [*messages[:-1], {"role": "assistant", "content": rejected}]
-    worse = None if other is None else legacy_chats.flagged(other, *settings)
-    return _Formatted([legacy_chats.flagged(messages, *settings)], worse)
-
-
-def _documents(
-    records: list[Record],
-    formatter: Formatter,
-    format_: Callable[[Record, Formatter, Counter[str]], _Formatted | None],
-    only_pairs: bool,
-    counts: Counter[str],
-) -> Iterator[Ids]:
+def _documents(records: list[Record], formatter: Formatter, only_pairs: bool, counts: Counter[str]) -> Iterator[Ids]:
     length = formatter.length
     for record in records:
         counts["read"] += 1
         try:
-            formatted = format_(record, formatter, counts)
+            formatted = _format(record, formatter, only_pairs, counts)
         except DataError:
             raise
         except Exception as error:  # A template can raise anything.

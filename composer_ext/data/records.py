@@ -61,15 +61,10 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in _PARSERS else None
 
 
-def read(path: Path, fields: Collection[str] = TEXT_FIELDS, legacy: bool = False) -> Iterator[Record]:
-    """`fields` are those that the caller may use, in lower case. A format with columns reads no others.
-
-    With `legacy`, a TSV file is read as CSV, as release 08af28f did.
-    """
+def read(path: Path, fields: Collection[str] = TEXT_FIELDS) -> Iterator[Record]:
+    """`fields` are those that the caller may use, in lower case. A format with columns reads no others."""
     suffix = format_of(path)
     assert suffix is not None
-    if legacy and suffix == ".tsv":
-        return _csv(path)
     return _parquet(path, fields) if suffix == ".parquet" else _PARSERS[suffix](path)
 
 

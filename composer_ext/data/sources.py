@@ -49,16 +49,10 @@ class Domain:
     held_out: list[Source]
 
 
-@dataclass(frozen=True)
-class _Reading:
-    legacy: bool  # See `Job.legacy`.
-
-    def is_held_out(self, name: str) -> bool:
-        """Say so from the words in the name of a file or a split."""
-        if self.legacy:
-            return name.lower().startswith(_HELD_OUT)
-        words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-        return any(map(_HELD_OUT_WORD.fullmatch, words)) and not {"train", "training"} & set(words)
+def _is_held_out(name: str) -> bool:
+    """Say so from the words in the name of a file or a split."""
+    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    return any(map(_HELD_OUT_WORD.fullmatch, words)) and not {"train", "training"} & set(words)
 
 
 def is_hub_name(data_local: str) -> bool:
@@ -72,28 +66,23 @@ def is_remote(data_local: str | None) -> bool:
 
 
 def find_domains(
-    data_local: str | None,
-    reads: Reads = "anything",
-    save_folder: str | None = None,
-    legacy: bool = False,
-    download: bool = True,
+    data_local: str | None, reads: Reads = "anything", save_folder: str | None = None, download: bool = True
 ) -> list[Domain]:
     """List the domains, sorted by name. What runs have written among them is left out.
 
     Without `download`, those of remote data have the right names, but cannot be read.
     """
-    reading = _Reading(legacy)
     if data_local is None:
         return [Domain(name, [_builtin_source(name, read)], []) for name, read in builtin.DOMAINS[reads].items()]
     if is_hub_name(data_local):
-        return [_hub_domain(data_local, reading) if download else Domain(_hub_domain_name(data_local), [], [])]
+        return [_hub_domain(data_local) if download else Domain(_hub_domain_name(data_local), [], [])]
     root = mirror(data_local, download) if "://" in data_local else Path(data_local).expanduser().resolve()
     if not root.exists():
         raise ConfigError(f"data_local: there is no file or folder {data_local}.")
     if root.is_file():
         if not records.format_of(root):
             raise DataError(f"{root}: unknown kind of file. {records.FORMATS}")
-        return [Domain(files.printable(root.name.split(".")[0]), train=[_file_source(root, reading)], held_out=[])]
+        return [Domain(files.printable(root.name.split(".")[0]), train=[_file_source(root)], held_out=[])]
 
     by_domain: dict[str, list[Path]] = {}
     merged: list[Path] = []  # LLM-Shearing keeps every domain's held-out samples in one folder, eval_merge.
@@ -110,10 +99,10 @@ def find_domains(
             by_domain.setdefault(root.name if in_root_domain else top, []).append(path)
     if not by_domain:
         raise DataError(f"{root}: this folder holds no data files to train on. {records.FORMATS}")
-    domains = [_folder_domain(files.printable(name), root, paths, reading) for name, paths in sorted(by_domain.items())]
+    domains = [_folder_domain(files.printable(name), root, paths) for name, paths in sorted(by_domain.items())]
     for domain in domains:
         only_set = None if domain.name == files.printable(root.name) else domain.name
-        domain.held_out.extend(_file_source(path, reading, only_set) for path in merged)
+        domain.held_out.extend(_file_source(path, only_set) for path in merged)
     return domains
 
 
@@ -159,14 +148,14 @@ def _is_held_out_folder(name: str) -> bool:
     return bool(re.fullmatch(r"(val|valid|validation|test|eval|evaluation)([_.-].*)?", name.lower()))
 
 
-def _folder_domain(name: str, root: Path, paths: list[Path], reading: _Reading) -> Domain:
+def _folder_domain(name: str, root: Path, paths: list[Path]) -> Domain:
     domain = Domain(name, train=[], held_out=[])
     for path in paths:
         *folders, file = path.relative_to(root).parts
-        if reading.is_held_out(file) or any(map(_is_held_out_folder, folders)):
-            domain.held_out.append(_file_source(path, reading))
+        if _is_held_out(file) or any(map(_is_held_out_folder, folders)):
+            domain.held_out.append(_file_source(path))
         else:
-            domain.train.append(_file_source(path, reading))
+            domain.train.append(_file_source(path))
     if not domain.train:
         raise DataError(
             f"{domain.held_out[0].name}: domain {name} has only held-out files, going by their names.\n"
@@ -175,7 +164,7 @@ def _folder_domain(name: str, root: Path, paths: list[Path], reading: _Reading) 
     return domain
 
 
-def _file_source(path: Path, reading: _Reading, domain: str | None = None) -> Source:
+def _file_source(path: Path, domain: str | None = None) -> Source:
     """Its version is a checksum, since an edit can keep a file's size and its time."""
     if not path.exists():
         raise DataError(f"{path}: this link leads nowhere.")
@@ -189,10 +178,7 @@ def _file_source(path: Path, reading: _Reading, domain: str | None = None) -> So
             reader=lambda fields: mds.read(folder, domain),
             size=sum(file.stat().st_size for file in mds.files_of(folder)),
         )
-    read, size = partial(records.read, path, legacy=reading.legacy), path.stat().st_size
-    if records.format_of(path) == ".tsv" and not reading.legacy:  # Its cached tokens may be from the old reading.
-        return Source(str(path), lambda: [files.checksum(path), "tsv"], read, size)
-    return Source(str(path), partial(files.checksum, path), read, size)
+    return Source(str(path), partial(files.checksum, path), partial(records.read, path), path.stat().st_size)
 
 
 def _hub_domain_name(data_local: str) -> str:
@@ -200,7 +186,7 @@ def _hub_domain_name(data_local: str) -> str:
     return re.split("[/:]", data_local)[-1]
 
 
-def _hub_domain(data_local: str, reading: _Reading) -> Domain:
+def _hub_domain(data_local: str) -> Domain:
     stack.require("datasets", "data_local")
     import datasets
 
@@ -224,7 +210,7 @@ def _hub_domain(data_local: str, reading: _Reading) -> Domain:
             reader=partial(rows, split),
             size=splits[split].data.nbytes,
         )
-        if reading.is_held_out(split):
+        if _is_held_out(split):
             domain.held_out.append(source)
         else:
             domain.train.append(source)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-VERSION = 2
+VERSION = 3
 TOKEN = np.dtype("<u4")
 _OFFSET = np.dtype("<i8")
 

@@ -98,17 +98,9 @@ def _download(name: str, file: str, key: str, revision: str | None) -> Path:
     raise ConfigError(f"{key}: {problem}")
 
 
-def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None, legacy: bool = False) -> dict[str, Any]:
-    """Return a model's config.json as the installed transformers must get it. For `legacy`, see `Job.legacy`."""
-    contents = _stored_config(name, key, revision)
-    if legacy:
-        if "rope_parameters" in contents and "rope_theta" not in contents:
-            _warn_once(
-                f"This run began under a release that ignored the rope_parameters of {name}, and it goes on so. That "
-                "harms the model. Start anew in another save_folder."
-            )
-        return {field: value for field, value in contents.items() if field != "rope_parameters"}
-    return configs.as_meant(contents, name, key)
+def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None) -> dict[str, Any]:
+    """Return a model's config.json as the installed transformers must get it."""
+    return configs.as_meant(_stored_config(name, key, revision), name, key)
 
 
 @functools.cache
@@ -154,12 +146,11 @@ def load_config(
     trust_remote_code: bool = False,
     key: str = MODEL_KEY,
     revision: str | None = None,
-    legacy: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> Any:
     from transformers import AutoConfig
 
-    meant = read_config(str(name), key, revision, legacy)
+    meant = read_config(str(name), key, revision)
     try:
         with configs.any_hidden_size():
             config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
@@ -222,7 +213,6 @@ def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
 def load_model(
     name: str | Path,
     key: str = MODEL_KEY,
-    legacy: bool = False,
     overrides: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> PreTrainedModel:
@@ -231,12 +221,17 @@ def load_model(
     from transformers import AutoModelForCausalLM
 
     options.setdefault("trust_remote_code", False)
-    config = load_config(name, options["trust_remote_code"], key, options.get("revision"), legacy, overrides)
+    config = load_config(name, options["trust_remote_code"], key, options.get("revision"), overrides)
     setattr(config, stack.DTYPE, None)  # It can disagree with the files, and "auto" would believe it.
     try:
         with stack.without_loading_bar():
             model, found = AutoModelForCausalLM.from_pretrained(
-                name, config=config, output_loading_info=True, **{stack.DTYPE: "auto"}, **options
+                name,
+                config=config,
+                output_loading_info=True,
+                **{stack.DTYPE: "auto"},
+                **stack.NO_HUB_KERNELS,
+                **options,
             )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise ConfigError(f"{key}: {name} cannot be loaded: {first_line(error)}") from error

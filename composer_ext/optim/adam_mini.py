@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from composer_ext.errors import ConfigError
-from composer_ext.optim.partition import STACKED_EXPERTS, Partition, partition
+from composer_ext.optim.partition import STACKED_EXPERTS, partition
 from composer_ext.optim.update import Weight
 from composer_ext.parallel import collectives, layout
 
@@ -73,7 +73,6 @@ class AdamMini(torch.optim.Optimizer):
         self._momentum_dtype = momentum_dtype
         self._weights: dict[str, Weight] = {}
         self._bound_to: list[Any] | None = None
-        self._saved_partitions: dict[str, Partition] = {}  # Where a loaded state has other blocks than a new one would.
         self._scaled: set[Weight] | None = None  # Within `stepping_in_parts`: the weights whose scales are ready.
         defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         super().__init__(model.parameters() if params is None else params, defaults)
@@ -294,7 +293,7 @@ class AdamMini(torch.optim.Optimizer):
             for shard in shards
             if shard.parameter in group_of and shard.parameter.requires_grad and 0 not in shard.shape
         ]
-        partitions = {shard: self._saved_partitions.get(shard.name) or partition(shard, modules) for shard in trained}
+        partitions = {shard: partition(shard, modules) for shard in trained}
 
         self._squares_by_device: dict[torch.device, Tensor] = {}
         for device in dict.fromkeys(shard.parameter.device for shard in trained):
@@ -308,19 +307,6 @@ class AdamMini(torch.optim.Optimizer):
                     weight.second_moment = earlier.second_moment.to(device)
                 self._weights[shard.name] = weight
         self._group_numbers = {self._weights[shard.name]: group_of[shard.parameter] for shard in trained}
-
-    def _keep_saved_blocks(self, saved: dict[str, Any]) -> None:
-        """The first release gave each of a stack of experts one block. Its runs go on so."""
-        for weight, _ in self._trained_weights():
-            name, shape = weight.shard.name, weight.shard.shape
-            if (
-                weight.partition.rule == STACKED_EXPERTS
-                and name in saved
-                and len(saved[name]["second_moment"]) == shape[0]
-            ):
-                self._saved_partitions[name] = Partition("expert", shape[1] * shape[2], shape[0])
-                del self._weights[name]
-                self._bound_to = None
 
     def state_dict(self) -> dict[str, Any]:
         blocks = {
@@ -336,12 +322,8 @@ class AdamMini(torch.optim.Optimizer):
         saved = saved_groups[0].pop(_BLOCKS, None)
         if saved is None or saved["version"] > _VERSION:
             raise ConfigError("optimizer: this state is not AdamMini's, or is from a newer composer-ext.")
-        self._keep_saved_blocks(saved["weights"])
         weights = [weight for weight, _ in self._trained_weights()]
-        for weight in weights:
-            found = saved["weights"].get(weight.shard.name)
-            if found is None or found["second_moment"].shape != weight.second_moment.shape:
-                raise ConfigError(f"optimizer: the saved state does not fit the blocks of {weight.shard.name}.")
+        second_moments = [_saved_second_moment(saved["weights"], weight) for weight in weights]
 
         # torch would cast the momentum to its weight's dtype, so it is put in place here.
         super().load_state_dict({"state": {}, "param_groups": saved_groups})
@@ -352,10 +334,19 @@ class AdamMini(torch.optim.Optimizer):
                         raise ConfigError("optimizer: the saved momentum does not fit the shapes of these weights.")
                     dtype = self._momentum_dtype_for(parameter)
                     self.state[parameter] = {"exp_avg": entries["exp_avg"].to(parameter.device, dtype).contiguous()}
-        for weight in weights:
-            found = saved["weights"][weight.shard.name]
-            weight.step = int(found["step"])
-            weight.second_moment.copy_(found["second_moment"])
+        for weight, second_moment in zip(weights, second_moments, strict=True):
+            weight.step = int(saved["weights"][weight.shard.name]["step"])
+            weight.second_moment.copy_(second_moment)
+
+
+def _saved_second_moment(saved: dict[str, Any], weight: Weight) -> Tensor:
+    name, shape = weight.shard.name, weight.shard.shape
+    moments = saved[name]["second_moment"] if name in saved else torch.empty(0)
+    if weight.partition.rule == STACKED_EXPERTS and len(moments) == shape[0]:
+        moments = moments.repeat_interleave(shape[1])  # A migration: release 08af28f saved one for each expert.
+    if moments.shape != weight.second_moment.shape:
+        raise ConfigError(f"optimizer: the saved state does not fit the blocks of {name}.")
+    return moments
 
 
 def stepping_in_parts(optimizer: torch.optim.Optimizer) -> AbstractContextManager[None]:

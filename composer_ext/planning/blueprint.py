@@ -36,7 +36,6 @@ class Blueprint:
             name,
             options["trust_remote_code"],
             revision=job.commit_of(name),
-            legacy=job.legacy,
             overrides=None if job.built_by_foundry else overrides,
         )
         if job.built_by_foundry:

@@ -11,7 +11,7 @@ class Method:
 
     A one-shot method cuts before training. Its module has `choose_units(source, shapes, calibration)`, which
     returns a `Selection`. A learned method cuts after training. Its module has `build_algorithm(shape, scores,
-    options, legacy)`, which returns a Composer algorithm with a `convergence()`, and `learned_units(algorithm)`. Its
+    options)`, which returns a Composer algorithm with a `convergence()`, and `learned_units(algorithm)`. Its
     options are a section of the schema, `prune.<its name>`.
     """
 

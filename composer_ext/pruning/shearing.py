@@ -24,7 +24,7 @@ from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Selection, Units, with_group_scores
 from composer_ext.pruning.target import shapes_for
 
-_VERSION = 2  # Gates of version 1 never settle.
+_VERSION = 2
 _SETTLING = 0.75  # The share of the run after the warm-up that the gates take to settle. The rest trains the cut.
 # The gates are on the model only for a batch, an evaluation or a prediction, so a run that stops leaves none behind.
 _GATES_ON = (Event.BEFORE_TRAIN_BATCH, Event.EVAL_START, Event.PREDICT_START)
@@ -65,7 +65,6 @@ class Shearing(Algorithm):
             raise ConfigError(f"Shearing: lr ({lr}) must be above 0, and warmup ({warmup}) between 0 and 1.")
         self._target, self._start, self._lr, self._warmup = dict(target), start, lr, warmup
         self._current: Units | None = None
-        self._settles = True
 
     def match(self, event: Event, state: State) -> bool:
         return event in (Event.INIT, *_GATES_ON, *_GATES_OFF)
@@ -131,7 +130,7 @@ class Shearing(Algorithm):
         ramp = min(1.0, elapsed / self._warmup) if self._warmup else 1.0
         if flat.isfinite().all():  # Under fp16, a step that overflows is skipped.
             self._gates.step(self._drawn, gradients, ramp, rate=1 - elapsed)
-        if self._settles and elapsed > self._warmup:
+        if elapsed > self._warmup:
             self._gates.settle(min(1.0, (elapsed - self._warmup) / (_SETTLING * (1 - self._warmup))))
         for axis, report in self.convergence().items():
             logger.log_metrics(
@@ -169,26 +168,21 @@ class Shearing(Algorithm):
         return min(saved, chosen) >= LEAST_SHARE * max(saved, chosen)
 
     def state_dict(self) -> dict[str, Any]:
-        version = _VERSION if self._settles else 1
-        return {"version": version, "target": self._gates.target.as_dict(), "gates": self._gates.state_dict()}
+        return {"version": _VERSION, "target": self._gates.target.as_dict(), "gates": self._gates.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _VERSION or not self._is_target(Shape(**state["target"])):
             raise CheckpointError(f"its gates were learned for another target: {state['target']}.")
         self._gates = Gates(self._parts.shape, Shape(**state["target"]), self._lr)
         self._gates.load_state_dict(state["gates"])
-        self._current, self._settles = None, state["version"] > 1
+        self._current = None
 
 
-def build_algorithm(
-    shape: Shape, scores: Callable[[], Units] | None, options: Mapping[str, Any], legacy: bool
-) -> Shearing:
+def build_algorithm(shape: Shape, scores: Callable[[], Units] | None, options: Mapping[str, Any]) -> Shearing:
     """`options` are the keys of `prune.shear`. There are no `scores` when the gates are about to be loaded."""
     start = scores() if scores is not None and options["start"] == "activation" else None
     target = {axis: getattr(shape, axis) for axis in AXES}
-    algorithm = Shearing(target, start, lr=options["lr"], warmup=options["warmup"])
-    algorithm._settles = not legacy  # noqa: SLF001  Its own module may.
-    return algorithm
+    return Shearing(target, start, lr=options["lr"], warmup=options["warmup"])
 
 
 def learned_units(algorithm: Shearing) -> tuple[Selection, Units]:

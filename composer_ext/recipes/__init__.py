@@ -82,15 +82,9 @@ def recipe_for(config: Config) -> Recipe:
     return named[0] if named else CONTINUE_PRETRAIN
 
 
-def check(
-    config: Config,
-    world_size: int,
-    pinned: Mapping[str, str] | None = None,
-    legacy: bool = False,
-    download: bool = True,
-) -> Job:
+def check(config: Config, world_size: int, pinned: Mapping[str, str] | None = None, download: bool = True) -> Job:
     """`pinned` has the hub commits that a resumed run started with. Without `download`, remote data is only listed."""
-    return checks.check(config, recipe_for(config), world_size, pinned or {}, legacy, download)
+    return checks.check(config, recipe_for(config), world_size, pinned or {}, download)
 
 
 def train(job: Job) -> RunRecord:

@@ -1,4 +1,4 @@
-"""All that differs between the two stacks: transformers 4 with llm-foundry, and transformers 5 without it.
+"""All that differs between the two stacks: transformers 5, and the transformers 4 that llm-foundry pins.
 
 Importing this, or `configs`, loads neither torch nor transformers.
 """
@@ -20,12 +20,14 @@ def release(version: str) -> tuple[int, ...]:
 
 TRANSFORMERS = release(importlib.metadata.version("transformers"))
 IS_CURRENT = TRANSFORMERS >= (5,)
-USE_CURRENT = "Use the current stack: `make setup STACK=current`, or see docs/stacks.md."
+USE_CURRENT = "Use the current stack: `make setup`, or see docs/install.md."
 
 DTYPE = "dtype" if IS_CURRENT else "torch_dtype"  # The config's attribute, and the argument that loads in a dtype.
+# transformers 5 would fetch kernels from the hub, and undo a module's replaced `forward` at each `train()` and `eval()`.
+NO_HUB_KERNELS = {"use_kernels": False} if IS_CURRENT else {}
 HUB_LOGIN = "hf auth login" if IS_CURRENT else "huggingface-cli login"
 
-_PACKAGES = {"streaming": "mosaicml-streaming"}
+_PACKAGES = {"llmfoundry": "llm-foundry", "streaming": "mosaicml-streaming"}  # Those of the extra `foundry`.
 
 
 def has(module: str) -> bool:
@@ -34,14 +36,19 @@ def has(module: str) -> bool:
 
 def require(module: str, key: str) -> None:
     """Refuse `key` if the optional library that it needs is not installed."""
-    if has(module):
-        return
-    if module == "llmfoundry":
+    if not has(module):
+        cure = "\n`make setup` brings it, and so does the extra [foundry]." if module in _PACKAGES else ""
+        raise ConfigError(f"{key}: this needs a package that is not installed: {_PACKAGES.get(module, module)}.{cure}")
+
+
+def require_mpt(key: str) -> None:
+    """llm-foundry's own models do not build under transformers 5."""
+    if IS_CURRENT:
         raise ConfigError(
-            f"{key}: this needs llm-foundry, which is not installed, and which runs only on torch 2.7 and "
-            "transformers 4.51.\nUse the pinned stack (`make setup`), or do without this key."
+            f"{key}: MPT needs the pinned stack, with transformers 4.51.\n"
+            "Use `make setup STACK=pinned`, or install composer-ext with the extra [foundry]."
         )
-    raise ConfigError(f"{key}: this needs a package that is not installed: {_PACKAGES.get(module, module)}.")
+    require("llmfoundry", key)
 
 
 def without_loading_bar() -> AbstractContextManager[Any]:

@@ -1,19 +1,12 @@
 """What earlier starts left in a `save_folder`, and whether a job may go on there. It imports no torch."""
 
-import logging
-from contextlib import suppress
 from dataclasses import dataclass
-
-import yaml
 
 from composer_ext.checkpoint.folder import Folder
 from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError, InputError
-from composer_ext.models import hub
-from composer_ext.training import identity, names
-from composer_ext.training.record import LOAD_KEYS, VERSION, RunRecord
-
-log = logging.getLogger(__name__)
+from composer_ext.training import identity, migrations, names
+from composer_ext.training.record import RunRecord
 
 
 @dataclass(frozen=True)
@@ -39,8 +32,8 @@ class Earlier:
             raise InputError(
                 f"{path}: this is damaged, or no run's summary. Restore it, or choose another save_folder."
             )
-        if record is not None and record.version < VERSION:
-            _migrate(record, folder)
+        if record is not None:
+            migrations.upgrade(record, folder)
         return cls(folder.location, record, checkpoints, restored)
 
     @property
@@ -54,10 +47,6 @@ class Earlier:
     def commits(self) -> dict[str, str]:
         """The hub commits that a resumed run keeps to."""
         return {} if self.to_resume is None else self.to_resume.commits
-
-    @property
-    def is_legacy(self) -> bool:
-        return self.to_resume is not None and self.to_resume.semantics == 1
 
     def refuse_conflicts(self, job: Job, folder: Folder) -> None:
         """Refuse a job that would overwrite what is not its own, or go on with a run under other settings."""
@@ -83,28 +72,3 @@ class Earlier:
                 f"save_folder: {self.location} holds {', '.join(foreign)}, which this run did not make and would "
                 "replace.\nChoose another save_folder, such as a new folder inside that one."
             )
-
-
-def _migrate(record: RunRecord, folder: Folder) -> None:
-    """Fill in, from what version 1 stored elsewhere, what it did not record."""
-    record.version = VERSION
-    record.has_unchecked_models = True
-    record.files = [*names.OF_EVERY_RUN, names.RESULT]
-    started_with = record.identity
-    if started_with.get("prune.method") in ("activation", "magnitude"):
-        record.files.append(names.CUT)
-    if started_with.get("model.peft_config.r"):
-        record.files.append(names.ADAPTER)
-    if record.rounds is not None:  # A round has a folder before it has an entry.
-        record.files += [names.of_round(number) for number in range(len(record.rounds) + 1)]
-
-    record.commits = {}
-    for key in (hub.MODEL_KEY, "distill.teacher"):
-        name, is_from_hub, start_of_commit = (started_with.get(key) or "").rpartition("@")
-        if is_from_hub:
-            record.commits[name] = start_of_commit
-
-    with suppress(yaml.YAMLError, TypeError, KeyError):
-        config = yaml.safe_load(folder.read(names.CONFIG) or b"")
-        started_with.setdefault("train_subset_num_batches", config["train_subset_num_batches"])
-        record.applied = {key: config[key] for key in LOAD_KEYS}

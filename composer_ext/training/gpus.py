@@ -68,7 +68,7 @@ def _refuse_without_kernels(index: int) -> None:
     if not kernels or any(built <= capability and (is_ptx or built[0] == capability[0]) for built, is_ptx in kernels):
         return
     if capability < max(built for built, _ in kernels):
-        cure = "Install a torch that was built for this card. The pinned stack's (`make setup`) covers sm_50 to sm_90."
+        cure = "Install a torch that was built for this card. That of `make setup STACK=pinned` covers sm_50 to sm_90."
     else:
         cure = "Install a newer torch." if stack.IS_CURRENT else stack.USE_CURRENT
     raise ConfigError(

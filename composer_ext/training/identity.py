@@ -30,13 +30,6 @@ _KEYS = (
     "eval_subset_num_batches",
     "eval_loader",
 )
-# Keys that the first release lacked, with the value that does what it did.
-_ADDED_KEYS: dict[str, Any] = {
-    "distill.temperature": 1.0,
-    "prune.target.num_experts": None,
-    "prune.search.keep": [],
-    "prune.search.multiple_of": None,
-}
 _OPTIONAL_SECTIONS = ("eval_loader", "model.peft_config")
 # Users can add keys to these sections. A new key anywhere else comes from a later release, and is no change.
 _FREE_FORM = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")
@@ -84,11 +77,9 @@ def _flattened(key: str, value: Any) -> dict[str, Any]:
 
 
 def refuse_changes(started_with: dict[str, Any], settings: dict[str, Any], job: Job, folder: str) -> None:
-    added = {key: value for key, value in _ADDED_KEYS.items() if key in settings and key not in started_with}
-    started_with = {**started_with, **added}
     free_form_keys = [key for key in settings if key.startswith(_FREE_FORM)]
     for key in (*started_with, *free_form_keys):
-        # Version 1 also recorded the keys that had no effect. `distill.teacher` says whether there is a teacher.
+        # `distill.teacher` says whether there is a teacher.
         if key in _SLOW or (key != "distill.teacher" and job.ignores(key)):
             continue
         before, after = started_with.get(key), settings.get(key)
@@ -108,5 +99,6 @@ def require_same(identity: dict[str, Any], found: dict[str, Any], folder: str) -
 def _refusal(key: str, how: str, folder: str) -> ConfigError:
     return ConfigError(
         f"{key}: the run in {folder} was started {how}.\n"
-        f"Undo the change to resume it. For a new run, set save_folder to another folder, or delete {folder}."
+        f"Undo the change to resume it: its config.yaml is a recipe with its own settings. For a new run, set "
+        f"save_folder to another folder, or delete {folder}."
     )

@@ -13,6 +13,7 @@ from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.config.unused import warnings_for
+from composer_ext.data.encoding import leading_bos
 from composer_ext.errors import ComposerExtError, first_line
 from composer_ext.parallel import collectives
 from composer_ext.planning.budget import choose_plan, warn_of_small_disk
@@ -20,7 +21,7 @@ from composer_ext.planning.plan import WEIGHTS_DTYPE
 from composer_ext.planning.search import next_step
 from composer_ext.report import history, page
 from composer_ext.tensors import heap
-from composer_ext.training import builders, config_file, data_notes, identity, inputs, names, resuming
+from composer_ext.training import builders, config_file, data_notes, identity, inputs, migrations, names, resuming
 from composer_ext.training.earlier import Earlier
 from composer_ext.training.frozen import FrozenModels
 from composer_ext.training.record import FsdpRecord, MemoryRecord, PlanRecord, RunRecord
@@ -87,6 +88,8 @@ def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord,
     if not folder.storage.is_remote:
         collectives.on_first_rank(lambda: warn_of_small_disk(plan, folder.root))
     data = Data(plan.job)
+    adds_bos = bool(data.domains) and not data.has_chats and leading_bos(data.tokenizer) is not None
+    migrations.adopt_todays_tokens(record, folder, data.identity(), adds_bos)
     identity.require_same(record.identity, {identity.DATA: data.identity()}, folder.location)
     if not resumed:
         collectives.on_first_rank(lambda: data_notes.warn_of_overlap(data.domains))

@@ -17,9 +17,7 @@ def load_model(job: Job, name: str | Path, key: str = hub.MODEL_KEY) -> PreTrain
     """Return the model on the host, mapped from its files and in their dtype."""
     options = job.config.model
     overrides = options.config_overrides if str(name) == job.config.source and not job.built_by_foundry else None
-    return hub.load_model(
-        name, key, job.legacy, overrides, revision=job.commit_of(str(name)), **options.loading_options
-    )
+    return hub.load_model(name, key, overrides, revision=job.commit_of(str(name)), **options.loading_options)
 
 
 def convert(weights: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype) -> None:

@@ -136,12 +136,11 @@ class CausalLM(HuggingFaceModel):
         runtime: Runtime,
         teacher: Teacher | None = None,
         with_tasks: bool = False,
-        balances_experts: bool = True,
     ) -> None:
         other_metrics = _task_metrics() if with_tasks else []
         super().__init__(model, tokenizer, shift_labels=True, eval_metrics=[LanguageCrossEntropy(), *other_metrics])
         self.runtime, self.teacher = runtime, teacher
-        self.balancing_weight = balancing.coefficient(model.config) if balances_experts else 0.0
+        self.balancing_weight = balancing.coefficient(model.config)
         blocks = set(hub.blocks_of(model))
         model.fsdp_wrap_fn = model.activation_checkpointing_fn = blocks.__contains__
 

@@ -93,7 +93,7 @@ def train_next_token(
         run.save_record()
         run.save_config()
     guard = DivergenceGuard(start=0.0, advice=_advice(run))
-    if not (algorithms or run.job.legacy):  # Gates raise the loss as they close.
+    if not algorithms:  # Gates raise the loss as they close.
         callbacks.append(guard)
     tasks, task_callbacks = data.tasks()
     evaluators = [*data.held_out.values(), *tasks]
@@ -142,14 +142,7 @@ def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -
     model = pretrained_model(run, model_path)
     if run.config.packs:
         require_packable(model, run.config.max_seq_len)
-    return CausalLM(
-        model,
-        run.data.tokenizer,
-        run.runtime,
-        teacher,
-        with_tasks=bool(run.job.foundry_tasks),
-        balances_experts=not run.job.legacy,
-    )
+    return CausalLM(model, run.data.tokenizer, run.runtime, teacher, with_tasks=bool(run.job.foundry_tasks))
 
 
 def _teacher(run: Run, channels: Sequence[int] | None, probes: bool) -> Teacher | None:

@@ -9,8 +9,7 @@ from composer_ext.errors import InputError
 from composer_ext.models.architecture import Shape
 from composer_ext.storage import checked
 
-VERSION = 2  # `earlier.py` migrates version 1.
-SEMANTICS = 2  # Raised when the same settings come to train another model. See `Job.legacy`.
+VERSION = 3  # `migrations.py` brings earlier ones up to it.
 LOAD_KEYS = ("load_path", "load_weights_only", "load_strict_model_weights", "load_ignore_keys")
 
 
@@ -117,8 +116,8 @@ class RunRecord(_Entry):
     # The `LOAD_KEYS` and the `max_duration` that took effect. A later start's may not.
     applied: dict[str, Any] = {}
     files: list[str] = []  # The names in the folder that are this run's to write.
-    semantics: int = 1  # Those under which it began.
     has_unchecked_models: bool = False  # It began under version 1, whose models have no inventory.
+    version_1_tokens: Any = None  # The digests of the data as that version read it, until the run next trains.
 
     # Of the latest start.
     running: bool = False
@@ -167,7 +166,7 @@ class RunRecord(_Entry):
         """Return the record, or None if it is damaged."""
         try:
             contents = json.loads(text)
-            if not checked.is_intact(contents, required=contents["version"] == VERSION):
+            if not checked.is_intact(contents, required=1 < contents["version"] <= VERSION):
                 return None
             contents.pop(checked.KEY, None)
             if contents["version"] <= VERSION:

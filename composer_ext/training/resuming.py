@@ -1,15 +1,14 @@
 """Where a start takes up the run, given what earlier starts left. All ranks must call each function."""
 
 import logging
-import math
 
 from composer_ext.config.job import Job
-from composer_ext.errors import ConfigError, DivergedError
+from composer_ext.errors import ConfigError
 from composer_ext.models import hub
 from composer_ext.parallel import collectives
-from composer_ext.training import identity, names
+from composer_ext.training import identity, migrations, names
 from composer_ext.training.earlier import Earlier
-from composer_ext.training.record import LOAD_KEYS, SEMANTICS, VERSION, RunRecord
+from composer_ext.training.record import LOAD_KEYS, VERSION, RunRecord
 from composer_ext.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -22,8 +21,8 @@ def record_for(job: Job, earlier: Earlier) -> RunRecord:
     record = earlier.to_resume
     if record is None:
         settings = collectives.on_first_rank(lambda: identity.of_settings(job))
-        record = RunRecord(version=VERSION, identity=settings, models={}, semantics=SEMANTICS)
-    _refuse_broken_result(record, earlier.location)
+        record = RunRecord(version=VERSION, identity=settings, models={})
+    migrations.refuse_broken_result(record, earlier.location)
 
     model_files = collectives.once_per_machine(lambda: identity.of_model_files(job))
     if any(other != model_files for other in collectives.gather(model_files)):
@@ -33,16 +32,6 @@ def record_for(job: Job, earlier: Earlier) -> RunRecord:
     own_files = [] if earlier.record is None else earlier.record.files
     record.files = list(dict.fromkeys([*own_files, *names.written_by(job)]))
     return record
-
-
-def _refuse_broken_result(record: RunRecord, location: str) -> None:
-    """Version 1 could finish with a loss of NaN."""
-    for name, model in record.models.items():
-        if not all(math.isfinite(loss) for loss in model.loss.values()):
-            raise DivergedError(
-                f"The run in {location} diverged: the held-out loss of its model '{name}' is not finite.\n"
-                "Try a lower optimizer.lr in a new save_folder."
-            )
 
 
 def settle_load_keys(job: Job, earlier: Earlier, record: RunRecord, finished: bool) -> None:

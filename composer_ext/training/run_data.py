@@ -64,7 +64,7 @@ class Data:
             has_chats = any(group.holds_chats for group in groups)
             if has_chats:
                 templating.ensure_template(self.tokenizer)
-            settings = config.max_seq_len, config.seed, job.legacy, self.reads_pairs
+            settings = config.max_seq_len, config.seed, self.reads_pairs
             return has_chats, domains.prepare(groups, self.tokenizer, *settings)
 
         sources = [source.name for domain in job.domains for source in (*domain.train, *domain.held_out)]

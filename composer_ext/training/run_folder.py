@@ -43,8 +43,11 @@ class RunFolder:
         self.storage, self.has_unchecked_models = storage, has_unchecked_models
         self.root, self.location = storage.root, storage.location
 
+    def subfolder(self, name: str) -> "RunFolder":
+        return RunFolder(self.storage.subfolder(name), self.has_unchecked_models)
+
     def of_round(self, number: int) -> "RunFolder":
-        return RunFolder(self.storage.subfolder(names.of_round(number)), self.has_unchecked_models)
+        return self.subfolder(names.of_round(number))
 
     def scratch(self, config: Config) -> Path:
         """Return where offloaded tensors and a cut's activations go, if they go to a disk."""
@@ -81,7 +84,7 @@ class RunFolder:
         def write() -> None:
             path = self.storage.pull(names.CONFIG)
             if path.exists() and not config_file.is_unedited(path.read_bytes()):
-                self._set_aside(path)
+                self._keep_edits(path)
             self._write_text(names.CONFIG, text)
 
         collectives.on_first_rank(write)
@@ -91,7 +94,18 @@ class RunFolder:
         files.write_text(self.root / name, text)
         self.storage.push(name)
 
-    def _set_aside(self, path: Path) -> None:
+    def set_aside(self, name: str) -> None:
+        """Rename a file or folder, if it is there, so that the run makes it anew."""
+
+        def rename() -> None:
+            self.storage.push(files.set_aside(self.storage.pull(name), is_taken=self.storage.has).name)
+            if self.storage.is_remote:
+                self.storage.remove(name)
+
+        if self.has(name):
+            collectives.on_first_rank(rename)
+
+    def _keep_edits(self, path: Path) -> None:
         aside = files.set_aside(path, is_taken=self.storage.has).name
         self.storage.push(aside)
         log.warning("%s/%s may hold changes of yours, so it is kept as %s.", self.location, path.name, aside)
@@ -140,7 +154,7 @@ class RunFolder:
                 inventory.write(scratch)
                 self.storage.require_locked()
                 if self.storage.has(name) and not inventory.is_untouched(self.storage.pull(name)):
-                    self._set_aside(path)
+                    self._keep_edits(path)
             self.storage.push(name)
 
         collectives.on_first_rank(replace)

@@ -59,14 +59,14 @@ def marked(example, tokenizer):
     return text + "]"
 
 
-def read(record, tokenizer, folder, suffix="jsonl", legacy=False):
+def read(record, tokenizer, folder, suffix="jsonl"):
     for name in ("train", "val"):
         path = write_records(folder / f"{name}.{suffix}", [record])
         if suffix != "jsonl":
             row = [value if isinstance(value, str) else json.dumps(value) for value in record.values()]
             with path.open("w", newline="") as file:
                 csv.writer(file, delimiter="\t" if suffix == "tsv" else ";").writerows([map(str.upper, record), row])
-    return first_domain(folder, tokenizer, 400, 0, "chats", legacy).train
+    return first_domain(folder, tokenizer, 400, 0, "chats").train
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "tsv"])
@@ -228,11 +228,6 @@ def test_a_template_that_ends_its_prompt_in_think_and_discards_reasoning(rich, t
     rows = read({"messages": turns("a", "<b>", "c", "<think>r</think>d")}, rich, tmp_path)
     assert marked(rows[0], rich) == "user: a<eos>assistant: [<b><eos>]user: c<eos>assistant: [d<eos>]"
     assert file_of(rows).counts["damaged_answers"] == 1
-
-
-def test_a_run_from_the_first_release_keeps_its_own_reading(tokenizer, tmp_path):
-    record = {"messages": [say("user", "a"), say("assistant", "b", weight=0), *turns("c", "d")], "label": False}
-    assert answers(read(record, tokenizer, tmp_path, legacy=True)[0], tokenizer) == "b\n<eos>d\n<eos>"
 
 
 def test_a_run_says_what_became_of_the_data_and_its_model_stops(tmp_path):

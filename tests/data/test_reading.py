@@ -252,25 +252,24 @@ def test_a_tsv_file_is_plain_unless_a_csv_writer_made_it(text, expected, line_en
 
 
 @pytest.mark.parametrize(
-    ("name", "now", "as_released"),
+    ("name", "held_out"),
     [
-        ("chat_test.jsonl", True, False),
-        ("dev.jsonl", True, False),
-        ("myTestSet.jsonl", True, False),
-        ("val0.jsonl", True, True),
-        ("EVAL-00001-of-00002.jsonl", True, True),
-        ("testimonials.jsonl", False, True),
-        ("valves.jsonl", False, True),
-        ("devices.jsonl", False, False),
-        ("train_val.jsonl", False, False),
+        ("chat_test.jsonl", True),
+        ("dev.jsonl", True),
+        ("myTestSet.jsonl", True),
+        ("val0.jsonl", True),
+        ("EVAL-00001-of-00002.jsonl", True),
+        ("testimonials.jsonl", False),
+        ("valves.jsonl", False),
+        ("devices.jsonl", False),
+        ("train_val.jsonl", False),
     ],
 )
-def test_whole_words_decide_what_is_held_out(name, now, as_released, tmp_path):
+def test_whole_words_decide_what_is_held_out(name, held_out, tmp_path):
     for file in ("a.jsonl", name):
         write_jsonl(tmp_path / file, ["text"])
-    for legacy, expected in ((False, now), (True, as_released)):
-        [domain] = sources.find_domains(str(tmp_path), legacy=legacy)
-        assert bool(domain.held_out) == expected
+    [domain] = sources.find_domains(str(tmp_path))
+    assert bool(domain.held_out) == held_out
 
 
 def test_an_empty_file_among_others_is_skipped_and_counted(tmp_path, tokenizer):

@@ -344,7 +344,7 @@ def test_using_the_optimizer_or_prune_imports_no_composer():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_stacked_experts_have_a_block_for_each_row_unless_a_loaded_state_has_one_for_each_expert():
+def test_stacked_experts_have_a_block_for_each_row_and_an_older_state_is_spread_over_them():
     model = tiny_model("granitemoe", num_local_experts=4, num_key_value_heads=2)
     optimizer = AdamMini(model)
     state = copy.deepcopy(optimizer.state_dict())
@@ -357,4 +357,6 @@ def test_stacked_experts_have_a_block_for_each_row_unless_a_loaded_state_has_one
     for name in stacked:
         blocks(state)[name]["second_moment"] = torch.arange(4.0)
     optimizer.load_state_dict(state)
-    assert [blocks(optimizer.state_dict())[name]["second_moment"].tolist() for name in stacked] == [[0, 1, 2, 3]] * 6
+    for name in stacked:
+        by_expert = blocks(optimizer.state_dict())[name]["second_moment"].view(4, -1)
+        assert by_expert.shape[1] in (2 * 48, 32) and (by_expert == torch.arange(4.0)[:, None]).all()

@@ -87,15 +87,15 @@ def test_the_last_steps_train_the_model_that_is_cut():
         assert report["undecided"] == 0 and report["worst_gap"] < 1e-4, axis
 
 
-def test_gates_saved_by_the_first_release_go_on_without_settling():
+def test_gates_of_version_1_load_and_settle():
     first = Shearing(TARGET)
     build(algorithms=[first])
     shearing = Shearing(TARGET)
     trainer = build(algorithms=[shearing], max_duration="6ba", schedulers=None)
     shearing.load_state_dict({**first.state_dict(), "version": 1})
     trainer.fit()
-    assert shearing.state_dict()["version"] == 1
-    assert shearing.convergence()["neurons"]["worst_gap"] > 0.01
+    assert shearing.state_dict()["version"] == 2
+    assert shearing.convergence()["neurons"]["worst_gap"] < 1e-3
 
 
 def test_the_target_rises_within_an_epoch():

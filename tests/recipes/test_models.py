@@ -32,8 +32,6 @@ def test_every_window_begins_with_one_bos_and_no_token_is_skipped(length, corpus
         for number, row in enumerate(rows):
             text = stream[number * (length - 1) :]
             assert (row[1:] == text[int(text[0] == bos) :][: length - 1]).all()
-    as_released = first_domain(corpus, tokenizer, length, legacy=True).train
-    assert (as_released[1] == file_of(as_released).read(length, length)).all()
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"])

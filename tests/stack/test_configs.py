@@ -56,12 +56,6 @@ def test_what_version_4_saved_of_such_a_model_keeps_the_base_that_it_trained_wit
     assert configs.as_dict(hub.load_config(tmp_path))["rope_theta"] == 10_000
 
 
-def test_a_run_from_the_first_release_goes_on_with_the_base_that_it_began_with(tmp_path):
-    warned = hub._warn_once.cache_info().misses
-    assert configs.as_dict(hub.load_config(as_version_5_writes_it(tmp_path), legacy=True))["rope_theta"] == 10_000
-    assert hub._warn_once.cache_info().misses == warned + 1
-
-
 @pytest.mark.parametrize(
     ("config", "key"),
     [

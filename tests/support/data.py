@@ -3,10 +3,10 @@
 from composer_ext.data import domains, sources
 
 
-def tokenized(location, tokenizer, length, seed=0, reads="anything", legacy=False):
+def tokenized(location, tokenizer, length, seed=0, reads="anything"):
     """Return the domains by name."""
-    groups = domains.groups_of(sources.find_domains(location and str(location), reads, legacy=legacy), reads)
-    return domains.prepare(groups, tokenizer, length, seed, legacy, pairs=reads == "pairs")
+    groups = domains.groups_of(sources.find_domains(location and str(location), reads), reads)
+    return domains.prepare(groups, tokenizer, length, seed, pairs=reads == "pairs")
 
 
 def first_domain(*arguments, **options):

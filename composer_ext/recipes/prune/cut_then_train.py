@@ -47,7 +47,7 @@ def _recover(run: Run, cut_model: Path) -> Path | None:
     trained = models.pop("recovered")
     if "cut" not in models:  # Without `eval_first`.
         models["cut"] = run.measure(cut_model)
-    if run.job.legacy or sum(trained.loss.values()) <= sum(models["cut"].loss.values()):
+    if sum(trained.loss.values()) <= sum(models["cut"].loss.values()):
         models["recovered"] = trained
         return checkpoint
     log.warning("Training raised the held-out loss, so the result is the cut. Try a lower optimizer.lr.")

@@ -48,7 +48,7 @@ def train(run: Run, pruning: Pruning) -> None:
     # A learned method's options are in the section of its name, such as `prune.shear`.
     options = pruning.settings.model_dump()[pruning.settings.method]
     gates_are_saved = bool(run.folder.checkpoints())
-    algorithm = implementation.build_algorithm(shape, None if gates_are_saved else scores, options, run.job.legacy)
+    algorithm = implementation.build_algorithm(shape, None if gates_are_saved else scores, options)
 
     def masked(model: PreTrainedModel) -> AbstractContextManager[Any]:
         """Whole, the source has nothing to learn, and so no rate would seem to help."""
@@ -62,12 +62,7 @@ def train(run: Run, pruning: Pruning) -> None:
 
     selection, gate_values = implementation.learned_units(algorithm)
     _cut_checkpoint(run, checkpoint, selection, gate_values)
-    if (
-        pruning.settings.refit
-        and pruning.method.refits
-        and can_help(pruning.source.shape, shape)
-        and not run.job.legacy
-    ):
+    if pruning.settings.refit and pruning.method.refits and can_help(pruning.source.shape, shape):
         _refit_result(run, selection, checkpoint)
     run.record.gates = algorithm.convergence()
     _log_gates(run.record.gates)
