@@ -23,7 +23,7 @@ from composer_ext.models import hub
 from composer_ext.parallel.fsdp_keys import FORMATS
 
 EXPORT = """
-import re, sys, transformers.models.llama.modeling_llama, composer_ext.checkpoint.export
+import re, sys, transformers.models.llama.modeling_llama, composer_ext.export.checkpoints
 from composer_ext.cli import main
 def status(name): return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
 imports = status("VmRSS")

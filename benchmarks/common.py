@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 
-from composer_ext.pruning import one_shot
+from composer_ext.pruning.methods import one_shot
 from composer_ext.report.tables import mean, table
 from tests.support.ranks import Ranks
 from tests.support.recipes import run_all

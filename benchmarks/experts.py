@@ -11,17 +11,17 @@ import torch
 
 from benchmarks.common import run_recipe, show
 from composer_ext import recipes
+from composer_ext.calibration.layerwise import first_streams, layer_arguments
+from composer_ext.calibration.text import Calibration
 from composer_ext.config.load import load
-from composer_ext.data.examples import Example
-from composer_ext.pruning import activation, reap
-from composer_ext.pruning.calibration import Calibration
+from composer_ext.data.tokenizing.examples import Example
+from composer_ext.loading.data import Data
+from composer_ext.loading.frozen import FrozenModels
+from composer_ext.models.decoder import DecoderModules
+from composer_ext.parallel.runtime import Runtime
 from composer_ext.pruning.cut import Cut
-from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.methods import activation, reap
 from composer_ext.pruning.selection import Selection, select_by_heads
-from composer_ext.pruning.stepping import first_streams, layer_arguments
-from composer_ext.training.frozen import FrozenModels
-from composer_ext.training.run_data import Data
-from composer_ext.training.runtime import Runtime
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -79,7 +79,7 @@ def main():
 
     job = recipes.check(load("prune", [*settings, f"prune.target.num_experts={arguments.experts[0]}"]), 1)
     models, data = FrozenModels(job, Runtime.start(job.precision)), Data(job)
-    source = Parts(models.load_offloaded(arguments.model))
+    source = DecoderModules(models.load_offloaded(arguments.model))
     tokens = job.calibration_sequences * job.config.max_seq_len
     scores = scores_by_method(source, as_calibration(data.calibration_examples(tokens)), arguments.seeds)
     rows = [domain.held_out for domain in data.domains.values()]
@@ -88,7 +88,7 @@ def main():
     print(f"The source's loss is {held_out.mean_loss(source.ends, wanted):.3f}.")
     print(f"{held_out.labelled_tokens:,} tokens count.", flush=True)
     for count in arguments.experts:
-        cut = Parts(models.load_offloaded(arguments.work / str(count) / "cut"))
+        cut = DecoderModules(models.load_offloaded(arguments.work / str(count) / "cut"))
         cuts = {name: (source, select_by_heads(each, source.shape, cut.shape)) for name, each in scores.items()}
         table = [[f"{count} experts", "loss", "KL"]]
         for name, (model, selection) in {"ours": (cut, Selection.whole(cut.shape)), **cuts}.items():

@@ -11,8 +11,8 @@ from benchmarks.common import SMOL, median_seconds, show
 from composer_ext import AdamMini, Shearing
 from composer_ext.models import hub
 from composer_ext.models.architecture import AXES
-from composer_ext.training.model import CausalLM
-from composer_ext.training.runtime import Runtime
+from composer_ext.objectives.causal_lm import CausalLM
+from composer_ext.parallel.runtime import Runtime
 
 
 def stepper(algorithms):

@@ -9,10 +9,10 @@ import torch_pruning as tp
 from torch_pruning.dependency import Group
 
 from composer_ext.models import hub
+from composer_ext.models.decoder import DecoderModules
 from composer_ext.models.families import Layout
-from composer_ext.pruning import activation
 from composer_ext.pruning.cut import Cut
-from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.methods import activation
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
 
 IMPORTANCES = {
@@ -59,7 +59,7 @@ def torch_pruning(source, shapes, calibration, *_):
     [shape] = shapes
     layers = activation.score_units(source, calibration).layers
     layers = activation.layers_by_loss(source, calibration.for_measuring(), layers, shape)
-    parts = Parts(hub.load_model(source.model.name_or_path).float())
+    parts = DecoderModules(hub.load_model(source.model.name_or_path).float())
     for ids, *_ in calibration.batches:
         parts.model.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=source.dtype == torch.bfloat16):
@@ -96,5 +96,5 @@ def fmchisel(python, scratch, parts, shapes, calibration, *_):
     dtype = str(parts.dtype).removeprefix("torch.")
     command = [python, "benchmarks/osscar.py", parts.model.name_or_path, *map(str, dropped), dtype, scratch]
     subprocess.run(command, check=True)
-    result = Parts(hub.load_model(str(scratch / "masked")).float())
+    result = DecoderModules(hub.load_model(str(scratch / "masked")).float())
     return Cut(result, Selection.whole(result.shape))

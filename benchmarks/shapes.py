@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from composer_ext import stack
-from composer_ext.data import builtin
+from composer_ext.data.reading import builtin
 from composer_ext.models import hub
 from composer_ext.stack import configs
 from composer_ext.tensors.streaming import LazyTensor, write_weights

@@ -14,10 +14,10 @@ import torch
 from benchmarks.common import show
 from composer_ext import recipes
 from composer_ext.config.load import load
-from composer_ext.report.progress import Progress
-from composer_ext.spin.journal import Journal
-from composer_ext.training.pairs import Pairs, answer_scores, collate_pairs
-from composer_ext.training.run_data import Data
+from composer_ext.loading.data import Data
+from composer_ext.objectives.pairs import Pairs, answer_scores, collate_pairs
+from composer_ext.resumable.row_store import RowStore
+from composer_ext.training.callbacks.progress import Progress
 from tests.support.recipes import run_all, summary
 
 seconds = 0.0
@@ -60,13 +60,13 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     folder, budgets, tuned = arguments.work / "spin", [], []
-    with patch.object(Journal, "fill", counted(Journal.fill)), on_batches(lambda state: None):
+    with patch.object(RowStore, "fill", counted(RowStore.fill)), on_batches(lambda state: None):
         for number in range(1, arguments.rounds + 1):
             run_all(["train", "spin", f"save_folder={folder}", f"spin.rounds={number}", "precision=fp32"])
             budgets.append(seconds)
 
     data = Data(recipes.check(load("spin"), 1))
-    rows = Journal(folder / "round-0" / "held-out-pairs").rows
+    rows = RowStore(folder / "round-0" / "held-out-pairs").rows
     pairs = Pairs([rows[number] for number in sorted(rows)], {name: d.held_out for name, d in data.domains.items()})
 
     def check(state):

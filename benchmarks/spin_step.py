@@ -6,10 +6,10 @@ from benchmarks.common import median_seconds, show
 from benchmarks.shapes import INSTRUCT
 from composer_ext import AdamMini
 from composer_ext.config.schema import Spin
-from composer_ext.data.examples import Example
+from composer_ext.data.tokenizing.examples import Example
 from composer_ext.models import hub
-from composer_ext.training.pairs import Pair, Policy, collate_pairs
-from composer_ext.training.runtime import Runtime
+from composer_ext.objectives.pairs import Pair, Policy, collate_pairs
+from composer_ext.parallel.runtime import Runtime
 from tests.support.two_models import two_model_loss
 
 if __name__ == "__main__":

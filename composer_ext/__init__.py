@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from composer_ext.checkpoint.saver import SafeCheckpointSaver
     from composer_ext.optim.adam_mini import AdamMini
     from composer_ext.parallel.shim import resolve_fsdp_config
-    from composer_ext.pruning.one_shot import prune
-    from composer_ext.pruning.shearing import Shearing
+    from composer_ext.pruning.methods.one_shot import prune
+    from composer_ext.pruning.methods.shearing import Shearing
 
 __all__ = ["AdamMini", "SafeCheckpointSaver", "Shearing", "prune", "resolve_fsdp_config"]
 
@@ -16,8 +16,8 @@ __all__ = ["AdamMini", "SafeCheckpointSaver", "Shearing", "prune", "resolve_fsdp
 _MODULES = {
     "AdamMini": "optim.adam_mini",
     "SafeCheckpointSaver": "checkpoint.saver",
-    "Shearing": "pruning.shearing",
-    "prune": "pruning.one_shot",
+    "Shearing": "pruning.methods.shearing",
+    "prune": "pruning.methods.one_shot",
     "resolve_fsdp_config": "parallel.shim",
 }
 

@@ -14,7 +14,7 @@ from composer_ext.config.load import load
 from composer_ext.config.recipe import Recipe
 from composer_ext.pruning.methods import METHODS, Method
 from composer_ext.pruning.selection import Units, select
-from composer_ext.training.record import RunRecord
+from composer_ext.runs.record import RunRecord
 from tests.support.models import tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, summary, tiny

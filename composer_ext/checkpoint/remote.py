@@ -9,7 +9,7 @@ from composer_ext import files, machine
 from composer_ext.checkpoint import manifest
 from composer_ext.checkpoint.folder import LATEST_POINTER, Folder
 from composer_ext.errors import CheckpointError
-from composer_ext.storage import inventory, locks
+from composer_ext.storage import checksums, locks
 from composer_ext.storage.lease import Lease
 from composer_ext.storage.object_store import ObjectStore, key_of
 
@@ -112,7 +112,7 @@ class RemoteFolder(Folder):
         self._wait_for_uploads()  # Or an older version of the file could arrive after this one.
         path = self.root / name
         # A folder's inventory goes last, so that half an upload does not pass for a whole one.
-        contents = sorted(path.rglob("*"), key=lambda file: file.name == inventory.NAME) if path.is_dir() else [path]
+        contents = sorted(path.rglob("*"), key=lambda file: file.name == checksums.NAME) if path.is_dir() else [path]
         for file in contents:
             if file.is_file():
                 self._upload(file, file.relative_to(self.root).as_posix())

@@ -14,11 +14,11 @@ from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.load import load, load_for_eval
 from composer_ext.config.unused import warnings_for
-from composer_ext.data import first_records, sources, tasks
+from composer_ext.data.reading import first_records, sources, tasks
 from composer_ext.errors import ConfigError
 from composer_ext.report import tables
-from composer_ext.training import names
-from composer_ext.training.earlier import Earlier
+from composer_ext.runs import names
+from composer_ext.runs.saved import SavedRun
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ def _checked(arguments: Namespace, world_size: int, with_remote_folder: bool = F
     if "://" in config.folder and not with_remote_folder:
         return recipes.check(config, world_size, download=download)
     folder = open_folder(config.folder)
-    earlier = Earlier.read(folder)
-    job = recipes.check(config, world_size, earlier.commits, download)
-    earlier.refuse_conflicts(job, folder)
+    saved = SavedRun.read(folder)
+    job = recipes.check(config, world_size, saved.commits, download)
+    saved.refuse_conflicts(job, folder)
     return job
 
 
@@ -56,7 +56,7 @@ def train(arguments: Namespace) -> None:
     finished = recipes.train(job)
     if _is_first_rank():
         folder = job.config.folder.rstrip("/")
-        print(f"\n{tables.closing_tables(finished.as_json())}\n")
+        print(f"\n{tables.results_tables(finished.as_json())}\n")
         print(f"The report is in {folder}/report.html\nThe model is in {folder}/{names.RESULT}")
 
 
@@ -102,7 +102,7 @@ def _print_list(title: str, lines: list[str], if_empty: str) -> None:
 def prepare(arguments: Namespace) -> None:
     """Tokenize a recipe's data ahead of its run, and show what will be trained on. No model and no GPU is needed."""
     job = _checked(arguments, 1)
-    from composer_ext.training import preview
+    from composer_ext.cli import preview
 
     prepared = preview.prepare(job, arguments.show)
     print(json.dumps(prepared, indent=2) if arguments.json else preview.as_text(prepared))
@@ -147,7 +147,7 @@ def export(arguments: Namespace) -> None:
         raise ConfigError(f"{arguments.out}: this exists already. Name a new or empty folder.")
 
     from composer_ext.checkpoint import reader
-    from composer_ext.checkpoint.export import export as write
+    from composer_ext.export.checkpoints import export as write
 
     path = reader.locate(arguments.checkpoint)
     reader.verify(path)
@@ -166,10 +166,10 @@ def evaluate(arguments: Namespace) -> None:
         if reason := tasks.why_not_ours(entry):
             raise ConfigError(f"icl_tasks: {entry.get('label')}: {reason}, so it is scored only during training.")
 
-    from composer_ext.training import evidence
-    from composer_ext.training.evaluation import require_finite_losses
+    from composer_ext.evaluation import comparison
+    from composer_ext.evaluation.held_out import require_finite_losses
 
-    measured = zip(models, evidence.of_jobs(jobs), strict=True)
+    measured = zip(models, comparison.of_jobs(jobs), strict=True)
     results = [{"model": name, **model.model_dump(), "tokens_per_second": speed} for name, (model, speed) in measured]
     for result in results:
         result["perplexity"] = {domain: tables.perplexity(loss) for domain, loss in result["loss"].items()}
@@ -202,7 +202,7 @@ def report(arguments: Namespace) -> None:
     from composer_ext.report import history, page
 
     folder = open_folder(arguments.folder)
-    record = Earlier.read(folder).record
+    record = SavedRun.read(folder).record
     if record is None:
         raise ConfigError(f"{arguments.folder}: it holds no {names.RECORD}, so it is no run's save_folder.")
     for name in (history.METRICS, history.EVENTS, names.CONFIG):

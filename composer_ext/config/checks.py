@@ -17,7 +17,7 @@ from composer_ext.config.schema import Config, Mixture
 from composer_ext.config.tasks import check_tasks
 from composer_ext.config.teacher import check_teacher
 from composer_ext.config.unused import unused_keys
-from composer_ext.data import sources
+from composer_ext.data.reading import sources
 from composer_ext.errors import ConfigError, suggest
 from composer_ext.models import hub
 from composer_ext.models.architecture import Architecture

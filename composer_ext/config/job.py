@@ -7,8 +7,8 @@ from typing import Any
 from composer_ext import stack
 from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config, Prune
-from composer_ext.data.sources import Domain
-from composer_ext.data.tasks import Task
+from composer_ext.data.reading.sources import Domain
+from composer_ext.data.reading.tasks import Task
 from composer_ext.models.architecture import Architecture, Shape
 from composer_ext.parallel.shim import Resolution
 from composer_ext.pruning.methods import METHODS, Method

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from composer_ext.data.sources import Reads
+from composer_ext.data.reading.sources import Reads
 
 
 @dataclass(frozen=True)

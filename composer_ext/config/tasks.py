@@ -1,11 +1,11 @@
-"""Decide who scores each of `icl_tasks`: we, for the closing table, or llm-foundry, during training."""
+"""Decide who scores each of `icl_tasks`: we, for the results table, or llm-foundry, during training."""
 
 from typing import Any
 
 from composer_ext import stack
 from composer_ext.config.components import enabled
 from composer_ext.config.schema import Config
-from composer_ext.data.tasks import Task, tasks_of, why_not_ours
+from composer_ext.data.reading.tasks import Task, tasks_of, why_not_ours
 
 
 def check_tasks(config: Config) -> tuple[list[Task], list[dict[str, Any]]]:

@@ -39,7 +39,7 @@ class Routing(NamedTuple):
         return list(tokens.split(torch.bincount(experts, minlength=self.chosen.shape[1]).tolist()))
 
 
-class Mixture:
+class MoE:
     """It looks each weight up when it is used, since sharding and offload put others in their place."""
 
     def __init__(self, layer: nn.Module, architecture: Architecture) -> None:

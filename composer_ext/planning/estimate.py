@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
+from composer_ext.calibration.text import ROWS_OF_LOGITS
 from composer_ext.memory import loss, offload, store
 from composer_ext.planning.trace import Sizes
 from composer_ext.planning.workload import Cutting, Frozen, Workload
-from composer_ext.pruning.calibration import ROWS_OF_LOGITS
 
 # Measured: Python with torch, Composer and llm-foundry, of which the last takes 85 MiB; and what a real model adds, in
 # its tokenizer and in kernels.
@@ -19,7 +19,7 @@ _HEAP_SLACK = 0.15  # Of the activations: what an allocator holds beyond what is
 
 
 @dataclass
-class Moment:
+class PhaseMemory:
     """What is in each place at one time, by item."""
 
     phase: str
@@ -34,9 +34,9 @@ class Estimate:
         self.work, self.on_gpu = work, work.on_gpu
         self.places = ("device", "host") if work.on_gpu else ("host",)
         self.compute_place = self.places[0]
-        self.moments = _Moments(work).all()
+        self.by_phase = _Phases(work).all()
         if not work.on_gpu:
-            self.moments = [Moment(moment.phase, host=moment.host + moment.device) for moment in self.moments]
+            self.by_phase = [PhaseMemory(memory.phase, host=memory.host + memory.device) for memory in self.by_phase]
         self.largest_allocation = 2 * work.model.head * work.weight_bytes  # At once, outside any block.
         self.disk = _disk(work)
 
@@ -48,12 +48,12 @@ class Estimate:
 
     def items(self, place: str, phase: str | None = None) -> Counter[str]:
         """Return the items in `device` or `host` when it is fullest, during one phase or the whole run."""
-        found = [getattr(moment, place) for moment in self.moments if phase in (None, moment.phase)]
+        found = [getattr(memory, place) for memory in self.by_phase if phase in (None, memory.phase)]
         return _without_zeros(max(found, key=Counter.total))
 
     @property
     def phases(self) -> list[str]:
-        return list(dict.fromkeys(moment.phase for moment in self.moments))
+        return list(dict.fromkeys(memory.phase for memory in self.by_phase))
 
 
 def _without_zeros(sizes: Counter[str]) -> Counter[str]:
@@ -76,8 +76,8 @@ def _disk(work: Workload) -> Counter[str]:
     return _without_zeros(sizes)
 
 
-class _Moments:
-    """Lists the moments of a run. Each is what lasts from step to step, plus what exists only then."""
+class _Phases:
+    """Lists the memory in each phase: what lasts from step to step, plus what exists only then."""
 
     def __init__(self, work: Workload) -> None:
         self.work = work
@@ -91,26 +91,26 @@ class _Moments:
         self.offloads_gradients = work.offload != "none" and not work.strategy
         self.logits_at_once = loss.LOGITS_AT_ONCE["cuda" if work.on_gpu else "cpu"]
 
-    def all(self) -> list[Moment]:
+    def all(self) -> list[PhaseMemory]:
         work = self.work
-        moments = [self._running("measuring", model, work.eval_tokens) for model in work.measured]
+        phases = [self._running("measuring", model, work.eval_tokens) for model in work.measured]
         if work.generation_tokens:
-            moments.append(self._generating())
+            phases.append(self._generating())
         if work.cutting:
-            moments += self._cutting(work.cutting)
+            phases += self._cutting(work.cutting)
         if not work.trains:
-            return moments
+            return phases
         if work.teacher and work.stores_teacher:
-            moments.append(self._running("precomputing", work.teacher, work.tokens))
-        return [*moments, self._loading(), *self._training(), self._saving()]
+            phases.append(self._running("precomputing", work.teacher, work.tokens))
+        return [*phases, self._loading(), *self._training(), self._saving()]
 
-    def _libraries_only(self, phase: str) -> Moment:
-        moment = Moment(phase)
-        moment.host["libraries"] = _LIBRARIES + min(_KERNELS, _KERNEL_BYTES_PER_WEIGHT * self.work.model.weights)
+    def _libraries_only(self, phase: str) -> PhaseMemory:
+        memory = PhaseMemory(phase)
+        memory.host["libraries"] = _LIBRARIES + min(_KERNELS, _KERNEL_BYTES_PER_WEIGHT * self.work.model.weights)
         if self.work.on_gpu:
-            moment.device["libraries"] = _CUDA_ON_DEVICE
-            moment.host["libraries"] += _CUDA_ON_HOST
-        return moment
+            memory.device["libraries"] = _CUDA_ON_DEVICE
+            memory.host["libraries"] += _CUDA_ON_HOST
+        return memory
 
     def _streamed(self, model: Sizes, is_converted: bool) -> int:
         """Return how many offloaded weights are in use. A CPU reads a block in place, unless it converts it."""
@@ -132,27 +132,27 @@ class _Moments:
             return 0
         return teacher.sizes.head * self.work.compute_bytes if self.work.stores_teacher else self._frozen_model(teacher)
 
-    def _place_weights(self, moment: Moment, in_use: int) -> None:
+    def _place_weights(self, memory: PhaseMemory, in_use: int) -> None:
         """`in_use` are the elements that are on the device, or resident, if the weights are streamed."""
         work = self.work
         if not work.streams_weights:
-            (moment.host if work.fsdp_offload else moment.device)["weights"] += self.weights
+            (memory.host if work.fsdp_offload else memory.device)["weights"] += self.weights
             return
         if work.offload != "disk":
-            moment.host["weights"] += self.weights
+            memory.host["weights"] += self.weights
         if work.offload == "disk" or work.on_gpu:
-            moment.device["weights"] += in_use * work.weight_bytes
+            memory.device["weights"] += in_use * work.weight_bytes
 
-    def _in_training(self, phase: str, has_gradients: bool, weights_in_use: int = 0, **on_device: int) -> Moment:
+    def _in_training(self, phase: str, has_gradients: bool, weights_in_use: int = 0, **on_device: int) -> PhaseMemory:
         """Return all that lasts from step to step, with more items `on_device`."""
         work = self.work
-        moment = self._libraries_only(phase)
-        with_weights = moment.host if work.fsdp_offload else moment.device
-        self._place_weights(moment, weights_in_use)
+        memory = self._libraries_only(phase)
+        with_weights = memory.host if work.fsdp_offload else memory.device
+        self._place_weights(memory, weights_in_use)
         if work.offload == "none":
             with_weights["optimizer"] += self.state
         elif work.offload == "cpu":
-            moment.host["optimizer"] += self.state
+            memory.host["optimizer"] += self.state
 
         if not self.offloads_gradients:
             copies = 1 if has_gradients else 0
@@ -162,26 +162,26 @@ class _Moments:
                 copies += 1
             with_weights["gradients"] += copies * self.gradients
         elif work.offload == "cpu":
-            moment.host["gradients"] += self.gradients
+            memory.host["gradients"] += self.gradients
 
-        moment.device["teacher"] += self._teacher()
+        memory.device["teacher"] += self._teacher()
         if work.background_save and (work.saves_midway or phase == "saving"):
-            moment.host["save buffers"] += self.weights + self.state
-        moment.device.update(on_device)
-        return moment
+            memory.host["save buffers"] += self.weights + self.state
+        memory.device.update(on_device)
+        return memory
 
-    def _loading(self) -> Moment:
+    def _loading(self) -> PhaseMemory:
         work = self.work
-        moment = self._libraries_only("loading")
-        self._place_weights(moment, in_use=0)
-        moment.device["teacher"] += self._teacher()
+        memory = self._libraries_only("loading")
+        self._place_weights(memory, in_use=0)
+        memory.device["teacher"] += self._teacher()
         mapped = work.model.weights if work.strategy else work.model.head
         if work.shards > 1:  # A block, or all that is outside them, both as it is and flattened.
             mapped = 2 * max(work.model.block, work.model.outside)
-        moment.host["buffers"] += mapped * work.weight_bytes
-        return moment
+        memory.host["buffers"] += mapped * work.weight_bytes
+        return memory
 
-    def _training(self) -> list[Moment]:
+    def _training(self) -> list[PhaseMemory]:
         work, model = self.work, self.work.model
         kept = int(work.activations.kept * (1 + _HEAP_SLACK))
         working = int(work.activations.working * (1 + _HEAP_SLACK))
@@ -200,14 +200,14 @@ class _Moments:
         # Offloaded and not sharded, FSDP leaves every gradient on the device until the backward pass ends.
         left_on_device = self.gradients if work.on_gpu and work.fsdp_offload and work.shards == 1 else 0
 
-        moment = partial(self._in_training, "training")
+        memory = partial(self._in_training, "training")
         blocks = model.block * (2 if work.on_gpu else 1)  # One is on its way.
-        stepping = moment(has_gradients=True)
+        stepping = memory(has_gradients=True)
         (stepping.host if work.streams_weights else stepping.device)["buffers"] += self._step_buffers()
         # Only an earlier microbatch leaves gradients before the backward pass.
         return [
             # At the loss.
-            moment(
+            memory(
                 work.accumulates,
                 model.head,
                 activations=kept,
@@ -216,10 +216,10 @@ class _Moments:
                 buffers=gathered,
             ),
             # In the last block's backward pass, and then in the first block's.
-            moment(work.accumulates, blocks, activations=kept + working, gradients=head_gradient, buffers=buffers),
-            moment(True, blocks, activations=working, gradients=waiting_gradient + left_on_device, buffers=buffers),
+            memory(work.accumulates, blocks, activations=kept + working, gradients=head_gradient, buffers=buffers),
+            memory(True, blocks, activations=working, gradients=waiting_gradient + left_on_device, buffers=buffers),
             # In the embedding's backward pass.
-            moment(has_gradients=True, gradients=embedding_gradients + left_on_device, buffers=buffers),
+            memory(has_gradients=True, gradients=embedding_gradients + left_on_device, buffers=buffers),
             stepping,
         ]
 
@@ -264,29 +264,29 @@ class _Moments:
             size += min(model.trained, model.largest + offload.BUCKET) * work.weight_bytes
         return size
 
-    def _saving(self) -> Moment:
+    def _saving(self) -> PhaseMemory:
         work = self.work
-        moment = self._in_training("saving", has_gradients=work.offload == "none")
-        moment.host["save buffers"] += work.model.largest * work.weight_bytes
+        memory = self._in_training("saving", has_gradients=work.offload == "none")
+        memory.host["save buffers"] += work.model.largest * work.weight_bytes
         if work.gathers_to_save and work.shards > 1:
-            moment.host["save buffers"] += (self.weights + self.state) * work.shards // self.ranks_sharing
-        return moment
+            memory.host["save buffers"] += (self.weights + self.state) * work.shards // self.ranks_sharing
+        return memory
 
-    def _running(self, phase: str, model: Frozen, tokens: int) -> Moment:
+    def _running(self, phase: str, model: Frozen, tokens: int) -> PhaseMemory:
         work, sizes = self.work, model.sizes
-        moment = self._libraries_only(phase)
-        moment.device[model.role] += self._frozen_model(model)
+        memory = self._libraries_only(phase)
+        memory.device[model.role] += self._frozen_model(model)
         if model.role == "source" and work.offloads_frozen:  # Its head stays, while the other models are compared.
-            moment.device[model.role] += sizes.head * work.compute_bytes
-        moment.device["activations"] += tokens * _FORWARD_STATES * sizes.hidden * work.compute_bytes
-        moment.device["logits"] += 4 * 4 * min(self.logits_at_once, tokens * sizes.head // sizes.hidden)
-        return moment
+            memory.device[model.role] += sizes.head * work.compute_bytes
+        memory.device["activations"] += tokens * _FORWARD_STATES * sizes.hidden * work.compute_bytes
+        memory.device["logits"] += 4 * 4 * min(self.logits_at_once, tokens * sizes.head // sizes.hidden)
+        return memory
 
-    def _cutting(self, cutting: Cutting) -> list[Moment]:
+    def _cutting(self, cutting: Cutting) -> list[PhaseMemory]:
         work, source, width = self.work, cutting.source.sizes, cutting.widest_input
         blocks = source.block * (2 if work.on_gpu or cutting.source.stored_bytes != work.compute_bytes else 1)
 
-        def moment(source_weights: int, weights: int, **on_device: int) -> Moment:
+        def memory(source_weights: int, weights: int, **on_device: int) -> PhaseMemory:
             result = self._libraries_only("cutting")
             result.device.update(
                 source=source_weights * work.compute_bytes, weights=weights * work.compute_bytes, **on_device
@@ -304,20 +304,20 @@ class _Moments:
         writing = self._libraries_only("cutting")
         writing.host["buffers"] += work.model.largest * work.weight_bytes
         return [
-            moment(blocks, cutting.layer, activations=working, buffers=solving),
-            moment(blocks, cutting.layer, activations=working, optimizer=descending),
-            moment(source.head, cutting.head, logits=5 * 4 * ROWS_OF_LOGITS * source.head // source.hidden),
+            memory(blocks, cutting.layer, activations=working, buffers=solving),
+            memory(blocks, cutting.layer, activations=working, optimizer=descending),
+            memory(source.head, cutting.head, logits=5 * 4 * ROWS_OF_LOGITS * source.head // source.hidden),
             writing,
         ]
 
-    def _generating(self) -> Moment:
+    def _generating(self) -> PhaseMemory:
         work, model = self.work, self.work.model
-        moment = self._libraries_only("generating")
+        memory = self._libraries_only("generating")
         opponent = Frozen("weights", model, work.weight_bytes)
-        moment.device["weights"] += self._frozen_model(opponent, work.shards_opponent)
-        moment.device["weights"] += (
+        memory.device["weights"] += self._frozen_model(opponent, work.shards_reference)
+        memory.device["weights"] += (
             model.outside * (work.weight_bytes - work.compute_bytes) * (not work.offloads_frozen)
         )
         values_per_token = model.cache_per_token + _FORWARD_STATES * model.hidden
-        moment.device["activations"] += work.generation_tokens * values_per_token * work.compute_bytes
-        return moment
+        memory.device["activations"] += work.generation_tokens * values_per_token * work.compute_bytes
+        return memory

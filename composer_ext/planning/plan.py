@@ -77,8 +77,8 @@ class Plan:
         return self.estimate.work.calibration_place
 
     @property
-    def shards_opponent(self) -> bool:
-        return self.estimate.work.shards_opponent
+    def shards_reference(self) -> bool:
+        return self.estimate.work.shards_reference
 
     @property
     def time_note(self) -> str | None:

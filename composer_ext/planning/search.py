@@ -99,7 +99,7 @@ class Planner:
         while work.cutting and further and not self._phase_fits(work, "cutting"):
             work = replace(work, calibration_place=further.pop(0))
         if job.sharded and job.recipe.has_rounds and not work.offloads_frozen:
-            work = replace(work, shards_opponent=not self._phase_fits(work, "generating"))
+            work = replace(work, shards_reference=not self._phase_fits(work, "generating"))
         return Plan(job, overrides, size, self.precision, Estimate(work), self.limits)
 
     def _phase_fits(self, work: Workload, phase: str) -> bool:

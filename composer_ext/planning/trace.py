@@ -16,8 +16,8 @@ from composer_ext.errors import first_line
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.models import hub
 from composer_ext.models.architecture import Architecture
-from composer_ext.models.experts import Mixture
-from composer_ext.planning.blueprint import Blueprint
+from composer_ext.models.experts import MoE
+from composer_ext.planning.model_spec import ModelSpec
 from composer_ext.storage import checked
 
 log = logging.getLogger(__name__)
@@ -55,8 +55,8 @@ class _TwoLayers(NamedTuple):
     working: int
 
 
-def sizes(blueprint: Blueprint) -> Sizes:
-    return Sizes(*_cached(blueprint, [], lambda: _count_sizes(blueprint.build())))
+def sizes(spec: ModelSpec) -> Sizes:
+    return Sizes(*_cached(spec, [], lambda: _count_sizes(spec.build())))
 
 
 def _count_sizes(model: Any) -> Sizes:
@@ -85,7 +85,7 @@ def _count_sizes(model: Any) -> Sizes:
 
 
 def activations(
-    blueprint: Blueprint,
+    spec: ModelSpec,
     shape: tuple[int, int],
     weights: torch.dtype,
     compute: torch.dtype,
@@ -95,9 +95,9 @@ def activations(
     """Return what a microbatch of `shape` takes, without its logits."""
 
     def measure() -> Activations:
-        model = sizes(blueprint)
+        model = sizes(spec)
         try:
-            traced = _trace(blueprint, shape, weights, compute, checkpointing, dropout)
+            traced = _trace(spec, shape, weights, compute, checkpointing, dropout)
         except Exception as error:  # A model that branches on its data.
             log.warning("This model cannot be traced (%s), so its activations are a rough guess.", first_line(error))
             hidden_states = math.prod(shape) * model.hidden * weights.itemsize
@@ -105,11 +105,11 @@ def activations(
             traced = _TwoLayers(kept=2 * per_layer, kept_per_layer=per_layer, working=32 * hidden_states)
         return Activations(traced.kept + (model.layers - 2) * traced.kept_per_layer, traced.working)
 
-    return Activations(*_cached(blueprint, [shape, str(weights), str(compute), checkpointing, dropout], measure))
+    return Activations(*_cached(spec, [shape, str(weights), str(compute), checkpointing, dropout], measure))
 
 
 def _trace(
-    blueprint: Blueprint,
+    spec: ModelSpec,
     shape: tuple[int, int],
     weights: torch.dtype,
     compute: torch.dtype,
@@ -120,7 +120,7 @@ def _trace(
     from torch.distributed._tools.mem_tracker import MemTracker
 
     # With a tiny vocabulary, the embedding's gradient and the logits stay out of the count.
-    model = blueprint.build(weights, num_hidden_layers=2, vocab_size=8, pad_token_id=None).train(dropout)
+    model = spec.build(weights, num_hidden_layers=2, vocab_size=8, pad_token_id=None).train(dropout)
     _route_evenly(model)
     if checkpointing:
         checkpoint_blocks(model)
@@ -154,14 +154,14 @@ def _route_evenly(model: Any) -> None:
     if architecture is None or architecture.family.experts is None:
         return
 
-    def forward(mixture: Mixture, hidden: Tensor) -> Any:
+    def forward(mixture: MoE, hidden: Tensor) -> Any:
         flat = hidden.flatten(0, -2)
         routing = mixture.route(flat)
         tokens = torch.arange(len(flat)).repeat(mixture.per_token).tensor_split(mixture.count)
         return stack.as_mixture_output(mixture.output(flat, routing, list(tokens)).view_as(hidden), routing.logits)
 
     for block in hub.blocks_of(model):
-        mixture = Mixture(block, architecture)
+        mixture = MoE(block, architecture)
         mixture.module.forward = partial(forward, mixture)
 
 
@@ -185,18 +185,18 @@ def _count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _cached(blueprint: Blueprint, settings: list[Any], compute: Callable[[], tuple[Any, ...]]) -> list[Any]:
+def _cached(spec: ModelSpec, settings: list[Any], compute: Callable[[], tuple[Any, ...]]) -> list[Any]:
     """A trace takes a second, a search takes many, and every start of every rank needs the same ones."""
-    config = {**blueprint.config.to_dict(), "_name_or_path": ""}
+    config = {**spec.config.to_dict(), "_name_or_path": ""}
     key = json.dumps(
         [
             _VERSION,
             torch.__version__,
             stack.TRANSFORMERS,
             config,
-            blueprint.options,
-            blueprint.adapters,
-            blueprint.mpt_class,
+            spec.options,
+            spec.adapters,
+            spec.mpt_class,
             settings,
         ],
         default=str,

@@ -9,14 +9,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from composer_ext import stack
+from composer_ext.calibration.text import BATCH_TOKENS
 from composer_ext.config.job import Job, Pruning
 from composer_ext.config.schema import Config
 from composer_ext.parallel.shim import save_format
 from composer_ext.planning import trace
-from composer_ext.planning.blueprint import Blueprint
+from composer_ext.planning.model_spec import ModelSpec
 from composer_ext.planning.trace import Activations, Sizes
-from composer_ext.pruning.calibration import BATCH_TOKENS
-from composer_ext.pruning.refit import can_help
+from composer_ext.pruning.refit.model import can_help
 from composer_ext.tensors.dtypes import DTYPES
 
 _MOMENTS = {"no_op": 0, "decoupled_adamw": 2}  # For each weight. The other built-in optimizers have one.
@@ -70,7 +70,7 @@ class Workload:
     cutting: Cutting | None = None
     calibration_place: Literal["device", "host", "disk"] = "device"
     generation_tokens: int = 0
-    shards_opponent: bool = False
+    shards_reference: bool = False
     gathers_to_save: bool = False
     background_save: bool = True
     saves_midway: bool = True
@@ -88,11 +88,11 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
     tokens = sequences * config.max_seq_len
 
     def frozen(role: str, name: str) -> Frozen:
-        blueprint = Blueprint.of(job, name)
-        return Frozen(role, trace.sizes(blueprint), (getattr(blueprint.config, stack.DTYPE) or torch.float32).itemsize)
+        spec = ModelSpec.of(job, name)
+        return Frozen(role, trace.sizes(spec), (getattr(spec.config, stack.DTYPE) or torch.float32).itemsize)
 
     measured = [frozen("reference", name) for name in config.reference_models]
-    source = Blueprint.of(job)
+    source = ModelSpec.of(job)
     in_training = source.with_adapters(config.model.adapters)
     cutting = None
     gate_bytes = 0

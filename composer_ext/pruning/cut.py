@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from composer_ext import stack
 from composer_ext.models import hub
+from composer_ext.models.decoder import DecoderModules, Layer, OutputHead
 from composer_ext.pruning import slices
-from composer_ext.pruning.parts import Ends, Layer, Parts
 from composer_ext.pruning.selection import Selection, Units
 from composer_ext.pruning.slices import Producer
 from composer_ext.tensors.streaming import LazyTensor
@@ -21,18 +21,18 @@ from composer_ext.tensors.streaming import LazyTensor
 
 def cut(model: PreTrainedModel, selection: Selection, values: Units | None = None) -> PreTrainedModel:
     """Return a new model with the selected units, and gate `values` folded into its weights."""
-    return Cut(Parts(model), selection, values).build()
+    return Cut(DecoderModules(model), selection, values).build()
 
 
 class Cut:
     """It makes each weight when that is asked for, so it need never be whole in memory."""
 
-    def __init__(self, source: Parts, selection: Selection, values: Units | None = None) -> None:
+    def __init__(self, source: DecoderModules, selection: Selection, values: Units | None = None) -> None:
         self.source, self.selection = source, selection
         self.shape = selection.shape(source.shape)
         self.refitted: dict[str, Producer] = {}  # By name. They take the place of the slices.
         self._gates = selection.gates(source.shape, values)
-        self.empty = Parts(self._empty_model())
+        self.empty = DecoderModules(self._empty_model())
 
     def _empty_model(self) -> PreTrainedModel:
         config = hub.with_layers(self.source.model.config, self.selection.layers.tolist())
@@ -70,11 +70,11 @@ class Cut:
         producers = slices.layer_producers(self.source, self.selection, self._gates, position)
         return Layer(self._filled(self.empty.layers[position].module, producers, ""), self.empty.architecture)
 
-    def ends(self) -> Ends:
+    def ends(self) -> OutputHead:
         """The same for the final norm and the head."""
         producers, empty = slices.end_producers(self.source, self.selection, self._gates), self.empty
         norm, head = (self._filled(end, producers, f"{empty.path_of(end)}.") for end in (empty.final_norm, empty.head))
-        return Ends(norm, head, empty.ends.transform)
+        return OutputHead(norm, head, empty.ends.transform)
 
     def _filled(self, empty: nn.Module, producers: Mapping[str, Producer], prefix: str) -> Any:
         module, source = copy.deepcopy(empty).requires_grad_(False), self.source

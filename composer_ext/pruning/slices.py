@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext.models.architecture import Architecture
-from composer_ext.models.experts import Mixture
+from composer_ext.models.decoder import DecoderModules
+from composer_ext.models.experts import MoE
 from composer_ext.models.families import Head, Layout, fused_heads
-from composer_ext.pruning.parts import Parts
 from composer_ext.pruning.selection import Selection, Units
 from composer_ext.tensors import pages
 
@@ -64,7 +64,7 @@ def channels(units: Tensor, width: int) -> Tensor:
     return (units[:, None] * width + torch.arange(width)).flatten()
 
 
-def attention_rows(source: Parts, selection: Selection, position: int) -> list[Tensor]:
+def attention_rows(source: DecoderModules, selection: Selection, position: int) -> list[Tensor]:
     """Return, for each projection into the attention of the `position`th kept layer, the rows that stay."""
     layout, shape = source.family.attention_layout, source.shape
     kept = {"query": selection.heads[position], "key": selection.groups[position], "value": selection.groups[position]}
@@ -76,7 +76,7 @@ def attention_rows(source: Parts, selection: Selection, position: int) -> list[T
     return [channels(torch.tensor(places), shape.head_dim)]
 
 
-def mlp_rows(source: Parts, selection: Selection, position: int) -> Tensor:
+def mlp_rows(source: DecoderModules, selection: Selection, position: int) -> Tensor:
     """Return the rows that stay in each projection into the dense MLP of the `position`th kept layer."""
     neurons, width = selection.neurons[position], source.shape.intermediate_size
     return torch.cat([neurons + part * width for part in range(source.family.rows_per_neuron)])
@@ -92,7 +92,7 @@ def last_hidden_scale(source: Architecture, hidden_size: int) -> float:
     return 1 / embedding_scale(source, hidden_size) if source.config.get("tie_word_embeddings") else 1.0
 
 
-def end_producers(source: Parts, selection: Selection, gates: Units) -> dict[str, Producer]:
+def end_producers(source: DecoderModules, selection: Selection, gates: Units) -> dict[str, Producer]:
     """Return those of the weights outside the layers, by their names in the model."""
     family, hidden = source.family, selection.hidden
     grown, shrunk = (scale(source.architecture, len(hidden)) for scale in (embedding_scale, last_hidden_scale))
@@ -109,7 +109,7 @@ def end_producers(source: Parts, selection: Selection, gates: Units) -> dict[str
     )
 
 
-def layer_producers(source: Parts, selection: Selection, gates: Units, position: int) -> dict[str, Producer]:
+def layer_producers(source: DecoderModules, selection: Selection, gates: Units, position: int) -> dict[str, Producer]:
     """Return those of the `position`th kept layer, by their names in it."""
     layer = source.layers[selection.layers[position]]
     slices = _layer_slices(source, selection, gates, position)
@@ -124,7 +124,7 @@ def layer_producers(source: Parts, selection: Selection, gates: Units, position:
     return producers
 
 
-def _layer_slices(source: Parts, selection: Selection, gates: Units, position: int) -> dict[nn.Module, _Slice]:
+def _layer_slices(source: DecoderModules, selection: Selection, gates: Units, position: int) -> dict[nn.Module, _Slice]:
     shape, index = source.shape, int(selection.layers[position])
     layer, hidden = source.layers[index], selection.hidden
     heads, neurons = selection.heads[position], selection.neurons[position]
@@ -149,7 +149,7 @@ def _layer_slices(source: Parts, selection: Selection, gates: Units, position: i
 
 
 def _mixture_producers(
-    mixture: Mixture, source: Parts, selection: Selection, gates: Units, position: int
+    mixture: MoE, source: DecoderModules, selection: Selection, gates: Units, position: int
 ) -> dict[str, Producer]:
     index, hidden = int(selection.layers[position]), selection.hidden
     neuron_gates = gates.neurons[index].view(mixture.count, -1) * gates.experts[index, :, None]

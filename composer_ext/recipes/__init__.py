@@ -8,7 +8,7 @@ from composer_ext.config.job import Job
 from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config
 from composer_ext.errors import ConfigError
-from composer_ext.training.record import RunRecord
+from composer_ext.runs.record import RunRecord
 
 _NOT_WITH_PAIRS = {
     **dict.fromkeys(

@@ -11,20 +11,21 @@ import torch
 from composer import Trainer
 
 from composer_ext.config.schema import Spin
-from composer_ext.data import batching, loaders
-from composer_ext.data.order import SampleOrder
-from composer_ext.models.saving import copy_model
+from composer_ext.data.batching import loaders, microbatches
+from composer_ext.data.batching.order import SampleOrder
+from composer_ext.evaluation import held_out
+from composer_ext.export.huggingface import copy_model
+from composer_ext.loading.trainable import pretrained_model
+from composer_ext.objectives.pairs import Pairs, Policy, collate_pairs, pair_length
+from composer_ext.objectives.preference import margins
 from composer_ext.parallel import collectives
 from composer_ext.report.tables import mean
-from composer_ext.spin.journal import Journal, Row
-from composer_ext.spin.loss import margins
-from composer_ext.training import evaluation, names
-from composer_ext.training.names import RESULT
-from composer_ext.training.opponent import Opponent
-from composer_ext.training.pairs import Pairs, Policy, collate_pairs, pair_length
-from composer_ext.training.record import Round
+from composer_ext.resumable.row_store import Row, RowStore
+from composer_ext.runs import names
+from composer_ext.runs.names import RESULT
+from composer_ext.runs.record import Round
+from composer_ext.training.reference_model import ReferenceModel
 from composer_ext.training.run import Run
-from composer_ext.training.trainable import pretrained_model
 from composer_ext.training.trainer import build_trainer, fit, free_memory
 
 log = logging.getLogger(__name__)
@@ -99,10 +100,10 @@ class SelfPlay:
         self.rounds[number] = self.rounds.get(number, Round()).model_copy(update=fields)
         self.run.save_record()
 
-    def _journal(self, number: int, name: str) -> Journal:
+    def _store(self, number: int, name: str) -> RowStore:
         storage = self.run.folder.of_round(number).storage
         collectives.on_first_rank(lambda: storage.pull(name))
-        return Journal(storage.root / name, lambda file: storage.push(f"{name}/{file.name}"))
+        return RowStore(storage.root / name, lambda file: storage.push(f"{name}/{file.name}"))
 
     def _prompts(self, number: int) -> list[Row]:
         """The rounds go on through the data, so that all prompts are used before any is used twice."""
@@ -113,12 +114,12 @@ class SelfPlay:
         return [{"domain": domain, "index": index} for domain, index in drawn_so_far[-per_round:]]
 
     def _answers(self, number: int) -> list[Row]:
-        journal, prompts = self._journal(number, "answers"), self._prompts(number)
-        if not journal.missing(len(prompts)):  # Then the model that gave them need not be there.
-            return [journal.rows[position] for position in range(len(prompts))]
-        opponent = Opponent(self.run, self.settings, self._model_path(number - 1))
+        store, prompts = self._store(number, "answers"), self._prompts(number)
+        if not store.missing(len(prompts)):  # Then the model that gave them need not be there.
+            return [store.rows[position] for position in range(len(prompts))]
+        opponent = ReferenceModel(self.run, self.settings, self._model_path(number - 1))
         asked = Pairs(prompts, self.training_examples)
-        return opponent.answer(journal, asked, round_number=number, use_rejected=number == 1)
+        return opponent.answer(store, asked, round_number=number, use_rejected=number == 1)
 
     def _training_pairs(self, number: int) -> Pairs:
         rows = self._answers(number)
@@ -128,20 +129,22 @@ class SelfPlay:
         self._update_round(number, answers=len(rows), cut_off=cut_off)
         if self.settings.mix_previous and number > 1:
             rows += self._answers(number - 1)
-        opponent = Opponent(self.run, self.settings, self._model_path(number - 1))
-        return opponent.score(self._journal(number, "pairs"), Pairs(rows, self.training_examples))
+        opponent = ReferenceModel(self.run, self.settings, self._model_path(number - 1))
+        return opponent.score(self._store(number, "pairs"), Pairs(rows, self.training_examples))
 
     def _build_trainer(self, number: int, pairs: Pairs) -> Trainer:
         run, config = self.run, self.run.config
         run.frozen.release()
         order = SampleOrder({"pairs": pairs}, {"pairs": 1}, seed=f"{config.seed}/{number}")
         layout = run.data.layout(run.plan.microbatch_size)
-        batches = batching.TrainingExamples(order, config.global_train_batch_size, layout, pair_length, collate_pairs)
+        batches = microbatches.TrainingExamples(
+            order, config.global_train_batch_size, layout, pair_length, collate_pairs
+        )
         batches = batches.limited_to(config.train_subset_num_batches)
         policy = Policy(
             pretrained_model(run, self._model_path(number - 1)), run.data.tokenizer, run.runtime, self.settings
         )
-        return build_trainer(run, policy, batching.data_spec(batches, paired=True), round_number=number)
+        return build_trainer(run, policy, microbatches.data_spec(batches, paired=True), round_number=number)
 
     def _held_out_pairs(self) -> Pairs:
         """Return held-out prompts, answered and scored by round 0. All rounds are measured on these, to compare."""
@@ -150,21 +153,21 @@ class SelfPlay:
             for domain, examples in self.held_out_examples.items()
             for index in loaders.evenly_spaced(len(examples), self.run.config.eval_sequences)
         ]
-        start = Opponent(self.run, self.settings, self._model_path(0))
-        answers = self._journal(0, "held-out-answers")
+        start = ReferenceModel(self.run, self.settings, self._model_path(0))
+        answers = self._store(0, "held-out-answers")
         rows = start.answer(answers, Pairs(prompts, self.held_out_examples), round_number=0, use_rejected=True)
-        return start.score(self._journal(0, "held-out-pairs"), Pairs(rows, self.held_out_examples))
+        return start.score(self._store(0, "held-out-pairs"), Pairs(rows, self.held_out_examples))
 
     def _evaluate(self, number: int) -> dict[str, float]:
         """Measure a round's model, record the measures, and return them."""
         run = self.run
         at_start = self._held_out_pairs()
         # The round's model is scored as an opponent is, which it will be in the next round.
-        latest = Opponent(run, self.settings, self._model_path(number))
-        pairs = latest.score(self._journal(number, "held-out-pairs"), at_start)
-        measured = evaluation.measure(latest.model, run.data.held_out, run.runtime, run.config.eval_subset_num_batches)
+        latest = ReferenceModel(run, self.settings, self._model_path(number))
+        pairs = latest.score(self._store(number, "held-out-pairs"), at_start)
+        measured = held_out.measure(latest.model, run.data.held_out, run.runtime, run.config.eval_subset_num_batches)
         row = self.name_of(number)
-        evaluation.require_finite_losses(f"The model '{row}'", measured.loss)
+        held_out.require_finite_losses(f"The model '{row}'", measured.loss)
 
         scores = pairs.scores()  # [pairs, 2]: real, then generated.
         margin = margins(scores, at_start.scores())
@@ -183,7 +186,7 @@ class SelfPlay:
         return measures
 
     def name_of(self, number: int) -> str:
-        """Return a round's row of the closing table."""
+        """Return a round's row of the results table."""
         return f"round {number}" if number else "start"
 
     def log_measures(self, number: int, measures: dict[str, float]) -> None:

@@ -62,7 +62,7 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
     return f"{harm}The result is the cut."
 
 
-def closing_tables(summary: Mapping[str, Any]) -> str:
+def results_tables(summary: Mapping[str, Any]) -> str:
     models = models_of(summary)
     return "\n\n".join(filter(None, [loss_table(models), *evidence(models), verdict(summary)]))
 

@@ -23,7 +23,7 @@ IS_CURRENT = TRANSFORMERS >= (5,)
 USE_CURRENT = "Use the current stack: `make setup`, or see docs/install.md."
 
 DTYPE = "dtype" if IS_CURRENT else "torch_dtype"  # The config's attribute, and the argument that loads in a dtype.
-# transformers 5 would fetch kernels from the hub, and undo a module's replaced `forward` at each `train()` and `eval()`.
+# transformers 5 would fetch kernels from the hub, and undo any replaced `forward` at each `train()` and `eval()`.
 NO_HUB_KERNELS = {"use_kernels": False} if IS_CURRENT else {}
 HUB_LOGIN = "hf auth login" if IS_CURRENT else "huggingface-cli login"
 

@@ -1,1 +1,1 @@
-"""From a checked job to a Trainer, and all that the recipes share: hardware, models, data, the record, the folder."""
+"""Drive Composer's Trainer: what every recipe does around its own steps, and the stages that train."""

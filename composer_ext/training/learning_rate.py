@@ -31,7 +31,7 @@ def did_harm(losses: Sequence[float]) -> bool:
     return not losses[-1] <= (1 + _TOLERANCE) * min(losses[:-1]) + 1e-4
 
 
-class RangeTest(Callback):
+class LearningRateFinder(Callback):
     """Takes one step at each rate, and after each measures the loss on a training batch that it never trains on."""
 
     def __init__(self, batches: DataSpec, microbatch_size: int) -> None:
@@ -79,7 +79,7 @@ def find(run: Run, model: HuggingFaceModel) -> float:
     """This spoils the model. All ranks must call it, and the result does not depend on their number."""
     log.info("Probing for a learning rate.")
     judging, probing = batches_of(run)
-    test = RangeTest(judging, run.plan.microbatch_size)
+    test = LearningRateFinder(judging, run.plan.microbatch_size)
     trainer = build_probe(run, model, probing, test, RATES[0], len(RATES))
     try:
         trainer.fit()

@@ -13,22 +13,24 @@ from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.config.unused import warnings_for
-from composer_ext.data.encoding import leading_bos
+from composer_ext.data.tokenizing.encoding import leading_bos
 from composer_ext.errors import ComposerExtError, first_line
+from composer_ext.loading import data_notes, inputs
+from composer_ext.loading.data import Data
+from composer_ext.loading.frozen import FrozenModels
 from composer_ext.parallel import collectives
+from composer_ext.parallel.runtime import Runtime
 from composer_ext.planning.budget import choose_plan, warn_of_small_disk
 from composer_ext.planning.plan import WEIGHTS_DTYPE
 from composer_ext.planning.search import next_step
 from composer_ext.report import history, page
+from composer_ext.runs import config_file, identity, migrations, names, resuming
+from composer_ext.runs.folder import RunFolder, claimed
+from composer_ext.runs.record import FsdpRecord, MemoryRecord, PlanRecord, RunRecord
+from composer_ext.runs.saved import SavedRun
 from composer_ext.tensors import heap
-from composer_ext.training import builders, config_file, data_notes, identity, inputs, migrations, names, resuming
-from composer_ext.training.earlier import Earlier
-from composer_ext.training.frozen import FrozenModels
-from composer_ext.training.record import FsdpRecord, MemoryRecord, PlanRecord, RunRecord
+from composer_ext.training import builders
 from composer_ext.training.run import Run
-from composer_ext.training.run_data import Data
-from composer_ext.training.run_folder import RunFolder, claimed
-from composer_ext.training.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -41,24 +43,24 @@ def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
     builders.try_components(job.config)
     storage = open_folder(job.config.folder, as_owner=True)
     with claimed(storage):
-        earlier = collectives.on_first_rank(lambda: Earlier.read(storage))
-        collectives.on_first_rank(lambda: earlier.refuse_conflicts(job, storage))
-        record = resuming.record_for(job, earlier)
+        saved = collectives.on_first_rank(lambda: SavedRun.read(storage))
+        collectives.on_first_rank(lambda: saved.refuse_conflicts(job, storage))
+        record = resuming.record_for(job, saved)
         folder = RunFolder(storage, record.has_unchecked_models)
         # The record is written first. It is how the next start knows that the other files are this run's.
         folder.write_record(record)
         with _keeping_history(folder, record):
             for warning in warnings_for(job):
                 log.warning("%s", warning)
-            if resuming.is_finished(job, earlier, folder):
-                resuming.settle_load_keys(job, earlier, record, finished=True)
+            if resuming.is_finished(job, saved, folder):
+                resuming.settle_load_keys(job, saved, record, finished=True)
                 _confirm_finished(job, folder, record)
                 return record
-            resuming.refuse_to_start_over(job, earlier, folder)
-            resuming.settle_load_keys(job, earlier, record, finished=False)
+            resuming.refuse_to_start_over(job, saved, folder)
+            resuming.settle_load_keys(job, saved, record, finished=False)
 
             log.info("Running on %d %s rank(s) in %s.", job.world_size, runtime.device.type, runtime.precision)
-            run = _prepare(job, runtime, folder, record, resumed=earlier.to_resume is not None)
+            run = _prepare(job, runtime, folder, record, resumed=saved.to_resume is not None)
             _record_start(run)
             with _explaining_out_of_memory(run), runtime.fast_matmuls(), heap.keeping(run.plan.spare):
                 train(run)

@@ -11,21 +11,23 @@ import torch
 from composer import Algorithm, Callback
 
 from composer_ext.checkpoint.folder import batch_of
+from composer_ext.evaluation import comparison
+from composer_ext.loading.trainable import foundry_model, pretrained_model
+from composer_ext.objectives.causal_lm import CausalLM, Teacher
+from composer_ext.objectives.packing import require_packable
 from composer_ext.parallel import collectives
 from composer_ext.pruning.slices import last_hidden_scale
 from composer_ext.report import history
-from composer_ext.training import evidence, learning_rate, names
+from composer_ext.runs import names
+from composer_ext.runs.record import MeasuredModel
+from composer_ext.training import learning_rate
 from composer_ext.training.callbacks.divergence_guard import DivergenceGuard
 from composer_ext.training.callbacks.dynamic_loading import DynamicLoading
 from composer_ext.training.callbacks.finite_guard import require_finite
 from composer_ext.training.callbacks.held_out_loss import HeldOutLoss
-from composer_ext.training.model import CausalLM, Teacher
-from composer_ext.training.packing import require_packable
-from composer_ext.training.record import MeasuredModel
 from composer_ext.training.reference_losses import reference_losses
 from composer_ext.training.run import Run
 from composer_ext.training.stored_teacher import StoredTeacher
-from composer_ext.training.trainable import foundry_model, pretrained_model
 from composer_ext.training.trainer import build_trainer, fit, free_memory
 
 log = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ def train_and_export(run: Run, model_path: str | Path, row_before: str, row_afte
     if row_before in models and sum(models[row_after].loss.values()) > sum(models[row_before].loss.values()):
         log.warning("Training raised the held-out loss. Try a lower optimizer.lr, in a new save_folder.")
     if (run.job.tasks or run.config.eval_prompts) and not run.config.model.foundry_arguments:
-        evidence.add_to_record(run, {row_before: model_path, row_after: run.folder.fetch_model(names.RESULT)})
+        comparison.add_to_record(run, {row_before: model_path, row_after: run.folder.fetch_model(names.RESULT)})
         log_tasks(run, {row_before: 0, row_after: batch_of(checkpoint.name)})
 
 
@@ -72,7 +74,7 @@ def train_next_token(
     """Train the model at `model_path`, or go on from the newest checkpoint. Return the last checkpoint.
 
     Args:
-        row_before: The row of the closing table for the held-out loss before training, if that is wanted.
+        row_before: The row of the results table for the held-out loss before training, if that is wanted.
         row_after: The same for the loss after training.
         teacher_channels: Those of the teacher's hidden channels that the model has, if it was cut from the teacher.
         while_probing: Given the model, it returns the context in which a learning rate is sought for it.

@@ -2,8 +2,8 @@
 
 import logging
 
-from composer_ext.data.mixture import predict_loss
-from composer_ext.training.loading import load_model
+from composer_ext.data.batching.mixture import predict_loss
+from composer_ext.loading.models import load_model
 from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)

@@ -5,14 +5,15 @@ from pathlib import Path
 
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
+from composer_ext.evaluation import held_out
+from composer_ext.loading.data import Data
+from composer_ext.loading.frozen import FrozenModels
 from composer_ext.models import hub
+from composer_ext.parallel.runtime import Runtime
 from composer_ext.planning.plan import Plan
-from composer_ext.training import config_file, evaluation
-from composer_ext.training.frozen import FrozenModels
-from composer_ext.training.record import MeasuredModel, RunRecord
-from composer_ext.training.run_data import Data
-from composer_ext.training.run_folder import RunFolder
-from composer_ext.training.runtime import Runtime
+from composer_ext.runs import config_file
+from composer_ext.runs.folder import RunFolder
+from composer_ext.runs.record import MeasuredModel, RunRecord
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,13 @@ class Run:
         self.folder.write_config(config_file.text(self.given, self.record.applied, comments))
 
     def record_model(self, name: str, measured: MeasuredModel) -> None:
-        """Add a row to the closing table."""
+        """Add a row to the results table."""
         self.record.models[name] = measured
         self.save_record()
 
     def measure(self, name: str | Path, key: str = hub.MODEL_KEY) -> MeasuredModel:
         """Load a model and take its held-out loss. If it does not load, the error names `key`."""
         model = self.frozen.load(name, key)
-        measured = evaluation.measure(model, self.data.held_out, self.runtime, self.config.eval_subset_num_batches)
-        evaluation.require_finite_losses(str(name), measured.loss)
+        measured = held_out.measure(model, self.data.held_out, self.runtime, self.config.eval_subset_num_batches)
+        held_out.require_finite_losses(str(name), measured.loss)
         return measured

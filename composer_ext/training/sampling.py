@@ -7,13 +7,13 @@ import numpy as np
 
 from composer_ext import files
 from composer_ext.config.job import Job
-from composer_ext.data import encoding
+from composer_ext.data.tokenizing import encoding
+from composer_ext.generation import sampler
+from composer_ext.loading.data import load_tokenizer
+from composer_ext.loading.frozen import FrozenModels
 from composer_ext.parallel import collectives
-from composer_ext.spin import generation
-from composer_ext.spin.journal import Journal, Row
-from composer_ext.training.frozen import FrozenModels
-from composer_ext.training.run_data import load_tokenizer
-from composer_ext.training.runtime import Runtime
+from composer_ext.parallel.runtime import Runtime
+from composer_ext.resumable.row_store import Row, RowStore
 
 _BATCH = 32
 
@@ -31,16 +31,16 @@ def write_samples(job: Job, path: Path, documents: int) -> None:
         prompts, limits = [start] * len(numbers), [config.max_seq_len - 1] * len(numbers)
         seeds = [[config.seed, number] for number in numbers]
         with runtime.autocast():
-            drawn = generation.generate(model, prompts, seeds, limits, {tokenizer.eos_token_id}, temperature=1, top_p=1)
+            drawn = sampler.generate(model, prompts, seeds, limits, {tokenizer.eos_token_id}, temperature=1, top_p=1)
         return [{"text": tokenizer.decode(ids, skip_special_tokens=True)} for ids in drawn]
 
     unfinished = path.with_name(f".{path.name}.unfinished")
-    journal = Journal(unfinished / files.fingerprint([config.source, job.commit_of(config.source), config.max_seq_len]))
-    missing = journal.missing(documents)
-    journal.fill([missing[first : first + _BATCH] for first in range(0, len(missing), _BATCH)], sample, "Sampling")
+    store = RowStore(unfinished / files.fingerprint([config.source, job.commit_of(config.source), config.max_seq_len]))
+    missing = store.missing(documents)
+    store.fill([missing[first : first + _BATCH] for first in range(0, len(missing), _BATCH)], sample, "Sampling")
 
     def finish() -> None:
-        rows = (journal.rows[number] for number in range(documents))
+        rows = (store.rows[number] for number in range(documents))
         files.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows if row["text"]))
         files.remove(unfinished)
 

@@ -19,16 +19,17 @@ from torch import Tensor
 
 from composer_ext import files
 from composer_ext.errors import CheckpointError, ConfigError
+from composer_ext.loading.models import convert, load_model
 from composer_ext.memory.head import logits_of
 from composer_ext.memory.loss import Logits
 from composer_ext.models.labels import IGNORE, next_tokens
 from composer_ext.models.logits import Transform
+from composer_ext.objectives.causal_lm import Batch, inputs_of
 from composer_ext.parallel import collectives
 from composer_ext.progress import reporting
-from composer_ext.training import identity, learning_rate, names
-from composer_ext.training.entries import EntryFiles
-from composer_ext.training.loading import convert, load_model
-from composer_ext.training.model import Batch, inputs_of
+from composer_ext.resumable.tensor_store import TensorStore
+from composer_ext.runs import identity, names
+from composer_ext.training import learning_rate
 from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class StoredTeacher:
         self.run, self.name = run, name
         made_from = [run.record.identity.get(key) for key in (_KEY, identity.TEACHER_FILES)]
         made_from += [run.runtime.precision, str(run.frozen.compute_dtype)]
-        self.entries = EntryFiles(run.folder.root / names.TEACHER, made_from)
+        self.entries = TensorStore(run.folder.root / names.TEACHER, made_from)
         run.folder.on_each_disk(self.entries.remove_stale)
         self._entry_of: dict[str, str] = {}  # By digest.
         self._waiting: dict[str, Tensor] = {}

@@ -19,7 +19,7 @@ from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.models import hub
 from composer_ext.parallel import compat, shim
 from composer_ext.report.metrics import MetricsFile
-from composer_ext.report.progress import Progress
+from composer_ext.runs.folder import RunFolder
 from composer_ext.tensors import heap
 from composer_ext.tensors.dtypes import DTYPES
 from composer_ext.training import builders
@@ -28,8 +28,8 @@ from composer_ext.training.callbacks.heap_limit import HeapLimit
 from composer_ext.training.callbacks.hf_exports import HuggingFaceExports
 from composer_ext.training.callbacks.offloading import Offloading
 from composer_ext.training.callbacks.peak_memory import PeakMemory
+from composer_ext.training.callbacks.progress import Progress
 from composer_ext.training.run import Run
-from composer_ext.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from composer_ext import machine
-from composer_ext.data import cache, encoding, progress, shards
+from composer_ext.data.tokenizing import cache, encoding, progress, shards
 from composer_ext.errors import DataError
 from tests.support.data import file_of, first_domain, tokenized
 from tests.support.models import documents, questions, tiny_tokenizer, write_jsonl, write_records

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from composer_ext.data.messages import turns_of
+from composer_ext.data.reading.messages import turns_of
 from composer_ext.errors import DataError
 from tests.data.test_examples import answers, prepared, turns
 from tests.support.data import file_of, first_domain

@@ -7,8 +7,9 @@ import random
 import numpy as np
 import pytest
 
-from composer_ext.data import sources, templating
-from composer_ext.data.batching import Layout
+from composer_ext.data.batching.microbatches import Layout
+from composer_ext.data.reading import sources
+from composer_ext.data.tokenizing import templating
 from composer_ext.errors import DataError
 from tests.support.data import file_of, first_domain
 from tests.support.models import questions, write_records

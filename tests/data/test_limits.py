@@ -14,7 +14,8 @@ from transformers import PreTrainedTokenizerFast
 from composer_ext import machine
 from composer_ext.cli import main
 from composer_ext.config.load import load
-from composer_ext.data import long_text, records
+from composer_ext.data.reading import records
+from composer_ext.data.tokenizing import long_text
 from tests.support.data import file_of, first_domain
 from tests.support.models import documents, tiny_tokenizer, write_jsonl, write_records
 from tests.support.ranks import on_ranks

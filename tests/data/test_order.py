@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from composer_ext.data import mixture, order
-from composer_ext.data.order import SampleOrder, shuffled
+from composer_ext.data.batching import mixture, order
+from composer_ext.data.batching.order import SampleOrder, shuffled
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])

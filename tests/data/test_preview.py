@@ -7,7 +7,7 @@ from unittest.mock import Mock, patch
 import pytest
 
 from composer_ext.cli import main
-from composer_ext.data import token_file
+from composer_ext.data.tokenizing import token_file
 from composer_ext.storage.object_store import ObjectStore
 from tests.support.models import documents, save_model, write_jsonl, write_records
 from tests.support.recipes import said_by, tiny

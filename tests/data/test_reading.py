@@ -11,7 +11,8 @@ import pyarrow.parquet
 import pytest
 from streaming import MDSWriter
 
-from composer_ext.data import cache, records, shards, sources
+from composer_ext.data.reading import records, sources
+from composer_ext.data.tokenizing import cache, shards
 from composer_ext.errors import InputError
 from tests.support.data import file_of, first_domain, tokenized
 from tests.support.models import documents, write_jsonl

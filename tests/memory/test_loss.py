@@ -6,7 +6,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from composer_ext.memory import head, loss
 from composer_ext.models.labels import next_tokens
 from composer_ext.models.logits import Transform
-from composer_ext.training.model import Teacher, summed_losses
+from composer_ext.objectives.causal_lm import Teacher, summed_losses
 from tests.support.models import tiny_model, token_ids
 
 

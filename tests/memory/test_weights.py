@@ -9,14 +9,14 @@ from composer.devices import DeviceCPU
 
 from composer_ext import recipes
 from composer_ext.config.load import load
+from composer_ext.loading.frozen import FrozenModels
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.memory.weights import OffloadedWeights, move_out
 from composer_ext.models import hub
 from composer_ext.models.placement import Placement
+from composer_ext.objectives.causal_lm import summed_losses
+from composer_ext.parallel.runtime import Runtime
 from composer_ext.tensors import pages
-from composer_ext.training.frozen import FrozenModels
-from composer_ext.training.model import summed_losses
-from composer_ext.training.runtime import Runtime
 from tests.support.models import largest_difference, save_model, tiny_model, token_ids
 
 CPU = torch.device("cpu")

@@ -9,18 +9,18 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 from composer_ext import prune
+from composer_ext.calibration.text import Calibration
 from composer_ext.config.load import load
 from composer_ext.models.architecture import Architecture
+from composer_ext.models.decoder import DecoderModules
 from composer_ext.models.families import FAMILIES, Family, Norm
 from composer_ext.models.labels import IGNORE
-from composer_ext.pruning import activation, descent, gating
-from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.candidates import LEAST_SHARE
 from composer_ext.pruning.cut import cut
-from composer_ext.pruning.journal import Journal
-from composer_ext.pruning.methods import METHODS
-from composer_ext.pruning.one_shot import prune_source
-from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.methods import METHODS, activation, gating
+from composer_ext.pruning.methods.one_shot import prune_source
+from composer_ext.pruning.refit import descent
+from composer_ext.pruning.refit.state import PruningState
 from composer_ext.pruning.selection import Units, select, top_layers
 from composer_ext.pruning.target import loading_warning, shapes_for
 from composer_ext.stack import configs
@@ -83,7 +83,7 @@ def test_the_manuals_example_of_a_new_family_is_all_that_it_needs(target, monkey
 @torch.no_grad()
 def test_the_cut_model_computes_what_the_masked_one_does(family, changes, target, tmp_path):
     model, ids = tiny_model(family, **changes), token_ids()
-    parts = Parts(model)
+    parts = DecoderModules(model)
     [shape] = shapes_for(parts.architecture, target)
     scores, values = (
         Units(*(0.5 + torch.rand_like(t) / 2 for t in Units.full(parts.shape, 0.0).by_axis().values()))
@@ -99,7 +99,7 @@ def test_the_cut_model_computes_what_the_masked_one_does(family, changes, target
     assert not any(problems.values())
     for result in (smaller, loaded):
         assert (result(ids).logits - masked).abs().max() < 1e-4
-        assert Parts(result).shape == shape
+        assert DecoderModules(result).shape == shape
         assert result.num_parameters() == parts.architecture.resized(shape).parameters
     assert (model(ids).logits - masked).abs().max() > 1e-2
 
@@ -115,7 +115,7 @@ def test_a_target_equal_to_the_source_changes_nothing(family, method):
 @torch.no_grad()
 def test_units_that_do_nothing_are_the_ones_cut(method):
     model, ids = tiny_model(), token_ids()
-    parts = Parts(model)
+    parts = DecoderModules(model)
     for layer in parts.layers:
         for weight in (layer.mlp_out.weight[:, ::3], layer.mlp_in[0].weight[::3], layer.mlp_in[1].weight[::3]):
             weight.zero_()
@@ -227,7 +227,7 @@ def test_gradient_steps_do_better_than_least_squares_alone_on_unseen_text(family
 @torch.no_grad()
 def test_a_neuron_that_only_the_first_token_needs_stays():
     model, ids = tiny_model(), token_ids(64).clamp_min(1)
-    parts, ids[:, 0] = Parts(model), 0
+    parts, ids[:, 0] = DecoderModules(model), 0
     parts.embedding.weight[:, 0], parts.embedding.weight[0, 0] = 0, 5
     layer = parts.layers[0]
     layer.attention_out.weight[0] = 0
@@ -257,12 +257,14 @@ def test_a_multimodal_wrapper_is_called_one():
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "olmo2", "granitemoe"])
 def test_activations_in_files_give_the_same_cut(family, tmp_path):
-    parts = Parts(tiny_model(family))
+    parts = DecoderModules(tiny_model(family))
     shapes = shapes_for(parts.architecture, targets(parts.family)[-1])
 
     def weights(place):
         calibration = replace(Calibration.of(token_ids(160)), place=place)
-        return prune_source(parts, shapes, calibration, METHODS["activation"], True, Journal()).build().state_dict()
+        return (
+            prune_source(parts, shapes, calibration, METHODS["activation"], True, PruningState()).build().state_dict()
+        )
 
     assert largest_difference(weights("device"), weights(tmp_path)) == 0
     assert not list(tmp_path.iterdir())

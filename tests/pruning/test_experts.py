@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from composer_ext import prune, stack
-from composer_ext.pruning import activation, search
-from composer_ext.pruning.calibration import Calibration
+from composer_ext.calibration.text import Calibration
+from composer_ext.models.decoder import DecoderModules
 from composer_ext.pruning.candidates import short_cuts
-from composer_ext.pruning.least_squares import Fitter
-from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.methods import activation, search
+from composer_ext.pruning.refit.least_squares import Fitter
 from composer_ext.pruning.target import shapes_for
 from tests.support.models import KNOWN_FAMILIES, largest_difference, tiny_model, token_ids
 
@@ -21,7 +21,7 @@ MIXTURES = [name for name, family in KNOWN_FAMILIES.items() if family.experts]
 @pytest.mark.parametrize("family", MIXTURES)
 @torch.no_grad()
 def test_our_reading_of_a_mixture_computes_what_the_stock_one_does(family):
-    layer, hidden = Parts(tiny_model(family)).layers[0], torch.randn(40, 32)
+    layer, hidden = DecoderModules(tiny_model(family)).layers[0], torch.randn(40, 32)
     routing = layer.mixture.route(hidden)
     ours = layer.mixture.output(hidden, routing, routing.tokens_of_each())
     torch.testing.assert_close(ours, stack.hidden_states(layer.mlp(hidden[None]))[0])
@@ -30,7 +30,7 @@ def test_our_reading_of_a_mixture_computes_what_the_stock_one_does(family):
 @pytest.mark.parametrize("family", MIXTURES)
 @torch.no_grad()
 def test_an_expert_that_is_much_used_and_adds_little_goes_first(family):
-    parts, ids = Parts(tiny_model(family)), token_ids(64)
+    parts, ids = DecoderModules(tiny_model(family)), token_ids(64)
     mixture = parts.layers[1].mixture
     mixture.weight(mixture.router)[4] *= 10
     list(mixture.experts())[4].down.mul_(0.01)
@@ -39,7 +39,7 @@ def test_an_expert_that_is_much_used_and_adds_little_goes_first(family):
 
 @torch.no_grad()
 def test_experts_that_get_no_token_are_still_told_apart():
-    parts = Parts(tiny_model("mixtral"))
+    parts = DecoderModules(tiny_model("mixtral"))
     parts.embedding.weight[:, 0] = 3
     mixture = parts.layers[0].mixture
     router = mixture.weight(mixture.router)
@@ -55,7 +55,7 @@ def test_experts_that_get_no_token_are_still_told_apart():
 
 
 def test_a_parameter_count_may_be_met_with_fewer_experts_but_enough_for_a_token():
-    source = Parts(tiny_model("mixtral")).architecture
+    source = DecoderModules(tiny_model("mixtral")).architecture
     shapes = shapes_for(source, {"parameters": "50%"})
     assert {shape.num_experts for shape in shapes} == {2, 3, 4, 5, 6}
     assert short_cuts(shapes, source.shape)[-1].num_experts < 4
@@ -66,7 +66,7 @@ def test_active_parameters_are_those_of_the_model_with_only_a_tokens_experts():
     model = tiny_model("qwen3_moe")
     dropped_router_rows = 3 * 4 * 32
     smaller = prune(model, {"num_experts": 2}, method="magnitude")
-    assert Parts(model).architecture.active_parameters == smaller.num_parameters() + dropped_router_rows
+    assert DecoderModules(model).architecture.active_parameters == smaller.num_parameters() + dropped_router_rows
 
 
 @pytest.mark.parametrize(("width", "is_refitted"), [({}, False), ({"intermediate_size": 32}, True)])
@@ -79,7 +79,7 @@ def test_a_cut_that_only_drops_experts_is_not_refitted(width, is_refitted):
 @torch.no_grad()
 def test_the_search_does_not_hold_a_harmful_refit_against_a_shape():
     model, ids, target = tiny_model("mixtral"), token_ids(64), {"num_experts": 4}
-    parts, calibration = Parts(model), Calibration.of(ids)
+    parts, calibration = DecoderModules(model), Calibration.of(ids)
     scores = activation.score_units(parts, calibration)
     with patch.object(Fitter, "fit_experts", lambda _, mixture, *__: next(mixture.experts()).down.fill_(torch.nan)):
         [measured] = search.measure(parts, scores, shapes_for(parts.architecture, target), calibration)

@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 
 from composer_ext import prune, recipes
+from composer_ext.calibration.text import Calibration
 from composer_ext.config.load import load
 from composer_ext.models.architecture import AXES, Architecture, Shape
-from composer_ext.pruning import activation, descent, refit, search
-from composer_ext.pruning.calibration import Calibration
-from composer_ext.pruning.parts import Parts
+from composer_ext.models.decoder import DecoderModules
+from composer_ext.pruning.methods import activation, search
+from composer_ext.pruning.refit import descent
+from composer_ext.pruning.refit import model as refit
 from composer_ext.pruning.target import shapes_for
 from tests.support.models import tiny_model, token_ids
 
@@ -85,7 +87,7 @@ def test_naming_only_the_kv_heads_drops_whole_groups_if_it_must():
 @torch.no_grad()
 def test_the_search_finds_the_axis_that_the_model_does_not_use(idle, caplog, monkeypatch):
     model = tiny_model(initializer_range=0.3)
-    parts = Parts(model)
+    parts = DecoderModules(model)
     for layer in parts.layers[-1:] if idle == "layer" else parts.layers:
         layer.mlp_out.weight[:, {"neurons": 16, "heads": 48, "layer": 0}[idle] :] = 0
         layer.attention_out.weight[:, {"neurons": 64, "heads": 32, "layer": 0}[idle] :] = 0
@@ -101,7 +103,7 @@ def test_the_search_finds_the_axis_that_the_model_does_not_use(idle, caplog, mon
 @torch.no_grad()
 def test_a_candidates_loss_is_that_of_the_cut_and_refitted_model(family, hidden):
     model, ids = tiny_model(family), token_ids(64)
-    parts, calibration = Parts(model), Calibration.of(ids)
+    parts, calibration = DecoderModules(model), Calibration.of(ids)
     target = {"hidden_size": hidden, "intermediate_size": 24, "num_attention_heads": 3 if family == "gpt_neox" else 4}
     shapes = shapes_for(parts.architecture, target)
     judged = calibration.judged(refit._JUDGING_SHARE)
@@ -117,7 +119,7 @@ def test_a_candidates_loss_is_that_of_the_cut_and_refitted_model(family, hidden)
 def test_the_search_leaves_its_first_shape_only_for_a_clear_gain_that_holds_on_other_text(
     gain, gain_on_more_text, moves
 ):
-    parts, ids = Parts(tiny_model()), token_ids(24 * 64, 16)
+    parts, ids = DecoderModules(tiny_model()), token_ids(24 * 64, 16)
     shapes, calibration = shapes_for(parts.architecture, {"parameters": "80%"}), Calibration.of(ids)
     searched = {id(batch.ids) for batch in calibration.for_searching().batches}
 
@@ -131,7 +133,7 @@ def test_the_search_leaves_its_first_shape_only_for_a_clear_gain_that_holds_on_o
 
 
 def test_a_short_text_is_not_read_again_as_if_it_were_more():
-    parts, tried = Parts(tiny_model()), []
+    parts, tried = DecoderModules(tiny_model()), []
     shapes = shapes_for(parts.architecture, {"parameters": "80%"})
 
     def measure(source, scores, new, text):

@@ -4,9 +4,9 @@ from composer.loggers import InMemoryLogger
 
 from composer_ext import Shearing
 from composer_ext.models.architecture import AXES
+from composer_ext.models.decoder import DecoderModules
 from composer_ext.parallel import collectives
-from composer_ext.pruning import gates
-from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.methods import gates
 from composer_ext.pruning.target import shapes_for
 from tests.support.models import largest_difference, tiny_model, token_ids
 from tests.support.ranks import on_ranks
@@ -41,7 +41,7 @@ def test_sampled_gates_are_open_as_often_as_the_formula_says():
 
 def test_the_shape_is_exact_after_one_step_and_only_shrinking_axes_have_gates():
     model = sheared(max_duration="1ba", start=token_ids())
-    assert {axis: getattr(Parts(model).shape, axis) for axis in TARGET} == TARGET
+    assert {axis: getattr(DecoderModules(model).shape, axis) for axis in TARGET} == TARGET
     shearing = Shearing({"intermediate_size": 32})
     build(algorithms=[shearing])
     assert shearing.convergence().keys() == {"neurons"}
@@ -128,7 +128,7 @@ def test_saved_gates_of_another_shape_are_taken_only_for_the_same_count_of_param
     chosen = searched.state_dict()["target"]
     [other, *_] = (
         shape
-        for shape in shapes_for(Parts(tiny_model()).architecture, {"parameters": 30_000})
+        for shape in shapes_for(DecoderModules(tiny_model()).architecture, {"parameters": 30_000})
         if shape.as_dict() != chosen
     )
     saved = ready({axis: getattr(other, axis) for axis in AXES}).state_dict()

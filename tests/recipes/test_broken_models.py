@@ -8,10 +8,10 @@ import pytest
 import torch
 from composer import Callback
 
-from composer_ext.checkpoint.export import export
 from composer_ext.checkpoint.folder import Folder
 from composer_ext.cli import main
 from composer_ext.errors import ComposerExtError
+from composer_ext.export.checkpoints import export
 from tests.support.models import save_model, tiny_model
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import said_by, summary, tiny

@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from composer_ext.data.examples import Example
-from composer_ext.pruning import one_shot
-from composer_ext.pruning.calibration import Calibration
-from composer_ext.pruning.journal import Journal
-from composer_ext.pruning.methods import METHODS
-from composer_ext.pruning.parts import Parts
+from composer_ext.calibration.text import Calibration
+from composer_ext.data.tokenizing.examples import Example
+from composer_ext.models.decoder import DecoderModules
+from composer_ext.pruning.methods import METHODS, one_shot
+from composer_ext.pruning.refit.state import PruningState
 from composer_ext.pruning.target import shapes_for
 from tests.support.data import first_domain, tokenized
 from tests.support.models import (
@@ -123,10 +122,10 @@ def test_padding_has_no_part_in_the_cut(family):
     assert calibration.labelled_tokens == sum(len(ids) - 6 for ids in rows)
 
     def cut(calibration):
-        parts, target = Parts(model), {"num_hidden_layers": 2, "intermediate_size": 24, "hidden_size": 24}
+        parts, target = DecoderModules(model), {"num_hidden_layers": 2, "intermediate_size": 24, "hidden_size": 24}
         shapes = shapes_for(parts.architecture, target)
         return (
-            one_shot.prune_source(parts, shapes, calibration, METHODS["activation"], True, Journal())
+            one_shot.prune_source(parts, shapes, calibration, METHODS["activation"], True, PruningState())
             .build()
             .state_dict()
         )

@@ -1,4 +1,4 @@
-"""What the closing table, the summary, the report and `eval` say of a model, held against stock transformers."""
+"""What the results table, the summary, the report and `eval` say of a model, held against stock transformers."""
 
 import json
 import random
@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from composer_ext.data import encoding
+from composer_ext.data.tokenizing import encoding
+from composer_ext.evaluation import comparison
 from composer_ext.report.history import read_lines
-from composer_ext.training import evidence
 from tests.support.data import tokenized
 from tests.support.models import documents, write_records
 from tests.support.ranks import on_ranks
@@ -36,7 +36,7 @@ def settings(tmp_path_factory):
 
 
 def with_whole_answers(function, command):
-    evidence._ANSWER_TOKENS = 64  # More than the model has positions for.
+    comparison._ANSWER_TOKENS = 64  # More than the model has positions for.
     return function(command)
 
 

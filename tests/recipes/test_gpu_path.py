@@ -14,17 +14,16 @@ from safetensors.torch import load_file
 
 from composer_ext import machine, recipes
 from composer_ext.config.load import load
-from composer_ext.data import batching
+from composer_ext.data.batching import microbatches
 from composer_ext.errors import ConfigError
 from composer_ext.memory import offload
+from composer_ext.objectives.causal_lm import CausalLM
 from composer_ext.optim.adam_mini import AdamMini
-from composer_ext.parallel import network
+from composer_ext.parallel import gpus, network, runtime
 from composer_ext.planning.plan import Limits
 from composer_ext.planning.search import planner_for
 from composer_ext.report.history import read_lines
 from composer_ext.tensors.threads import worker_thread
-from composer_ext.training import gpus, runtime
-from composer_ext.training.model import CausalLM
 from tests.support.models import largest_difference, save_model
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, summary, tiny, weights
@@ -161,7 +160,9 @@ def test_the_plan_offers_bfloat16_weights_only_to_a_card_that_has_them(has_bfloa
 
 def test_a_gpu_takes_short_chats_in_few_microbatches():
     lengths = [230, 200, 170, 150, 120, 110, 100, 90, 85, 80, 70, 60, 50, 45, 40, 30]
-    on_cpu, on_gpu = (batching.Layout(1024, 4, True, free_padding=free) for free in (0, batching.FREE_PADDING_ON_GPU))
+    on_cpu, on_gpu = (
+        microbatches.Layout(1024, 4, True, free_padding=free) for free in (0, microbatches.FREE_PADDING_ON_GPU)
+    )
     assert (len(on_cpu.divide(lengths)), len(on_gpu.divide(lengths))) == (6, 2)
 
 

@@ -17,10 +17,10 @@ from composer_ext import machine, recipes
 from composer_ext.checkpoint.saver import SafeCheckpointSaver
 from composer_ext.config.load import load
 from composer_ext.memory import offload, store
+from composer_ext.objectives.causal_lm import CausalLM
+from composer_ext.parallel.runtime import Runtime
 from composer_ext.planning.search import planner_for
-from composer_ext.report.progress import Progress
-from composer_ext.training.model import CausalLM
-from composer_ext.training.runtime import Runtime
+from composer_ext.training.callbacks.progress import Progress
 from tests.support.models import largest_difference, save_model
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import assert_trained, loaded_batches, run_all, said_by, summary, tiny, weights

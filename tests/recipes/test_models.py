@@ -5,9 +5,9 @@ import pytest
 import torch
 from tokenizers import processors
 
-from composer_ext.data import batching
-from composer_ext.data.examples import Example
-from composer_ext.training.model import summed_losses
+from composer_ext.data.batching import microbatches
+from composer_ext.data.tokenizing.examples import Example
+from composer_ext.objectives.causal_lm import summed_losses
 from tests.support.data import file_of, first_domain
 from tests.support.models import largest_difference, save_model, tiny_model, tiny_tokenizer, token_ids
 from tests.support.ranks import on_ranks
@@ -42,7 +42,7 @@ def test_the_loss_of_a_mixture_of_experts_is_transformers_own_for_each_sequence(
     expected_gradients = torch.autograd.grad(expected, list(model.parameters()), materialize_grads=True)
     examples = [Example.of(ids[:1].numpy(), ids[1:].numpy()) for ids in rows]
     for layout in ([[example] for example in examples], [examples[:1], examples[1:]]):
-        total, cross_entropy, _ = summed_losses(model, batching.collate(layout), balancing_weight=0.5)
+        total, cross_entropy, _ = summed_losses(model, microbatches.collate(layout), balancing_weight=0.5)
         assert total.item() == pytest.approx(expected.item(), rel=1e-5) and total > cross_entropy + 10
         gradients = torch.autograd.grad(total, list(model.parameters()), materialize_grads=True)
         assert largest_difference(dict(enumerate(gradients)), dict(enumerate(expected_gradients))) < 1e-3

@@ -8,13 +8,14 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from composer_ext.loading import frozen
 from composer_ext.memory.weights import OffloadedWeights
 from composer_ext.parallel import collectives
 from composer_ext.planning.plan import Plan
-from composer_ext.pruning import descent
-from composer_ext.pruning.journal import Journal
-from composer_ext.training import frozen, stored_teacher
-from composer_ext.training.entries import EntryFiles
+from composer_ext.pruning.refit import descent
+from composer_ext.pruning.refit.state import PruningState
+from composer_ext.resumable.tensor_store import TensorStore
+from composer_ext.training import stored_teacher
 from tests.support.models import largest_difference, save_model, tiny_model
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import assert_trained, loaded_batches, run_all, said_by, summary, tiny, weights
@@ -76,14 +77,14 @@ def test_every_recipe_gives_its_plain_weights_with_them_offloaded(recipe, settin
 
 
 def killed_after(entries, command):
-    write = EntryFiles.__setitem__
+    write = TensorStore.__setitem__
 
     def write_then_die(self, entry, tensors):
         write(self, entry, tensors)
         if len(list(self.folder.iterdir())) >= entries:
             os._exit(9)
 
-    with patch.object(EntryFiles, "__setitem__", write_then_die), patch.object(stored_teacher, "_ENTRY_BYTES", 1):
+    with patch.object(TensorStore, "__setitem__", write_then_die), patch.object(stored_teacher, "_ENTRY_BYTES", 1):
         run_all(command)
 
 
@@ -145,7 +146,7 @@ def test_a_start_under_other_settings_leaves_the_killed_cuts_layers(pruned, sour
 
 def test_what_follows_a_damaged_entry_is_never_used_again(tmp_path):
     def start():
-        return Journal(EntryFiles(tmp_path, "settings"))
+        return PruningState(TensorStore(tmp_path, "settings"))
 
     tensors = {"weight": torch.ones(2)}
     for entry in "abc":
@@ -206,7 +207,7 @@ def test_a_stored_teacher_is_refused_where_the_samples_are_not_known(source, cor
 
 
 def with_a_sharded_opponent(command):
-    with patch.object(Plan, "shards_opponent", True):
+    with patch.object(Plan, "shards_reference", True):
         return counting(frozen, "fully_shard", command)
 
 
@@ -227,7 +228,7 @@ def failing_within_a_sharded_opponent(command):
             raise MemoryError
         return forward(self, hidden)
 
-    with patch.object(Plan, "shards_opponent", True), patch.object(LlamaMLP, "forward", fail_on_rank_0):
+    with patch.object(Plan, "shards_reference", True), patch.object(LlamaMLP, "forward", fail_on_rank_0):
         code, output = said_by(command)
     os._exit(40 + code if "Out of memory" in output else 1)
 

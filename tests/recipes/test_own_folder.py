@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from composer_ext.cli import main
 from composer_ext.config.load import bundled_recipes
-from composer_ext.data import sources
+from composer_ext.data.reading import sources
+from composer_ext.runs import config_file
 from composer_ext.storage import checked
-from composer_ext.training import config_file
 from tests.support.faults import Trials, damage
 from tests.support.models import largest_difference
 from tests.support.ranks import on_ranks

@@ -17,11 +17,11 @@ from streaming import MDSWriter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from composer_ext.cli import main
-from composer_ext.data import mixture
+from composer_ext.data.batching import mixture
 from composer_ext.recipes.prune import train_then_cut
 from composer_ext.report.history import read_lines
-from composer_ext.report.progress import Progress
-from composer_ext.training import run_folder
+from composer_ext.runs import folder as run_folder
+from composer_ext.training.callbacks.progress import Progress
 from tests.support.data import tokenized
 from tests.support.models import documents, largest_difference, save_model, write_jsonl
 from tests.support.ranks import Ranks, on_ranks

@@ -4,8 +4,8 @@ from unittest.mock import patch
 
 import pytest
 
+from composer_ext.generation import sampler
 from composer_ext.report.history import read_lines
-from composer_ext.spin import generation
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny
 
@@ -15,7 +15,7 @@ def command(source, path):
 
 
 def batches_after_an_interruption(command):
-    generate, sizes = generation.generate, []
+    generate, sizes = sampler.generate, []
 
     def fail_at_the_second(model, prompts, *arguments, **options):
         sizes.append(len(prompts))
@@ -23,7 +23,7 @@ def batches_after_an_interruption(command):
             raise KeyboardInterrupt
         return generate(model, prompts, *arguments, **options)
 
-    with patch.object(generation, "generate", fail_at_the_second):
+    with patch.object(sampler, "generate", fail_at_the_second):
         with pytest.raises(KeyboardInterrupt):
             run_all(command)
         run_all(command)

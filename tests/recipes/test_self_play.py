@@ -8,10 +8,10 @@ from unittest.mock import patch
 import pytest
 from safetensors.torch import load_file
 
+from composer_ext.generation import sampler
 from composer_ext.report.history import read_lines
-from composer_ext.report.progress import Progress
-from composer_ext.spin import generation
-from composer_ext.training import opponent
+from composer_ext.training import reference_model
+from composer_ext.training.callbacks.progress import Progress
 from tests.support.models import largest_difference, questions, save_model, write_records
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import assert_trained, run_all, said_by, summary, tiny, weights
@@ -100,7 +100,7 @@ def killed_at(command, journal, what, call):
 
         return patch.object(owner, name, wrapper)
 
-    with noting(generation, "generate"), noting(opponent, "collate_pairs"), noting(Progress, "batch_start"):
+    with noting(sampler, "generate"), noting(reference_model, "collate_pairs"), noting(Progress, "batch_start"):
         run_all(command)
 
 

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from composer_ext.cli import main
 from composer_ext.report import charts
 from composer_ext.report.history import read_lines
-from composer_ext.report.progress import Progress
+from composer_ext.training.callbacks.progress import Progress
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.recipes import run_all, summary, tiny
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from composer_ext.config.schema import Spin
-from composer_ext.data.examples import Example
+from composer_ext.data.tokenizing.examples import Example
+from composer_ext.generation.sampler import generate
 from composer_ext.memory import loss
-from composer_ext.spin.generation import generate
-from composer_ext.training.pairs import Pair, Policy, answer_scores, collate_pairs
-from composer_ext.training.runtime import Runtime
+from composer_ext.objectives.pairs import Pair, Policy, answer_scores, collate_pairs
+from composer_ext.parallel.runtime import Runtime
 from tests.support.models import tiny_model
 from tests.support.two_models import two_model_loss
 

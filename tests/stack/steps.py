@@ -9,7 +9,7 @@ from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from composer_ext import stack
-from composer_ext.checkpoint.export import export
+from composer_ext.export.checkpoints import export
 from composer_ext.models import hub
 from composer_ext.models.families import FAMILIES
 from composer_ext.stack import tokenizers

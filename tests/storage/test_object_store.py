@@ -12,8 +12,8 @@ from composer_ext.checkpoint.location import open_folder
 from composer_ext.cli import main
 from composer_ext.errors import ComposerExtError
 from composer_ext.report.history import read_lines
-from composer_ext.report.progress import Progress
 from composer_ext.storage import object_store
+from composer_ext.training.callbacks.progress import Progress
 from tests.support.models import largest_difference
 from tests.support.ranks import free_port, on_ranks
 from tests.support.recipes import run_all, tiny, weights

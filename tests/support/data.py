@@ -1,6 +1,7 @@
 """Tokenize data as a run does."""
 
-from composer_ext.data import domains, sources
+from composer_ext.data.reading import sources
+from composer_ext.data.tokenizing import domains
 
 
 def tokenized(location, tokenizer, length, seed=0, reads="anything"):

@@ -29,9 +29,9 @@ def remember_composers_commit():
 
 def shorten_answers():
     """At full length, the answers take half of a tiny pruning run."""
-    from composer_ext.training import evidence
+    from composer_ext.evaluation import comparison
 
-    evidence._ANSWER_TOKENS = 8
+    comparison._ANSWER_TOKENS = 8
 
 
 def _rank_main(function, arguments, environment, result, initialize):

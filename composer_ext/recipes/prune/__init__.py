@@ -1,6 +1,6 @@
 """Pruning.
 
-A one-shot method cuts and then trains, and its closing table has the rows `source`, `cut` and `recovered`. A learned
+A one-shot method cuts and then trains, and its results table has the rows `source`, `cut` and `recovered`. A learned
 method trains and then cuts, and its rows are `source`, `gated` and `cut`.
 """
 

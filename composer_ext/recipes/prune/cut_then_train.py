@@ -6,12 +6,12 @@ from pathlib import Path
 
 from composer_ext.checkpoint.folder import batch_of
 from composer_ext.config.job import Pruning
-from composer_ext.models.saving import copy_model
-from composer_ext.pruning import one_shot
-from composer_ext.recipes.prune.steps import calibration_for, cut_journal, record_cut, source_of, write_cut
-from composer_ext.training import evidence
-from composer_ext.training.evaluation import require_finite_losses
-from composer_ext.training.names import CUT, RESULT
+from composer_ext.evaluation import comparison
+from composer_ext.evaluation.held_out import require_finite_losses
+from composer_ext.export.huggingface import copy_model
+from composer_ext.pruning.methods import one_shot
+from composer_ext.recipes.prune.steps import calibration_for, pruning_state, record_cut, source_of, write_cut
+from composer_ext.runs.names import CUT, RESULT
 from composer_ext.training.next_token import log_tasks, train_next_token
 from composer_ext.training.run import Run
 
@@ -27,14 +27,14 @@ def train(run: Run, pruning: Pruning) -> None:
     run.record.result_is_cut = checkpoint is None
     both: dict[str, str | Path] = {"source": run.config.source, "cut": cut_model}
     if checkpoint is None:
-        evidence.add_to_record(run, both)
+        comparison.add_to_record(run, both)
         require_finite_losses("The cut model", run.record.models["cut"].loss)
         run.folder.write_model(RESULT, functools.partial(copy_model, cut_model))
         run.record.models["recovered"] = run.record.models["cut"]  # Programs look for the result under this name.
         log_tasks(run, {"cut": 0})
     else:
         run.folder.export(checkpoint)
-        evidence.add_to_record(run, {**both, "recovered": run.folder.fetch_model(RESULT)})
+        comparison.add_to_record(run, {**both, "recovered": run.folder.fetch_model(RESULT)})
         log_tasks(run, {"cut": 0, "recovered": batch_of(checkpoint.name)})
 
 
@@ -57,7 +57,7 @@ def _recover(run: Run, cut_model: Path) -> Path | None:
 
 def _cut_source(run: Run, pruning: Pruning) -> None:
     shapes = pruning.targets if run.record.shape is None else [run.record.shape]
-    with cut_journal(run) as journal:
+    with pruning_state(run) as journal:
         calibration, refit = calibration_for(run), pruning.settings.refit
         wanted = run.job.calibration_sequences * run.config.max_seq_len
         if run.data.has_chats and calibration.tokens < wanted // 2:

@@ -8,20 +8,20 @@ from dataclasses import replace
 import torch
 
 from composer_ext import files
+from composer_ext.calibration.text import Calibration
 from composer_ext.config.job import Pruning
+from composer_ext.export.huggingface import save_model
 from composer_ext.models.architecture import Shape
-from composer_ext.models.saving import save_model
+from composer_ext.models.decoder import DecoderModules
 from composer_ext.parallel import collectives
-from composer_ext.pruning.calibration import Calibration
 from composer_ext.pruning.cut import Cut
-from composer_ext.pruning.journal import Journal
-from composer_ext.pruning.parts import Parts
+from composer_ext.pruning.refit.state import PruningState
 from composer_ext.pruning.selection import Selection
+from composer_ext.resumable.tensor_store import TensorStore
+from composer_ext.runs import names
+from composer_ext.runs.record import KeptUnits
 from composer_ext.tensors import heap, pages
 from composer_ext.tensors.dtypes import DTYPES
-from composer_ext.training import names
-from composer_ext.training.entries import EntryFiles
-from composer_ext.training.record import KeptUnits
 from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ _NOT_OF_THE_CUT = ("optimizer", "scheduler", "algorithms", "distill", "eval_")
 _OF_BATCHES = ("global_train_batch_size", "train_subset_num_batches")  # A `train_loader` calibrates by batches.
 
 
-def source_of(run: Run) -> Parts:
+def source_of(run: Run) -> DecoderModules:
     """A cut visits one layer at a time, so its source is always offloaded."""
-    return Parts(run.frozen.load_offloaded(run.config.source))
+    return DecoderModules(run.frozen.load_offloaded(run.config.source))
 
 
 def calibration_for(run: Run) -> Calibration:
@@ -47,14 +47,14 @@ def calibration_for(run: Run) -> Calibration:
 
 
 @contextmanager
-def cut_journal(run: Run, checkpoint: str = "") -> Iterator[Journal]:
+def pruning_state(run: Run, checkpoint: str = "") -> Iterator[PruningState]:
     """Yield what earlier starts finished of the same cut, of the source or a `checkpoint`. On success it is deleted."""
     idle = () if checkpoint else _NOT_OF_THE_CUT + _OF_BATCHES * bool(run.data.domains)
     settings = {key: value for key, value in run.record.identity.items() if not key.startswith(idle)}
-    entries = EntryFiles(run.folder.root / names.CUTTING, [settings, checkpoint])
+    entries = TensorStore(run.folder.root / names.CUTTING, [settings, checkpoint])
     if collectives.on_first_rank(lambda: entries.stale() and not entries.folder.exists()):
         log.warning("An earlier start began a cut under other settings. Its work is kept until this cut ends.")
-    yield Journal(entries, shared=True)
+    yield PruningState(entries, shared=True)
     collectives.on_first_rank(lambda: files.remove(entries.root))
 
 

@@ -11,22 +11,22 @@ import torch
 from transformers import PreTrainedModel
 
 from composer_ext import files
-from composer_ext.checkpoint.export import export
 from composer_ext.checkpoint.folder import batch_of
 from composer_ext.config.job import Pruning
+from composer_ext.evaluation import comparison
+from composer_ext.evaluation.held_out import require_finite_losses
+from composer_ext.export.checkpoints import export
+from composer_ext.export.huggingface import save_model
+from composer_ext.loading.models import load_model
 from composer_ext.models.architecture import Shape
-from composer_ext.models.saving import save_model
-from composer_ext.pruning import activation, gating, search
+from composer_ext.models.decoder import DecoderModules
 from composer_ext.pruning.cut import Cut
-from composer_ext.pruning.parts import Parts
-from composer_ext.pruning.refit import Student, can_help, helps, take_layers
+from composer_ext.pruning.methods import activation, gating, search
+from composer_ext.pruning.refit.model import RefitModel, can_help, helps, take_layers
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
-from composer_ext.recipes.prune.steps import calibration_for, cut_journal, record_cut, source_of, write_cut
+from composer_ext.recipes.prune.steps import calibration_for, pruning_state, record_cut, source_of, write_cut
+from composer_ext.runs.names import RESULT, UNCUT
 from composer_ext.tensors import pages
-from composer_ext.training import evidence
-from composer_ext.training.evaluation import require_finite_losses
-from composer_ext.training.loading import load_model
-from composer_ext.training.names import RESULT, UNCUT
 from composer_ext.training.next_token import log_tasks, train_next_token
 from composer_ext.training.run import Run
 
@@ -52,7 +52,7 @@ def train(run: Run, pruning: Pruning) -> None:
 
     def masked(model: PreTrainedModel) -> AbstractContextManager[Any]:
         """Whole, the source has nothing to learn, and so no rate would seem to help."""
-        parts = Parts(model)
+        parts = DecoderModules(model)
         gates = select_by_heads(scores(), parts.shape, shape).gates(parts.shape).to(run.runtime.device)
         return gating.gated(parts, lambda: gates)
 
@@ -68,7 +68,7 @@ def train(run: Run, pruning: Pruning) -> None:
     _log_gates(run.record.gates)
     record_cut(run, pruning, selection, shape)
     run.record.models.pop("cut", None)
-    evidence.add_to_record(run, {"source": run.config.source, "cut": run.folder.fetch_model(RESULT)})
+    comparison.add_to_record(run, {"source": run.config.source, "cut": run.folder.fetch_model(RESULT)})
     require_finite_losses("The cut model", run.record.models["cut"].loss)
     log_tasks(run, {"cut": batch_of(checkpoint.name)})
 
@@ -87,7 +87,7 @@ def _cut_checkpoint(run: Run, checkpoint: Path, selection: Selection, gate_value
         export(checkpoint, uncut)
         model = load_model(run.job, uncut)
         pages.note_read_only(model.parameters())
-        cut = Cut(Parts(model), selection, gate_values)
+        cut = Cut(DecoderModules(model), selection, gate_values)
         save_model(path, cut.empty.model, cut.weights(model.dtype), run.data.tokenizer)
         files.remove(uncut)
 
@@ -99,11 +99,11 @@ def _refit_result(run: Run, selection: Selection, checkpoint: Path) -> None:
     """A refit aims at the source, and long training does better than that. So it is kept only if it helps."""
     log.info("Refitting the cut model.")
     calibration = calibration_for(run).judged(share=1 / 12)
-    result, source = Parts(run.frozen.load_offloaded(run.folder.fetch_model(RESULT))), source_of(run)
+    result, source = DecoderModules(run.frozen.load_offloaded(run.folder.fetch_model(RESULT))), source_of(run)
     cut = Cut(result, Selection.whole(result.shape))
-    with cut_journal(run, checkpoint.name) as journal:
-        as_trained = Student(cut, source, selection, calibration, fits=False)
-        refitted = Student(cut, source, selection, calibration, journal)
+    with pruning_state(run, checkpoint.name) as journal:
+        as_trained = RefitModel(cut, source, selection, calibration, fits=False)
+        refitted = RefitModel(cut, source, selection, calibration, journal)
         streams = take_layers([as_trained, refitted], "refitting")
         if helps("loss", as_trained.loss(streams), refitted.loss(streams)):
             write_cut(run, RESULT, cut)

@@ -6,8 +6,8 @@ from composer import Callback, State
 from composer.loggers import Logger
 
 from composer_ext.config.schema import Mixture
-from composer_ext.data import mixture
-from composer_ext.data.order import SampleOrder
+from composer_ext.data.batching import mixture
+from composer_ext.data.batching.order import SampleOrder
 from composer_ext.training.callbacks.held_out_loss import HeldOutLoss
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from composer import Callback, Evaluator, State
 from composer.loggers import Logger
 
-from composer_ext.training.model import LanguageCrossEntropy
+from composer_ext.objectives.causal_lm import LanguageCrossEntropy
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from composer import Callback, Event, State
 from composer.loggers import Logger
 from composer.utils import create_interval_scheduler
 
-from composer_ext.checkpoint.export import export
 from composer_ext.checkpoint.location import open_folder
 from composer_ext.checkpoint.saver import SafeCheckpointSaver, save_now
 from composer_ext.config.hf_checkpointer import Settings
-from composer_ext.training.names import RESULT
+from composer_ext.export.checkpoints import export
+from composer_ext.runs.folder import RunFolder, claimed
+from composer_ext.runs.names import RESULT
 from composer_ext.training.run import Run
-from composer_ext.training.run_folder import RunFolder, claimed
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Run sample text through a model, one layer at a time."""

@@ -1,0 +1,1 @@
+"""From samples to batches: their order, their mixture, and their layout."""

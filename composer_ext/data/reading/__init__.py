@@ -1,0 +1,1 @@
+"""From files to records: finding them, parsing them, and reading chats and tasks."""

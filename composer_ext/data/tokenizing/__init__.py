@@ -1,0 +1,1 @@
+"""From records to samples: chat templates, the token cache, and the held-out split."""

@@ -1,0 +1,1 @@
+"""Measure models: on held-out data, on tasks, and beside each other."""

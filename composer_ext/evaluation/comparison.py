@@ -1,0 +1,125 @@
+"""Measure models side by side: on held-out data, on tasks, and by their answers to a few prompts."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from transformers import PreTrainedModel
+
+from composer_ext.config.job import Job
+from composer_ext.data.batching.loaders import evenly_spaced
+from composer_ext.data.tokenizing import encoding, templating
+from composer_ext.data.tokenizing.examples import Example
+from composer_ext.errors import first_line
+from composer_ext.evaluation.accuracy import accuracy
+from composer_ext.evaluation.metrics import Comparison
+from composer_ext.generation import sampler
+from composer_ext.loading.data import Data
+from composer_ext.loading.frozen import FrozenModels
+from composer_ext.models.architecture import Architecture
+from composer_ext.parallel.runtime import Runtime
+from composer_ext.runs.record import Answer, MeasuredModel
+from composer_ext.training.run import Run
+
+log = logging.getLogger(__name__)
+
+_PROMPTS = 4
+_TEXT_PROMPT_TOKENS = 24
+_ANSWER_TOKENS = 48
+
+
+class ModelComparison:
+    """Each model is compared with the first. All ranks must call each method."""
+
+    def __init__(self, job: Job, data: Data, runtime: Runtime) -> None:
+        self.job, self.data, self.runtime = job, data, runtime
+        self.comparison = Comparison(data.held_out, runtime, job.config.eval_subset_num_batches)
+
+    def of(self, model: PreTrainedModel) -> tuple[MeasuredModel, float]:
+        """Also return its tokens a second, the one figure that does not repeat."""
+        config, fidelity = self.job.config, self.comparison.add(model)
+        most = config.icl_subset_num_batches and config.icl_subset_num_batches * config.device_eval_batch_size
+        tasks = {}
+        for task in self.job.tasks:
+            length = task.max_seq_len or config.icl_seq_len or config.max_seq_len
+            tasks[task.name] = accuracy(model, self.data.tokenizer, task, task.questions()[:most], length, self.runtime)
+        figures = fidelity._asdict()
+        speed = round(figures.pop("tokens_per_second"), 1)
+        measured = MeasuredModel(
+            parameters=model.num_parameters(), **figures, tasks=tasks, answers=self._answers(model)
+        )
+        architecture = Architecture.if_known(model.config.to_dict())
+        if architecture is not None and architecture.active_parameters:
+            measured.active_parameters = architecture.active_parameters
+        return measured, speed
+
+    def _answers(self, model: PreTrainedModel) -> list[Answer]:
+        tokenizer = self.data.tokenizer
+        longest = getattr(model.config, "max_position_embeddings", None) or 1 << 30
+        prompts = [(text, ids[-(longest - 1) :]) for text, ids in self._prompts()]
+        if not prompts:
+            return []
+        limit = min(_ANSWER_TOKENS, longest - max(len(ids) for _, ids in prompts))
+        try:
+            stops = self.data.closing_tokens if tokenizer.chat_template else {tokenizer.eos_token_id}
+            with self.runtime.autocast():
+                ids, count = [ids for _, ids in prompts], len(prompts)
+                answers = sampler.generate(model, ids, [[0]] * count, [limit] * count, stops, temperature=0, top_p=1)
+        except Exception as error:  # A model's own code may not generate, which is no reason to lose its figures.
+            log.warning("This model's answers cannot be shown: %s", first_line(error))
+            return []
+        return [
+            Answer(prompt=text, answer=tokenizer.decode(answer, skip_special_tokens=True), stopped=answer[-1] in stops)
+            for (text, _), answer in zip(prompts, answers, strict=True)
+        ]
+
+    def _prompts(self) -> list[tuple[str, np.ndarray]]:
+        """Return each as it is shown, and as the model gets it."""
+        tokenizer, prompts = self.data.tokenizer, []
+        for text in self.job.config.eval_prompts:
+            formatted = templating.as_prompt(text, tokenizer) if tokenizer.chat_template else text
+            [ids] = encoding.encode([formatted], tokenizer, add_special_tokens=not tokenizer.chat_template)
+            prompts.append((text, np.array(ids)))
+        if prompts:
+            return prompts
+        domains = list(self.data.domains.values())[:_PROMPTS]
+        for domain in domains:
+            for index in evenly_spaced(len(domain.held_out), _PROMPTS // len(domains)):
+                sample = domain.held_out[index]
+                end = (
+                    sample.is_answer.argmax()
+                    if isinstance(sample, Example)
+                    else min(_TEXT_PROMPT_TOKENS, len(sample) // 2)
+                )
+                start = Example.from_sample(sample).ids[:end]
+                prompts.append((encoding.readable(start.tolist(), tokenizer), start))
+        return prompts
+
+
+def add_to_record(run: Run, models: dict[str, str | Path]) -> None:
+    """Add to rows of the results table. A loss that a row has already stays."""
+    evidence = ModelComparison(run.job, run.data, run.runtime)
+    log.info("Comparing %s.", ", ".join(models))
+    for row, name in models.items():
+        measured, speed = evidence.of(run.frozen.load(name))
+        run.record.tokens_per_second = {**run.record.tokens_per_second, row: speed}
+        if row in run.record.models:
+            measured.loss = run.record.models[row].loss
+        run.record.models[row] = measured
+    first = next(iter(models))
+    run.record.models = {first: run.record.models[first], **run.record.models}
+    run.frozen.release()
+    run.save_record()
+
+
+def of_jobs(jobs: list[Job]) -> list[tuple[MeasuredModel, float]]:
+    """Measure each job's model. One whose tokenizer reads the data otherwise than the first's is not compared."""
+    results, first = [], None
+    for job in jobs:
+        runtime = Runtime.start(job.precision, job.config.dist_timeout)
+        evidence = ModelComparison(job, Data(job), runtime)
+        first = first or evidence
+        if evidence.data.identity() == first.data.identity():
+            evidence.comparison.first = first.comparison.first
+        results.append(evidence.of(FrozenModels(job, runtime).load(job.config.source)))
+    return results

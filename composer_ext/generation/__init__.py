@@ -1,0 +1,1 @@
+"""Sample answers from a model."""

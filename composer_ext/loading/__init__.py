@@ -1,0 +1,1 @@
+"""Get a run's models and data ready."""

@@ -1,0 +1,208 @@
+"""A run's tokenizer and data: ours from `data_local`, or llm-foundry's loaders."""
+
+import copy
+import functools
+import itertools
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from composer import Callback, DataSpec, Evaluator
+from transformers import PreTrainedTokenizerBase
+
+from composer_ext import files, machine
+from composer_ext.config.job import Job
+from composer_ext.data.batching import loaders, microbatches
+from composer_ext.data.batching.order import SampleOrder
+from composer_ext.data.tokenizing import domains, templating
+from composer_ext.data.tokenizing.examples import Example
+from composer_ext.data.tokenizing.samples import Samples
+from composer_ext.errors import ConfigError, first_line
+from composer_ext.objectives.causal_lm import LanguageCrossEntropy
+from composer_ext.parallel import collectives
+from composer_ext.stack import tokenizers
+from composer_ext.training.builders import building
+
+log = logging.getLogger(__name__)
+
+
+def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
+    config = job.config
+    name = config.tokenizer.name or config.source
+    options = {
+        "trust_remote_code": config.model.trust_remote_code,
+        "revision": job.commit_of(name),
+        **config.tokenizer.kwargs,
+    }
+    try:
+        tokenizer = tokenizers.load(name, **options)
+    except Exception as error:  # Missing files surface as anything from OSError to TypeError.
+        raise ConfigError(f"tokenizer.name: no tokenizer loads from {name}: {first_line(error)}") from error
+    if tokenizer.eos_token_id is None:
+        raise ConfigError(f"tokenizer.kwargs.eos_token: {name} has no token to end a document with. Name one.")
+    if job.vocabulary and len(tokenizer) > job.vocabulary:
+        raise ConfigError(
+            f"tokenizer.name: it has {len(tokenizer)} tokens, but the model embeds {job.vocabulary}.\n"
+            "Use the model's own tokenizer, or first save the model after resize_token_embeddings."
+        )
+    return tokenizer
+
+
+class Data:
+    """All ranks must build this. With a `train_loader` there are no `domains` and no `order`."""
+
+    def __init__(self, job: Job) -> None:
+        self.config = config = job.config
+        self.tokenizer = load_tokenizer(job)
+        self.foundry_tasks = job.foundry_tasks
+        self.reads_pairs = job.recipe.reads == "pairs"
+
+        def tokenize() -> tuple[bool, dict[str, domains.TokenizedDomain]]:
+            groups = domains.groups_of(job.domains, job.recipe.reads)
+            has_chats = any(group.holds_chats for group in groups)
+            if has_chats:
+                templating.ensure_template(self.tokenizer)
+            settings = config.max_seq_len, config.seed, self.reads_pairs
+            return has_chats, domains.prepare(groups, self.tokenizer, *settings)
+
+        sources = [source.name for domain in job.domains for source in (*domain.train, *domain.held_out)]
+        self.has_chats, self.domains = collectives.once_per_machine(tokenize, inputs=(sources, files.cache_root()))
+        if self.has_chats:  # For the ranks that did not tokenize.
+            templating.ensure_template(self.tokenizer)
+        self.order = self.new_order(config.seed) if self.domains else None
+        if any(other != self.identity() for other in collectives.gather(self.identity())):
+            raise ConfigError(
+                "data_local: the machines read different data. Give each the same files, or share a folder."
+            )
+
+    def counts(self) -> Counter[str]:
+        """Return what was counted while the data was read, in all domains."""
+        totals: Counter[str] = Counter()
+        for domain in self.domains.values():
+            for file in domain.files:
+                totals.update(file.counts)
+        return totals
+
+    @functools.cached_property
+    def closing_tokens(self) -> set[int]:
+        """The tokens at which a generated answer ends: the one that closes a real answer, and the end of text."""
+        return {self.tokenizer.eos_token_id, templating.closing_token(self.tokenizer)}
+
+    def layout(self, microbatch_size: int) -> microbatches.Layout:
+        config = self.config
+        flexible = config.device_train_microbatch_size == "auto"
+        free_padding = microbatches.FREE_PADDING_ON_GPU if torch.cuda.is_available() else 0
+        return microbatches.Layout(config.max_seq_len, microbatch_size, flexible, config.packs, free_padding)
+
+    def new_order(self, seed: int | str) -> SampleOrder:
+        samples = {name: domain.train for name, domain in self.domains.items()}
+        proportions = self.config.mixture.proportions
+        if isinstance(proportions, dict):
+            return SampleOrder(samples, proportions, seed)
+        if proportions == "size":
+            return SampleOrder(samples, {name: len(samples[name]) for name in samples}, seed)
+        return SampleOrder(samples, dict.fromkeys(samples, 1), seed)
+
+    def identity(self) -> Any:
+        """Return something that changes when the data does, but not when it moves."""
+        if not self.domains:
+            return self.config.train_loader
+        return {name: [domain.train.digest, domain.held_out.digest] for name, domain in self.domains.items()}
+
+    def training(self, microbatch_size: int = 1, seed: int | str | None = None) -> DataSpec:
+        """With a `seed`, the batches come in an order of their own, and the run's own does not move."""
+        size, ranks = self.config.global_train_batch_size, collectives.world_size()
+        order = self.new_order(seed) if seed is not None and self.domains else self.order
+        subset = self.config.train_subset_num_batches
+        if order is not None and self.has_chats:
+            return microbatches.data_spec(
+                microbatches.TrainingExamples(order, size, self.layout(microbatch_size)).limited_to(subset)
+            )
+        if order is not None:
+            if size % ranks and seed is None:
+                log.warning("global_train_batch_size: %d ranks cannot share %d evenly, so some idle.", ranks, size)
+            return loaders.data_spec(loaders.TrainingRows(order, size).limited_to(subset))
+        if size % ranks:
+            raise ConfigError(f"global_train_batch_size: a train_loader needs a multiple of the {ranks} ranks.")
+        from llmfoundry.data.dataloader import build_dataloader
+
+        with building("train_loader"):
+            return build_dataloader(copy.deepcopy(self.config.train_loader), self.tokenizer, size // ranks)
+
+    def calibration(self, sequences: int) -> Iterable[Any]:
+        """Return the same training samples on every rank, without moving the training order."""
+        if self.domains:
+            return [torch.from_numpy(self.new_order(f"calibration/{self.config.seed}").take(sequences))]
+        batches = math.ceil(sequences / self.config.global_train_batch_size)
+        on_this_rank = [dict(batch) for batch in itertools.islice(self.training().dataloader, batches)]
+        by_step = zip(*collectives.gather(on_this_rank), strict=False)
+        return [batch for step in by_step for batch in step]
+
+    def calibration_examples(self, tokens: int) -> list[Example]:
+        """The same for data with chats: whole examples, up to about so many tokens."""
+        order = self.new_order(f"calibration/{self.config.seed}")
+        examples: list[Example] = []
+        while tokens > 0 and len(examples) < sum(map(len, order.domains.values())):
+            name, index = order.draw(quietly=True)
+            examples.append(Example.from_sample(order.domains[name][index]))
+            tokens -= len(examples[-1].ids)
+        return examples
+
+    @functools.cached_property
+    def held_out(self) -> dict[str, Evaluator]:
+        """The evaluators of held-out loss, by domain."""
+        size, metrics = self.config.device_eval_batch_size, [LanguageCrossEntropy.__name__]
+        if self.config.eval_loader:
+            from llmfoundry.utils.builders import build_eval_loaders
+
+            with building("eval_loader"):
+                evaluators = build_eval_loaders(copy.deepcopy(self.config.eval_loader), self.tokenizer, size)
+            for evaluator in evaluators:
+                evaluator.metric_names = metrics
+            return {evaluator.label.removeprefix("eval/"): evaluator for evaluator in evaluators}
+
+        def batches(rows: Samples) -> DataSpec:
+            if self.has_chats:
+                return microbatches.data_spec(microbatches.HeldOutExamples(rows, self.config.eval_sequences, size))
+            return loaders.data_spec(loaders.HeldOutRows(rows, self.config.eval_sequences, size))
+
+        return {
+            name: Evaluator(
+                label=f"eval/{name}",
+                dataloader=batches(domain.held_out),
+                metric_names=metrics,
+                device_eval_microbatch_size=size,
+            )
+            for name, domain in self.domains.items()
+        }
+
+    def tasks(self) -> tuple[list[Evaluator], list[Callback]]:
+        """Return the evaluators of llm-foundry's in-context learning tasks, and any callback that averages them."""
+        config = self.config
+        if not self.foundry_tasks:
+            return [], []
+        from llmfoundry.callbacks import EvalGauntlet
+        from llmfoundry.utils.builders import build_icl_evaluators
+
+        with building("icl_tasks"):
+            evaluators, logger_keys = build_icl_evaluators(
+                copy.deepcopy(self.foundry_tasks),
+                self.tokenizer,
+                config.icl_seq_len or config.max_seq_len,
+                config.device_eval_batch_size,
+                destination_dir=str(
+                    files.cache_folder(f"tasks/{files.fingerprint(config.folder)}-{machine.first_rank_here()}")
+                ),
+                icl_subset_num_batches=config.icl_subset_num_batches,
+            )
+        if not config.eval_gauntlet:
+            return evaluators, []
+        sizes = {evaluator.label: evaluator.dataloader.num_samples for evaluator in evaluators}
+        with building("eval_gauntlet"):
+            gauntlet = EvalGauntlet(
+                **copy.deepcopy(config.eval_gauntlet), logger_keys=logger_keys, benchmark_sizes=sizes
+            )
+        return evaluators, [gauntlet]

@@ -1,0 +1,41 @@
+"""Get the models that a run reads onto each machine, and make sure that they are sound."""
+
+from contextlib import suppress
+
+from composer_ext.config.job import Job
+from composer_ext.errors import ConfigError
+from composer_ext.loading.models import load_model
+from composer_ext.models import hub
+from composer_ext.parallel import collectives
+from composer_ext.tensors import pages
+from composer_ext.tensors.finite import is_finite
+
+
+def fetch_models(job: Job, with_references: bool, check_weights: bool) -> None:
+    """Download them here, where ranks wait for each other for as long as it takes. Later, they would time out."""
+    config = job.config
+    keys: dict[str, str] = {}
+    if with_references:
+        keys.update(dict.fromkeys(config.reference_models, "mixture.reference_models"))
+    if config.teacher:
+        keys[config.teacher] = "distill.teacher"
+    if config.source and config.model.pretrained:
+        keys[config.source] = hub.MODEL_KEY
+
+    def fetch() -> None:
+        for name, key in keys.items():
+            if key == hub.MODEL_KEY and job.built_by_foundry:
+                with suppress(ConfigError):  # llm-foundry is less strict, and has the last word.
+                    load_model(job, name)
+            elif check_weights:
+                _require_finite(job, name, key)
+            elif job.commit_of(name) is not None:
+                load_model(job, name, key)
+
+    collectives.once_per_machine(fetch)
+
+
+def _require_finite(job: Job, name: str, key: str) -> None:
+    for weight_name, weight in load_model(job, name, key).named_parameters():
+        if not is_finite(weight, after_chunk=pages.drop):  # This copy of the model is not used again.
+            raise ConfigError(f"{key}: {name} is broken: its weight {weight_name} is not finite.")

@@ -1,0 +1,1 @@
+"""The losses that a model trains on, as Composer's models."""

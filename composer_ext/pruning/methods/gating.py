@@ -1,0 +1,112 @@
+"""Attach gates to a stock model with hooks, so that it computes what the cut model will."""
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from composer_ext import stack
+from composer_ext.models.decoder import DecoderModules
+from composer_ext.models.experts import MoE
+from composer_ext.models.families import Norm
+from composer_ext.pruning.selection import Units
+
+
+def gated(parts: DecoderModules, current: Callable[[], Units], axes: Collection[str] | None = None) -> ExitStack:
+    """Multiply the model's units by the gates that `current` returns, until the result is closed.
+
+    Axes not among `axes` get no hook, and so cost nothing.
+    """
+    shape, hooks = parts.shape, ExitStack()
+
+    def wanted(*names: str) -> bool:
+        return axes is None or any(name in axes for name in names)
+
+    def heads(index: int) -> Tensor:
+        gates = current()
+        by_head = gates.heads[index] * gates.groups[index].repeat_interleave(shape.group_size)
+        return by_head.repeat_interleave(shape.head_dim)
+
+    def neurons(index: int) -> Tensor:
+        return current().neurons[index]
+
+    def branch(index: int) -> Tensor:
+        gates = current()
+        return gates.layers[index] * gates.hidden if wanted("hidden") else gates.layers[index]
+
+    def scale_input(module: nn.Module, gate: Callable[[], Tensor]) -> None:
+        hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: (_times(inputs[0], gate()),)))
+
+    def scale_output(module: nn.Module, gate: Callable[[], Tensor]) -> None:
+        hooks.enter_context(module.register_forward_hook(lambda _, __, output: _times(output, gate())))
+
+    def replace_forward(module: nn.Module, forward: Callable[[Tensor], Any]) -> None:
+        """In place of a hook, so that the stock result is not computed and thrown away."""
+        module.forward = forward
+        hooks.callback(delattr, module, "forward")
+
+    def normalise_over(norm: nn.Module, gate: Callable[[], Tensor], is_masked: bool) -> None:
+        replace_forward(norm, partial(_norm_over_kept, norm, parts.family.norm, gate, is_masked))
+
+    def open_channels(axis: str, index: int) -> Tensor:
+        return (getattr(current(), axis)[index] > 0).repeat_interleave(shape.head_dim)
+
+    def mix(mixture: MoE, index: int, hidden: Tensor) -> Any:
+        gates = current()
+        return _gated_mixture(mixture, hidden, gates.experts[index], gates.neurons[index], branch(index))
+
+    for index, layer in enumerate(parts.layers):
+        if wanted("heads", "groups"):
+            scale_input(layer.attention_out, partial(heads, index))
+            for norm, axis in zip(layer.norms_across_heads, ("heads", "groups"), strict=False):
+                normalise_over(norm, partial(open_channels, axis, index), is_masked=False)
+        if layer.mixture and wanted("experts", "neurons", "layers", "hidden"):
+            replace_forward(layer.mlp, partial(mix, layer.mixture, index))
+        elif wanted("neurons"):
+            scale_input(layer.mlp_out, partial(neurons, index))
+        for end in [layer.attention_end] if layer.mixture else [layer.attention_end, layer.mlp_end]:
+            if end in layer.post_norms and wanted("hidden"):
+                normalise_over(end, lambda: current().hidden, is_masked=False)
+                scale_output(end, partial(lambda index: current().layers[index], index))
+            elif wanted("layers", "hidden"):
+                scale_output(end, partial(branch, index))
+    if wanted("hidden"):
+        scale_output(parts.embedding, lambda: current().hidden)
+        readers = [norm for layer in parts.layers for norm in layer.norms if norm not in layer.post_norms]
+        for norm in (*readers, parts.final_norm):
+            normalise_over(norm, lambda: current().hidden, is_masked=True)
+    return hooks
+
+
+def _times(tensor: Tensor, gate: Tensor) -> Tensor:
+    return tensor * gate.to(tensor.dtype)
+
+
+def _gated_mixture(mixture: MoE, hidden: Tensor, experts: Tensor, neurons: Tensor, branch: Tensor) -> Any:
+    """No token is routed to an expert whose gate is closed."""
+    tokens = hidden.flatten(0, -2)
+    routing = mixture.route(tokens, is_open=experts > 0)
+    output = mixture.output(
+        tokens, routing, routing.tokens_of_each(), neurons.view(len(experts), -1) * experts[:, None]
+    )
+    if stack.IS_CURRENT:  # It takes the logits for its balancing term from the router's own call.
+        mixture.module.get_submodule(mixture.router.rpartition(".")[0])(tokens)
+    return stack.as_mixture_output(_times(output, branch).view_as(hidden), routing.logits)
+
+
+def _norm_over_kept(norm: Any, kind: Norm, gates: Callable[[], Tensor], is_masked: bool, hidden: Tensor) -> Tensor:
+    """Normalise over the channels whose gate is open. If `hidden` is masked, the others hold zeros already."""
+    gate = gates()
+    kept = gate > 0
+    count = kept.sum().clamp_min(1)
+    x = hidden.float() if is_masked else hidden.float() * kept
+    if kind.centred:
+        x = (x - x.sum(-1, keepdim=True) / count) * kept
+    epsilon = getattr(norm, kind.epsilon)
+    x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) / count + epsilon)
+    scale = norm.weight + kind.offset if kind.offset else norm.weight
+    output = x.to(hidden.dtype) * _times(scale, gate)
+    return output if getattr(norm, "bias", None) is None else output + _times(norm.bias, gate)

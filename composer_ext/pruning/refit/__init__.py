@@ -1,0 +1,1 @@
+"""Repair a cut model without training it."""

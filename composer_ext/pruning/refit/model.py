@@ -1,0 +1,152 @@
+"""Repair cut models without training: refit their projections and MLPs, layer after layer.
+
+The source and the cut models are stepped through side by side. Each output projection is fitted so that the cut
+model's residual stream lands on the source's, which also makes up for dropped layers and for all earlier errors.
+Only one layer of each model is in memory at a time.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from composer_ext.calibration.activations import ActivationCache
+from composer_ext.calibration.layerwise import first_streams, layer_arguments
+from composer_ext.calibration.text import Calibration
+from composer_ext.models.architecture import Shape
+from composer_ext.models.decoder import DecoderModules, OutputHead
+from composer_ext.progress import reporting
+from composer_ext.pruning import slices
+from composer_ext.pruning.cut import Cut
+from composer_ext.pruning.refit.layer import LayerFit, Trace
+from composer_ext.pruning.refit.least_squares import Fitter, InputProjection
+from composer_ext.pruning.refit.state import PruningState
+from composer_ext.pruning.selection import Selection
+from composer_ext.tensors import heap
+
+log = logging.getLogger(__name__)
+
+_JUDGING_SHARE = 1 / 24
+
+
+class RefitModel:
+    """A cut model on its way through the text, whose units are the `selection` of `source`.
+
+    With a `state`, it gets the full refit, and `cut` gets the new weights. Without one it gets least squares alone,
+    which is enough to rank candidates, and nothing is kept.
+    """
+
+    def __init__(
+        self,
+        cut: Cut,
+        source: DecoderModules,
+        selection: Selection,
+        calibration: Calibration,
+        state: PruningState | None = None,
+        fits: bool = True,
+    ) -> None:
+        self.cut, self.source, self.selection = cut, source, selection
+        self.calibration, self.state = calibration, state
+        self.fitter = Fitter(calibration, selection.hidden.to(source.device)) if fits else None
+        self.is_narrower = cut.shape.hidden_size < source.shape.hidden_size
+        streams = first_streams(cut.source, calibration).narrowed(cut.selection.hidden)
+        self.streams = streams if fits else calibration.up_to_last_label(streams)
+
+    def take_layer(self, trace: Trace) -> None:
+        kept_layers = self.selection.layers.tolist()
+        if trace.index not in kept_layers:
+            return
+        position = kept_layers.index(trace.index)
+        fit = LayerFit(self.cut.layer(position), self.source, self.selection, position, trace, self.calibration)
+        entry, prefix = f"layer-{position}", f"{self.source.family.layers}.{position}."
+        weights = {prefix + name: weight for name, weight in fit.weights().items()}
+        is_done = self._restore(entry, weights)
+        self.streams = fit.run(self.streams, None if is_done else self.fitter, descends=self.state is not None)
+        self._keep(entry, weights, is_done)
+
+    def ends(self, source_streams: ActivationCache) -> OutputHead:
+        """Return the final norm and the head, once all layers are taken. A narrower model has one of them refitted."""
+        if not self.is_narrower:
+            return self.cut.source.ends
+        ends, source, empty = self.cut.ends(), self.source, self.cut.empty
+        if self.fitter is None:
+            return ends
+        fitted, place = (ends.final_norm, empty.final_norm) if source.is_tied else (ends.head, empty.head)
+        weights = dict(fitted.named_parameters(empty.path_of(place)))
+        is_done = self._restore("ends", weights)
+        if not is_done:
+            shrunk = slices.last_hidden_scale(source.architecture, self.cut.shape.hidden_size)
+            inputs = self.calibration.hold(ends.final_norm(hidden) / shrunk for hidden in self.streams)
+            wanted = self.calibration.hold(map(source.final_norm, source_streams))
+            if source.is_tied:
+                self.fitter.fit_final_norm(fitted, source.family.norm.offset, source.head.weight, inputs, wanted)
+            else:
+                head = InputProjection(fitted.weight, fitted.bias, source.head.weight, torch.arange(len(fitted.weight)))
+                self.fitter.fit_inputs([head], inputs, wanted)
+        self._keep("ends", weights, is_done)
+        return ends
+
+    def loss(self, source_streams: ActivationCache) -> float:
+        """Return the mean over the labelled tokens, once all layers are taken."""
+        return self.calibration.mean_loss(self.ends(source_streams), self.streams)
+
+    def divergence(self, source_streams: ActivationCache) -> float:
+        """The same for the KL divergence from the source."""
+        return self.calibration.mean_divergence(
+            self.ends(source_streams), self.streams, self.source.ends, source_streams
+        )
+
+    def _restore(self, entry: str, weights: Mapping[str, Tensor]) -> bool:
+        return self.state is not None and self.state.restore(entry, weights)
+
+    def _keep(self, entry: str, weights: Mapping[str, Tensor], is_saved: bool) -> None:
+        if self.state is not None:
+            if not is_saved:
+                self.state.save(entry, weights)
+            self.cut.refitted.update({name: self.state.producer(entry, name) for name in weights})
+
+
+@torch.no_grad()
+def take_layers(students: Sequence[RefitModel], doing: str) -> ActivationCache:
+    """Run the source once for all the students. Return its last residual stream."""
+    source, calibration = students[0].source, students[0].calibration
+    streams, arguments = first_streams(source, calibration), layer_arguments(source, calibration)
+    any_is_narrower = any(student.is_narrower for student in students)
+    for index in reporting(doing, range(len(source.layers))):
+        trace = Trace.of(source, index, streams, arguments[index], calibration, with_inputs=any_is_narrower)
+        streams = trace.mlp.streams
+        for student in students:
+            student.take_layer(trace)
+        del trace
+        heap.trim_unless_spare()
+    return streams
+
+
+def can_help(source: Shape, shape: Shape) -> bool:
+    """Not if only whole experts go. What is fitted to make up for them raises the loss on other text."""
+    return replace(shape, num_experts=source.num_experts) != source
+
+
+@torch.no_grad()
+def refit(cut: Cut, calibration: Calibration, state: PruningState) -> None:
+    """A fit to little text can do harm, so it is kept only if it helps on some that is set aside."""
+    calibration = calibration.judged(_JUDGING_SHARE)
+    as_cut = RefitModel(cut, cut.source, cut.selection, calibration, fits=False)
+    refitted = RefitModel(cut, cut.source, cut.selection, calibration, state)
+    streams = take_layers([as_cut, refitted], "refitting")
+    if not helps("KL from the source", as_cut.divergence(streams), refitted.divergence(streams)):
+        cut.refitted.clear()
+
+
+def helps(measure: str, before: float, after: float) -> bool:
+    verdict = "kept" if after < before else "dropped"
+    log.info(
+        "On other training text, the refit takes the %s from %.3f to %.3f, so it is %s.",
+        measure,
+        before,
+        after,
+        verdict,
+    )
+    return after < before
