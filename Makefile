@@ -46,8 +46,8 @@ test-slow: setup
 test-stacks:
 	$(MAKE) setup STACK=pinned
 	$(MAKE) setup STACK=current
-	$(PYTEST) -m both_stacks
-	$(PYTEST:$(VENV)/%=.venv-pinned/%) -m each_stack
+	$(PYTEST:$(VENV)/%=.venv/%) -m both_stacks
+	$(PYTEST:$(VENV)/%=.venv-pinned/%) -m "slow and (each_stack or pinned)"
 
 wheels: | $(VENV)/bin/uv
 	$(BIN)/python scripts/wheels.py wheels

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.common import run_recipe, show
 from composer_ext import recipes
-from composer_ext.calibration.layerwise import first_streams, layer_arguments
+from composer_ext.calibration.layerwise import first_states, layer_arguments
 from composer_ext.calibration.text import Calibration
 from composer_ext.config.load import load
 from composer_ext.data.tokenizing.examples import Example
@@ -19,6 +19,7 @@ from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.parallel.runtime import Runtime
+from composer_ext.pruning.calibration import for_ranking
 from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.methods import activation, reap
 from composer_ext.pruning.selection import Selection, select_by_heads
@@ -35,15 +36,15 @@ def as_calibration(examples):
 def scores_by_method(source, calibration, seeds):
     """Use is counted on the text that our ranking reads."""
     counts = torch.zeros(source.shape.num_hidden_layers, source.shape.num_experts)
-    batches = calibration.for_ranking().batches
+    batches = for_ranking(calibration).batches
     hooks = []
     for index, layer in enumerate(source.layers):
         upcoming = iter(batches)
 
         def count(_, inputs, index=index, layer=layer, upcoming=upcoming):
-            counts[index] += layer.mixture.route(inputs[0][next(upcoming).present > 0]).chosen.sum(0).cpu()
+            counts[index] += layer.sublayers[1].moe.route(inputs[0][next(upcoming).present > 0]).chosen.sum(0).cpu()
 
-        hooks.append(layer.mlp.register_forward_pre_hook(count))
+        hooks.append(layer.sublayers[1].module.register_forward_pre_hook(count))
     ours = activation.score_units(source, calibration)
     for hook in hooks:
         hook.remove()
@@ -53,13 +54,13 @@ def scores_by_method(source, calibration, seeds):
     return {name: dataclasses.replace(ours, experts=each) for name, each in others.items()}
 
 
-def last_streams(model, selection, text):
+def last_states(model, selection, text):
     cut = Cut(model, selection)
-    streams, arguments = first_streams(model, text), layer_arguments(model, text)
+    states, arguments = first_states(model, text), layer_arguments(model, text)
     for position, index in enumerate(selection.layers):
         layer = cut.layer(position)
-        streams = text.hold(layer.run(hidden, arguments[index]) for hidden in streams)
-    return streams
+        states = text.hold(layer.run(hidden, arguments[index]) for hidden in states)
+    return states
 
 
 @torch.no_grad()
@@ -79,22 +80,22 @@ def main():
 
     job = recipes.check(load("prune", [*settings, f"prune.target.num_experts={arguments.experts[0]}"]), 1)
     models, data = FrozenModels(job, Runtime.start(job.precision)), Data(job)
-    source = DecoderModules(models.load_offloaded(arguments.model))
+    source = DecoderModules(models.load(arguments.model, models.offloaded))
     tokens = job.calibration_sequences * job.config.max_seq_len
     scores = scores_by_method(source, as_calibration(data.calibration_examples(tokens)), arguments.seeds)
     rows = [domain.held_out for domain in data.domains.values()]
     held_out = as_calibration([Example.from_sample(each[index]) for each in rows for index in range(len(each))])
-    wanted = last_streams(source, Selection.whole(source.shape), held_out)
-    print(f"The source's loss is {held_out.mean_loss(source.ends, wanted):.3f}.")
+    wanted = last_states(source, Selection.whole(source.shape), held_out)
+    print(f"The source's loss is {held_out.mean_loss(source.output_head, wanted):.3f}.")
     print(f"{held_out.labelled_tokens:,} tokens count.", flush=True)
     for count in arguments.experts:
-        cut = DecoderModules(models.load_offloaded(arguments.work / str(count) / "cut"))
+        cut = DecoderModules(models.load(arguments.work / str(count) / "cut", models.offloaded))
         cuts = {name: (source, select_by_heads(each, source.shape, cut.shape)) for name, each in scores.items()}
         table = [[f"{count} experts", "loss", "KL"]]
         for name, (model, selection) in {"ours": (cut, Selection.whole(cut.shape)), **cuts}.items():
-            streams = last_streams(model, selection, held_out)
-            divergence = held_out.mean_divergence(model.ends, streams, source.ends, wanted)
-            table.append([name, held_out.mean_loss(model.ends, streams), divergence])
+            states = last_states(model, selection, held_out)
+            divergence = held_out.mean_divergence(model.output_head, states, source.output_head, wanted)
+            table.append([name, held_out.mean_loss(model.output_head, states), divergence])
         show(*table)
 
 

@@ -11,6 +11,7 @@ from torch_pruning.dependency import Group
 from composer_ext.models import hub
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.models.families import Layout
+from composer_ext.pruning.calibration import for_measuring
 from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.methods import activation
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
@@ -40,12 +41,13 @@ def _importance(measure, readers, writers):
 def _scores(parts, measure):
     scores = Units.full(parts.shape, 0.0)
     for index, layer in enumerate(parts.layers):
-        queries = layer.attention_in[:1] if parts.family.attention_layout is Layout.SEPARATE else []
-        channels = _importance(measure, [layer.attention_out], queries)
+        attention, mlp = layer.sublayers
+        queries = attention.inputs[:1] if attention.entry.layout is Layout.SEPARATE else []
+        channels = _importance(measure, [attention.output], queries)
         scores.heads[index] = channels.view(parts.shape.num_attention_heads, -1).sum(1)
-        scores.neurons[index] = _importance(measure, [layer.mlp_out], layer.mlp_in)
-    readers = [linear for layer in parts.layers for linear in (*layer.attention_in, *layer.mlp_in)]
-    writers = [linear for layer in parts.layers for linear in (layer.attention_out, layer.mlp_out)]
+        scores.neurons[index] = _importance(measure, [mlp.output], mlp.inputs)
+    sublayers = [sublayer for layer in parts.layers for sublayer in layer.sublayers]
+    readers, writers = [linear for each in sublayers for linear in each.inputs], [each.output for each in sublayers]
     scores.hidden = _importance(measure, [*readers, parts.head], writers)
     return scores
 
@@ -58,7 +60,7 @@ def torch_pruning(source, shapes, calibration, *_):
     """
     [shape] = shapes
     layers = activation.score_units(source, calibration).layers
-    layers = activation.layers_by_loss(source, calibration.for_measuring(), layers, shape)
+    layers = activation.layers_by_loss(source, for_measuring(calibration), layers, shape)
     parts = DecoderModules(hub.load_model(source.model.name_or_path).float())
     for ids, *_ in calibration.batches:
         parts.model.zero_grad()

@@ -73,7 +73,7 @@ def main():
 
     results = measure({"source": arguments.model, **prune_by_each(arguments)}, arguments)
     show(*tables.loss_rows(results))
-    show(*zip(*tables.evidence_rows(results), strict=True))
+    show(*zip(*tables.comparison_rows(results), strict=True))
 
 
 if __name__ == "__main__":

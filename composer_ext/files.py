@@ -1,6 +1,5 @@
-"""Atomic writes, checksums, and finding a text file's encoding."""
+"""Atomic writes, checksums, and the cache's folders."""
 
-import codecs
 import errno
 import hashlib
 import itertools
@@ -98,15 +97,6 @@ def checksum(path: Path) -> str:
 def fingerprint(value: Any) -> str:
     """Return a short digest of anything that JSON can hold."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def encoding_of(start: bytes) -> str:
-    """Name the encoding of a file from its first four bytes: UTF-8 unless a byte-order mark says otherwise."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-8-sig"
 
 
 def printable(name: str | Path) -> str:

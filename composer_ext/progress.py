@@ -1,37 +1,45 @@
-"""Say how far a long phase has come, and how long is left."""
+"""How far a long phase has come: a bar on a terminal, and elsewhere a line in the log now and then."""
 
 import logging
-import time
-from collections.abc import Collection, Iterable, Iterator
-from typing import TypeVar
+import sys
+from collections.abc import Iterable
+from typing import Any
 
 from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
-Step = TypeVar("Step")
-
 SECONDS_BETWEEN_LINES = 15.0
 SECONDS_BETWEEN_LINES_OF_A_PART = 60.0
+bars_are_wanted = True  # `progress_bar`
 
 
-def reporting(doing: str, steps: Collection[Step]) -> Iterator[Step]:
-    """Yield the steps, which should take about as long as each other. A short phase prints nothing."""
-    return _reporting("%(percent)3.0f%%  %(doing)s, %(left)s left", SECONDS_BETWEEN_LINES, doing, steps, len(steps))
+class _Bar(tqdm):
+    monitor_interval = 0  # Its thread would be running when tokenizing forks.
 
 
-def reporting_part(doing: str, steps: Iterable[Step], count: int) -> Iterator[Step]:
+class _Log:
+    def write(self, text: str) -> None:
+        if text.strip():
+            log.info("%s", text.strip("\r\n").rstrip())
+
+
+def shows_bars() -> bool:
+    return bars_are_wanted and sys.stderr.isatty()
+
+
+def reporting(doing: str, steps: Iterable[Any] | None = None, seconds: float | None = None, **options: Any) -> tqdm:
+    """The steps should take about as long as each other. A phase shorter than the `seconds` between lines logs none."""
+    seconds = SECONDS_BETWEEN_LINES if seconds is None else seconds
+    line = "{percentage:3.0f}%  {desc}, {remaining} left"
+    if shows_bars():
+        output = {"delay": min(seconds, 1), "bar_format": line.replace("%  ", "% |{bar:20}| ")}
+    else:
+        output = {"delay": seconds, "bar_format": line, "file": _Log(), "position": 0, "mininterval": seconds}
+    options = {"disable": not log.isEnabledFor(logging.INFO), "leave": False, "miniters": 0, **output, **options}
+    return _Bar(steps, doing, **options)
+
+
+def reporting_part(doing: str, steps: Iterable[Any], count: int) -> tqdm:
     """The same for a loop inside one step of a phase, which is long only in a large model."""
-    line = "      %(doing)s: %(percent).0f%% of this part, %(left)s left"
-    return _reporting(line, SECONDS_BETWEEN_LINES_OF_A_PART, doing, steps, count)
-
-
-def _reporting(line: str, seconds_between: float, doing: str, steps: Iterable[Step], count: int) -> Iterator[Step]:
-    started = last_line = time.monotonic()
-    for done, step in enumerate(steps):
-        now = time.monotonic()
-        if done and now - last_line >= seconds_between:
-            left = tqdm.format_interval((now - started) * (count - done) / done)
-            log.info(line, {"percent": 100 * done / count, "doing": doing, "left": left})
-            last_line = now
-        yield step
+    return reporting(f"of this part: {doing}", steps, SECONDS_BETWEEN_LINES_OF_A_PART, total=count)

@@ -20,7 +20,9 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or item.config.getoption("gpu_or_cpu")):
         pytest.skip("there is no CUDA device")
     if item.get_closest_marker("foundry") and not stack.has("llmfoundry"):
-        pytest.skip("this stack has no llm-foundry")
+        pytest.skip("llm-foundry is not installed")
+    if item.get_closest_marker("pinned") and (stack.IS_CURRENT or not stack.has("llmfoundry")):
+        pytest.skip("MPT and `llmfoundry train` need the pinned stack")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,10 +11,11 @@ from omegaconf import OmegaConf
 from streaming import MDSWriter
 from transformers import AutoModelForCausalLM
 
+from composer_ext import stack
 from composer_ext.report.history import read_lines
 from tests.support.models import largest_difference, token_ids
 from tests.support.ranks import in_folder, on_ranks
-from tests.support.recipes import run_all, said_by, weights
+from tests.support.recipes import run_all, said_by, summary, weights
 from tests.support.trainers import whole_weights
 
 pytestmark = pytest.mark.foundry
@@ -129,6 +130,7 @@ def offline(function, *arguments):
     return function(*arguments)
 
 
+@pytest.mark.pinned
 @pytest.mark.parametrize("text", [PRETRAIN, pytest.param(FINETUNE, marks=pytest.mark.slow)], ids=["mpt", "finetune"])
 def test_an_ordinary_yaml_gives_llm_foundrys_loss(text, write, tmp_path):
     recipe = write(COMMON + text)
@@ -143,6 +145,27 @@ def test_an_ordinary_yaml_gives_llm_foundrys_loss(text, write, tmp_path):
     assert loaded.shape == (4, 16, 300) and loaded.isfinite().all()
 
 
+@pytest.mark.parametrize("loaders", [PRETRAIN, FINETUNE], ids=["text", "finetuning"])
+def test_its_loaders_optimizers_and_callbacks_train_a_hugging_face_model_on_either_stack(
+    loaders, write, source, tmp_path
+):
+    model = {"name": "hf_causal_lm", "pretrained_model_name_or_path": str(source), "init_device": "meta"}
+    changes = {
+        "optimizer": {"name": "decoupled_lionw", "lr": 3e-3},
+        "callbacks": {"scheduled_gc": {"batch_interval": 2}},
+    }
+    recipe = write(COMMON + loaders, model={**model, "pretrained": loaders is FINETUNE}, eval_first=True, **changes)
+    on_ranks(1, offline, in_folder, tmp_path, run_all, ["train", str(recipe), "eval_subset_num_batches=2"])
+    start, trained = (model["loss"]["eval"] for model in summary(tmp_path / "runs" / "run")["models"].values())
+    assert trained < start - 0.1 if loaders is FINETUNE else trained != start  # The MDS files hold random tokens.
+
+
+@pytest.mark.skipif(not stack.IS_CURRENT, reason="MPT works there")
+def test_mpt_is_refused_on_the_current_stack_with_the_cure(write):
+    code, output = said_by(["check", str(write(COMMON + PRETRAIN))])
+    assert code == 2 and "model.name: MPT needs the pinned stack" in output and "STACK=pinned" in output
+
+
 def first_logits(folder):
     import transformers.dynamic_module_utils as modules
 
@@ -151,11 +174,13 @@ def first_logits(folder):
         return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)(token_ids()).logits
 
 
+@pytest.mark.pinned
 def test_a_misspelt_mpt_key_is_refused(write, tmp_path):
     [(code, output)] = on_ranks(1, said_by, ["plan", str(write(COMMON + PRETRAIN)), "model.n_layer=3"])
     assert code == 2 and "model.n_layer: unknown key. Did you mean n_layers?" in output
 
 
+@pytest.mark.pinned
 def test_the_optimizer_and_the_saver_work_by_name_in_llm_foundry(write, tmp_path):
     saver = {"safe_checkpoint_saver": {"folder": str(tmp_path / "saved"), "save_interval": "2ba"}}
     recipe = write(
@@ -178,5 +203,6 @@ def stock_without_us(recipe):
     return stock(recipe)[2]
 
 
+@pytest.mark.pinned
 def test_a_run_that_names_neither_loads_neither(write):
     assert on_ranks(1, stock_without_us, write(COMMON + PRETRAIN)) == ["DecoupledAdamW"]

@@ -98,5 +98,5 @@ def test_the_list_for_an_environment_with_its_own_torch_has_every_dependency():
         return {re.match(r"[\w-]*", line)[0] for line in lines}
 
     needed = names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    left_out = {"torch", "mosaicml", "llm-foundry", "setuptools", "boto3", "datasets", "mosaicml-streaming"}
+    left_out = {"torch", "mosaicml", "boto3", "datasets"}
     assert needed - names((ROOT / "stacks" / "beside-torch.txt").read_text().splitlines()) == left_out

@@ -16,27 +16,27 @@ from composer_ext.models.decoder import DecoderModules
 Arguments = dict[int, dict[str, Any]]  # What a model passes to a layer besides the hidden states, by their length.
 
 
-def first_streams(parts: DecoderModules, calibration: Calibration) -> ActivationCache:
+def first_states(decoder: DecoderModules, calibration: Calibration) -> ActivationCache:
     """Return what enters the first layer. Some families scale it after the embedding."""
     return calibration.hold(
-        input_of(parts.layers[0].module, partial(parts.model.base_model, batch.ids, use_cache=False))
-        for batch in calibration.on_this_rank(parts.device)
+        input_of(decoder.layers[0].module, partial(decoder.model.base_model, batch.ids, use_cache=False))
+        for batch in calibration.on_this_rank(decoder.device)
     )
 
 
-def layer_arguments(parts: DecoderModules, calibration: Calibration) -> list[Arguments]:
+def layer_arguments(decoder: DecoderModules, calibration: Calibration) -> list[Arguments]:
     """Layers that differ in their window get different masks. The layers themselves are not run."""
-    arguments: list[Arguments] = [{} for _ in parts.layers]
+    arguments: list[Arguments] = [{} for _ in decoder.layers]
 
     def note(index: int, hidden: Tensor, **given: Any) -> Any:
         arguments[index][hidden.shape[1]] = given
         return stack.as_layer_output(hidden)
 
     with ExitStack() as patches:
-        for index, layer in enumerate(parts.layers):
+        for index, layer in enumerate(decoder.layers):
             patches.enter_context(patch.object(layer.module, "forward", partial(note, index)))
-        for row in {batch.ids.shape[1]: batch.ids[:1] for batch in calibration.on_this_rank(parts.device)}.values():
-            parts.model.base_model(row, use_cache=False)
+        for row in {batch.ids.shape[1]: batch.ids[:1] for batch in calibration.on_this_rank(decoder.device)}.values():
+            decoder.model.base_model(row, use_cache=False)
     return arguments
 
 

@@ -1,4 +1,4 @@
-"""Sample text for ranking and refitting."""
+"""Sample text, in batches that the ranks divide."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -94,20 +94,6 @@ class Calibration:
     def labelled_tokens(self) -> int:
         return sum(int((batch.labels != IGNORE).sum()) for batch in self.batches)
 
-    # Ranking and comparing settle on a small part of the text. Only the refit gains from all of it.
-    def for_ranking(self) -> "Calibration":
-        return self._first(len(self.batches) // 4)
-
-    def for_measuring(self) -> "Calibration":
-        return self._first(len(self.batches) // 24)
-
-    def for_searching(self) -> "Calibration":
-        return self._first(3 * max(1, len(self.batches) // 24)).judged(share=1 / 3)
-
-    def for_confirming(self) -> "Calibration":
-        """The second half, which a search has not seen unless the text is short."""
-        return replace(self, batches=self.batches[-max(3, len(self.batches) // 2) :]).judged(share=1 / 3)
-
     def judged(self, share: float) -> "Calibration":
         """Set the first batches aside to judge by: nothing is fitted to them, and the others lose their labels."""
         if len(self.batches) == 1:
@@ -118,9 +104,6 @@ class Calibration:
             batches=[batch._replace(present=torch.zeros_like(batch.present)) for batch in self.batches[:judging]]
             + [batch._replace(labels=torch.full_like(batch.labels, IGNORE)) for batch in self.batches[judging:]],
         )
-
-    def _first(self, batches: int) -> "Calibration":
-        return replace(self, batches=self.batches[: max(1, batches)])
 
     def on_this_rank(self, device: torch.device) -> list[Batch]:
         """A rank that would have no batch gets one of padding."""
@@ -135,34 +118,34 @@ class Calibration:
             held.append(batch)
         return held
 
-    def up_to_last_label(self, streams: ActivationCache) -> ActivationCache:
+    def up_to_last_label(self, states: ActivationCache) -> ActivationCache:
         """Leave out the batches that only a fit needs."""
         batches = self.on_this_rank(torch.device("cpu"))
         last = max((number for number, batch in enumerate(batches) if (batch.labels != IGNORE).any()), default=0)
-        return self.hold(streams[number] for number in range(last + 1))
+        return self.hold(states[number] for number in range(last + 1))
 
-    def mean_loss(self, ends: OutputHead, streams: ActivationCache) -> float:
-        """Return the next-token loss, from the last residual stream."""
-        return self._mean(F.cross_entropy(*rows, reduction="sum") for rows in self._logits(ends, streams))
+    def mean_loss(self, output: OutputHead, states: ActivationCache) -> float:
+        """Return the next-token loss, from the last hidden states."""
+        return self._mean(F.cross_entropy(*rows, reduction="sum") for rows in self._logits(output, states))
 
     def mean_divergence(
-        self, ends: OutputHead, streams: ActivationCache, source_ends: OutputHead, source_streams: ActivationCache
+        self, output: OutputHead, states: ActivationCache, source_output: OutputHead, source_states: ActivationCache
     ) -> float:
         """Return the KL divergence from the source, likewise."""
-        pairs = zip(self._logits(ends, streams), self._logits(source_ends, source_streams), strict=True)
+        pairs = zip(self._logits(output, states), self._logits(source_output, source_states), strict=True)
         return self._mean(
             F.kl_div(logits.log_softmax(-1), source_logits.log_softmax(-1), reduction="sum", log_target=True)
             for (logits, _), (source_logits, _) in pairs
         )
 
-    def _logits(self, ends: OutputHead, streams: ActivationCache) -> Iterator[tuple[Tensor, Tensor]]:
+    def _logits(self, output: OutputHead, states: ActivationCache) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield those of the labelled tokens with their labels, a few rows at a time."""
-        for number, batch in enumerate(self.on_this_rank(streams.device)):
+        for number, batch in enumerate(self.on_this_rank(states.device)):
             labelled = batch.labels != IGNORE
             if labelled.any():
-                hidden, labels = ends.final_norm(streams[number])[labelled], batch.labels[labelled]
+                hidden, labels = output.final_norm(states[number])[labelled], batch.labels[labelled]
                 for rows, wanted in zip(hidden.split(ROWS_OF_LOGITS), labels.split(ROWS_OF_LOGITS), strict=True):
-                    yield ends.transform(ends.head(rows)).float(), wanted
+                    yield output.transform(output.head(rows)).float(), wanted
 
     def _mean(self, sums: Iterable[Tensor]) -> float:
         total = torch.tensor(sum(map(float, sums)), dtype=torch.float64)

@@ -111,7 +111,7 @@ class RemoteFolder(Folder):
     def push(self, name: str) -> None:
         self._wait_for_uploads()  # Or an older version of the file could arrive after this one.
         path = self.root / name
-        # A folder's inventory goes last, so that half an upload does not pass for a whole one.
+        # A folder's checksums go last, so that half an upload does not pass for a whole one.
         contents = sorted(path.rglob("*"), key=lambda file: file.name == checksums.NAME) if path.is_dir() else [path]
         for file in contents:
             if file.is_file():

@@ -8,9 +8,10 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from composer_ext.cli import commands
 from composer_ext.errors import ComposerExtError, disk_problem
@@ -30,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
     _quieten()
     try:
-        arguments.run(arguments)
+        with _logging_to_the_console():
+            arguments.run(arguments)
     except SystemExit:  # The run has saved and stopped. The launcher's own signal must not change its exit code.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _let_rank_0_finish()
@@ -112,22 +114,28 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not valid: {error}") from None
 
 
-class _AboveTheBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(printable(self.format(record)), file=sys.stderr)
-
-
 def _quieten() -> None:
-    """Show our own messages once, on rank 0, and the libraries' only if they are errors or are asked for."""
+    """Show the libraries' messages only if they are errors or are asked for."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A domain's name must not crash a finished run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
-    if not sys.warnoptions:
-        warnings.simplefilter("ignore")
+    warnings.simplefilter("ignore", append=True)  # Behind any filter of the user's.
     for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY"):
         os.environ.setdefault(name, "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     for name in commands.LIBRARIES:
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@contextmanager
+def _logging_to_the_console() -> Iterator[None]:
+    """Show our own messages once, on rank 0, and above any bar."""
     ours = logging.getLogger("composer_ext")
-    ours.handlers, ours.propagate = [_AboveTheBar()], False
+    before = ours.handlers, ours.propagate, ours.level
+    ours.handlers, ours.propagate = [logging.StreamHandler()], False
     ours.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        with logging_redirect_tqdm([ours]):
+            yield
+    finally:
+        ours.handlers, ours.propagate, level = before
+        ours.setLevel(level)

@@ -9,7 +9,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from composer_ext import recipes
+from composer_ext import progress, recipes
 from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.load import load, load_for_eval
@@ -45,6 +45,7 @@ def _checked(arguments: Namespace, world_size: int, with_remote_folder: bool = F
 def train(arguments: Namespace) -> None:
     """Run a recipe, or resume it."""
     job = _checked(arguments, int(os.environ.get("WORLD_SIZE", 1)), with_remote_folder=True)
+    progress.bars_are_wanted = job.config.progress_bar
     if level := job.config.python_log_level:
         logging.basicConfig()
         warnings.simplefilter("default")
@@ -177,7 +178,9 @@ def evaluate(arguments: Namespace) -> None:
         print(json.dumps(json.loads(json.dumps(results), parse_constant=lambda not_finite: None), indent=2))
     elif _is_first_rank():
         print(
-            "\n\n".join([tables.comparison_table(results), *tables.evidence({each["model"]: each for each in results})])
+            "\n\n".join(
+                [tables.comparison_table(results), *tables.comparisons({each["model"]: each for each in results})]
+            )
         )
     for result in results:
         require_finite_losses(result["model"], result["loss"])

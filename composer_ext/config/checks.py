@@ -257,7 +257,7 @@ def _check_keys_together(config: Config) -> None:
     if not config.trains and (config.prune is None or METHODS[config.prune.method].learned):
         raise ConfigError("max_duration: 0ba cuts a model without training it, so it needs a one-shot prune.method.")
     if config.finds_learning_rate and (config.spin or config.dpo):
-        raise ConfigError("optimizer.lr: auto probes the next-token loss, which spin and dpo lack. Give a number.")
+        raise ConfigError("optimizer.lr: auto goes by the next-token loss, which spin and dpo lack. Give a number.")
     if config.train_loader:
         if config.data_local:
             raise ConfigError("data_local: train_loader takes its place. Set one of them to null.")

@@ -6,13 +6,14 @@ A test holds these tables equal to llm-foundry's registries.
 import importlib.metadata
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from composer_ext import stack
 from composer_ext.config import hf_checkpointer
 from composer_ext.config.schema import Config
-from composer_ext.errors import ConfigError, suggest
+from composer_ext.errors import ComposerExtError, ConfigError, first_line, suggest
 
 _MOMENTUM = ("lr", "betas", "weight_decay")
 _WARMUP = ("t_warmup", "t_max", "scale_warmup")
@@ -123,6 +124,19 @@ def check_components(config: Config) -> None:
             raise ConfigError(f"{key}.clipping_type: {given!r} is not known. {suggest(given, known)}")
         if given == "adaptive" and config.fsdp_config is not None:
             raise ConfigError(f"{key}.clipping_type: adaptive needs whole weights. Use norm, or fsdp_config=null.")
+
+
+@contextmanager
+def building(key: str) -> Iterator[None]:
+    """Report a failure to build something as a mistake under its key."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{key}.{error}") from error
+    except (ComposerExtError, MemoryError):
+        raise
+    except Exception as error:
+        raise ConfigError(f"{key}: {first_line(error)}") from error
 
 
 def enabled(components: Mapping[str, dict[str, Any] | None]) -> dict[str, dict[str, Any]]:

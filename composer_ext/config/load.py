@@ -1,5 +1,6 @@
 """Read a recipe and its `key=value` overrides into a checked `Config`."""
 
+import json
 import re
 import typing
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from composer_ext.config import interpolation, names
 from composer_ext.config.schema import Config, Model
 from composer_ext.errors import ConfigError, first_line, suggest
-from composer_ext.files import encoding_of, printable
+from composer_ext.files import printable
 
 # llm-foundry's keys that have no effect to honour here, and what to do instead.
 _REFUSED = {
@@ -134,7 +135,7 @@ def _read(recipe: str) -> tuple[DictConfig, DictConfig]:
     if len(data) > _MOST_BYTES:
         raise ConfigError(f"{path}: this is over {_MOST_BYTES:,} bytes, too large for a recipe.")
     try:
-        text = _without_paste_artifacts(data.decode(encoding_of(data)))
+        text = _without_paste_artifacts(data.decode(json.detect_encoding(data)))
         _check_size(text, path)
         contents = OmegaConf.create(text)
         as_text = OmegaConf.create(names.read_as_text(text) if isinstance(contents, DictConfig) and contents else {})

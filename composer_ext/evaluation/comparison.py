@@ -1,7 +1,6 @@
 """Measure models side by side: on held-out data, on tasks, and by their answers to a few prompts."""
 
 import logging
-from pathlib import Path
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -12,14 +11,13 @@ from composer_ext.data.tokenizing import encoding, templating
 from composer_ext.data.tokenizing.examples import Example
 from composer_ext.errors import first_line
 from composer_ext.evaluation.accuracy import accuracy
-from composer_ext.evaluation.metrics import Comparison
+from composer_ext.evaluation.metrics import HeldOutComparison
 from composer_ext.generation import sampler
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.models.architecture import Architecture
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.runs.record import Answer, MeasuredModel
-from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +31,17 @@ class ModelComparison:
 
     def __init__(self, job: Job, data: Data, runtime: Runtime) -> None:
         self.job, self.data, self.runtime = job, data, runtime
-        self.comparison = Comparison(data.held_out, runtime, job.config.eval_subset_num_batches)
+        self.held_out = HeldOutComparison(data.held_out, runtime, job.config.eval_subset_num_batches)
 
     def of(self, model: PreTrainedModel) -> tuple[MeasuredModel, float]:
         """Also return its tokens a second, the one figure that does not repeat."""
-        config, fidelity = self.job.config, self.comparison.add(model)
+        config, metrics = self.job.config, self.held_out.add(model)
         most = config.icl_subset_num_batches and config.icl_subset_num_batches * config.device_eval_batch_size
         tasks = {}
         for task in self.job.tasks:
             length = task.max_seq_len or config.icl_seq_len or config.max_seq_len
             tasks[task.name] = accuracy(model, self.data.tokenizer, task, task.questions()[:most], length, self.runtime)
-        figures = fidelity._asdict()
+        figures = metrics._asdict()
         speed = round(figures.pop("tokens_per_second"), 1)
         measured = MeasuredModel(
             parameters=model.num_parameters(), **figures, tasks=tasks, answers=self._answers(model)
@@ -96,30 +94,14 @@ class ModelComparison:
         return prompts
 
 
-def add_to_record(run: Run, models: dict[str, str | Path]) -> None:
-    """Add to rows of the results table. A loss that a row has already stays."""
-    evidence = ModelComparison(run.job, run.data, run.runtime)
-    log.info("Comparing %s.", ", ".join(models))
-    for row, name in models.items():
-        measured, speed = evidence.of(run.frozen.load(name))
-        run.record.tokens_per_second = {**run.record.tokens_per_second, row: speed}
-        if row in run.record.models:
-            measured.loss = run.record.models[row].loss
-        run.record.models[row] = measured
-    first = next(iter(models))
-    run.record.models = {first: run.record.models[first], **run.record.models}
-    run.frozen.release()
-    run.save_record()
-
-
 def of_jobs(jobs: list[Job]) -> list[tuple[MeasuredModel, float]]:
     """Measure each job's model. One whose tokenizer reads the data otherwise than the first's is not compared."""
     results, first = [], None
     for job in jobs:
         runtime = Runtime.start(job.precision, job.config.dist_timeout)
-        evidence = ModelComparison(job, Data(job), runtime)
-        first = first or evidence
-        if evidence.data.identity() == first.data.identity():
-            evidence.comparison.first = first.comparison.first
-        results.append(evidence.of(FrozenModels(job, runtime).load(job.config.source)))
+        comparison = ModelComparison(job, Data(job), runtime)
+        first = first or comparison
+        if comparison.data.identity() == first.data.identity():
+            comparison.held_out.first = first.held_out.first
+        results.append(comparison.of(FrozenModels(job, runtime).load(job.config.source)))
     return results

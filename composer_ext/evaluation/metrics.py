@@ -39,7 +39,7 @@ class _Batch(NamedTuple):
     tokens: Tensor
 
 
-class Comparison:
+class HeldOutComparison:
     """Only the first model's last hidden states and its output layer are kept, so no two models are held at once."""
 
     def __init__(self, evaluators: Mapping[str, Evaluator], runtime: Runtime, most_batches: int = -1) -> None:

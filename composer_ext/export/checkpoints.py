@@ -1,4 +1,4 @@
-"""Turn any checkpoint of a Hugging Face model into a folder that stock transformers loads."""
+"""Read the model in any checkpoint of a Hugging Face model, and export it."""
 
 import json
 from pathlib import Path
@@ -8,14 +8,14 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from composer_ext import files, stack
+from composer_ext import stack
 from composer_ext.checkpoint import other_stack, reader
-from composer_ext.errors import CheckpointError, first_line
+from composer_ext.errors import CheckpointError, DivergedError, first_line
+from composer_ext.export.huggingface import write_adapter, write_model
+from composer_ext.export.model import LazyModel
 from composer_ext.models import lora
-from composer_ext.stack import configs, tokenizers
-from composer_ext.stack.weights import as_in_files
-from composer_ext.tensors.finite import is_finite
-from composer_ext.tensors.streaming import LazyTensor, write_safetensors, write_weights
+from composer_ext.stack import configs
+from composer_ext.tensors.streaming import LazyTensor
 
 _PREFIX = "model."  # Composer's HuggingFaceModel keeps the real model under this name.
 
@@ -30,30 +30,29 @@ def export(checkpoint: Path, out: Path, adapter: bool = False, dtype: torch.dtyp
     described = state.get("integrations", {}).get("huggingface")
     if not described:
         raise CheckpointError(f"{checkpoint}: it holds no Hugging Face config, as its model was no HuggingFaceModel.")
-    skeleton = None if adapter else _skeleton(checkpoint, described["model"]["config"])
-    if skeleton is not None:
-        shapes = {_PREFIX + name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
-        state = other_stack.as_held(state, shapes)
-    saved = {
+    settings = json.loads(described["lora"]) if described.get("lora") else None
+    origin, companions = str(checkpoint), _tokenizer_and_generation_files(described)
+    try:
+        if not adapter:
+            skeleton = _skeleton(checkpoint, described["model"]["config"])
+            shapes = {_PREFIX + name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
+            saved = _lazy_weights(other_stack.as_held(state, shapes))
+            weights = lora.merged_weights(saved, settings) if settings else saved
+            write_model(out, LazyModel(origin, skeleton, _in_dtype(weights, dtype), companions))
+        elif settings is not None:
+            weights = lora.adapter_weights(_lazy_weights(state))
+            write_adapter(out, origin, settings, _in_dtype(weights, dtype), companions)
+        else:
+            raise CheckpointError(f"{checkpoint}: it holds no LoRA adapter. Leave out --adapter.")
+    except DivergedError as error:
+        raise CheckpointError(f"{error} Use an earlier checkpoint.") from None
+
+
+def _lazy_weights(state: dict[str, Any]) -> dict[str, LazyTensor]:
+    return {
         name.removeprefix(_PREFIX): LazyTensor(stored.shape, stored.dtype, stored.flat)
         for name, stored in state["model"].items()
     }
-    settings = json.loads(described["lora"]) if described.get("lora") else None
-    if adapter and settings is None:
-        raise CheckpointError(f"{checkpoint}: it holds no LoRA adapter. Leave out --adapter.")
-    with files.atomic(out) as folder:
-        folder.mkdir()
-        if skeleton is None:
-            weights = _in_dtype(lora.adapter_weights(saved), dtype)
-            weights = {name: _refusing_non_finite(checkpoint, name, weight) for name, weight in weights.items()}
-            write_safetensors(folder / "adapter_model.safetensors", weights)
-            files.write_json(folder / "adapter_config.json", settings)
-        else:
-            weights = lora.merged_weights(saved, settings) if settings else saved
-            _write_model(checkpoint, skeleton, _in_dtype(weights, dtype), folder)
-        for name, contents in _tokenizer_and_generation_files(described).items():
-            (folder / Path(name).name).write_bytes(contents)
-        tokenizers.respell_if_from_version_5(folder)
 
 
 def _in_dtype(weights: dict[str, LazyTensor], dtype: torch.dtype | None) -> dict[str, LazyTensor]:
@@ -61,64 +60,6 @@ def _in_dtype(weights: dict[str, LazyTensor], dtype: torch.dtype | None) -> dict
         name: weight._replace(dtype=dtype) if dtype and weight.dtype.is_floating_point else weight
         for name, weight in weights.items()
     }
-
-
-def _write_model(
-    checkpoint: Path, skeleton: transformers.PreTrainedModel, saved: dict[str, LazyTensor], folder: Path
-) -> None:
-    weights = {}
-    seen = set()
-    for name, placeholder in skeleton.state_dict(keep_vars=True).items():
-        if placeholder in seen:  # transformers ties it again when it loads.
-            continue
-        seen.add(placeholder)
-        stored = saved.get(name)
-        if stored is None or stored.shape != tuple(placeholder.shape):
-            raise CheckpointError(f"{checkpoint}: its config calls for {name} of shape {list(placeholder.shape)}.")
-        is_parameter = isinstance(placeholder, torch.nn.Parameter)  # A buffer may be a mask, with infinities.
-        weights[name] = _refusing_non_finite(checkpoint, name, stored) if is_parameter else stored
-    if extra := sorted(saved.keys() - skeleton.state_dict().keys()):
-        raise CheckpointError(f"{checkpoint}: it has weights that its config has no place for, such as {extra[0]}.")
-
-    setattr(skeleton.config, stack.DTYPE, max(weights.values(), key=lambda weight: weight.nbytes).dtype)
-    skeleton.config.architectures = [type(skeleton).__name__]
-    write_weights(folder, as_in_files(skeleton, weights))
-    if type(skeleton).__module__.startswith(("llmfoundry.", "transformers_modules.")):
-        _copy_code(skeleton, folder)
-    else:
-        configs.write(skeleton.config, folder)
-
-
-def _refusing_non_finite(checkpoint: Path, name: str, weight: LazyTensor) -> LazyTensor:
-    def produce() -> torch.Tensor:
-        tensor = weight.produce()
-        if not is_finite(tensor):
-            raise CheckpointError(f"{checkpoint}: its weight {name} is not finite. Use an earlier checkpoint.")
-        return tensor
-
-    return weight._replace(produce=produce)
-
-
-def _copy_code(skeleton: transformers.PreTrainedModel, folder: Path) -> None:
-    """transformers does not have this model, so the folder carries its code, for `trust_remote_code`."""
-    from transformers.dynamic_module_utils import custom_object_save
-
-    classes = {"AutoConfig": type(skeleton.config), "AutoModelForCausalLM": type(skeleton)}
-    auto_map = {}
-    for auto_class, our_class in classes.items():
-        module_name = our_class.__module__.split(".")[-1]
-        auto_map[auto_class] = f"{module_name}.{our_class.__name__}"
-    skeleton.config.auto_map = auto_map
-    is_mpt = type(skeleton).__module__.startswith("llmfoundry.")
-    if is_mpt:
-        skeleton.config.init_device = "cpu"
-    configs.write(skeleton.config, folder)
-    for item in (skeleton.config, skeleton):
-        custom_object_save(item, folder)
-    if is_mpt:
-        from llmfoundry.utils.huggingface_hub_utils import edit_files_for_hf_compatibility
-
-        edit_files_for_hf_compatibility(str(folder))
 
 
 def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTrainedModel:

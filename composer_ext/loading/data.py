@@ -14,6 +14,7 @@ from composer import Callback, DataSpec, Evaluator
 from transformers import PreTrainedTokenizerBase
 
 from composer_ext import files, machine
+from composer_ext.config.components import building
 from composer_ext.config.job import Job
 from composer_ext.data.batching import loaders, microbatches
 from composer_ext.data.batching.order import SampleOrder
@@ -24,7 +25,6 @@ from composer_ext.errors import ConfigError, first_line
 from composer_ext.objectives.causal_lm import LanguageCrossEntropy
 from composer_ext.parallel import collectives
 from composer_ext.stack import tokenizers
-from composer_ext.training.builders import building
 
 log = logging.getLogger(__name__)
 

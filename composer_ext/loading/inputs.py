@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError
-from composer_ext.loading.models import load_model
+from composer_ext.loading.models import read_model
 from composer_ext.models import hub
 from composer_ext.parallel import collectives
 from composer_ext.tensors import pages
@@ -26,16 +26,16 @@ def fetch_models(job: Job, with_references: bool, check_weights: bool) -> None:
         for name, key in keys.items():
             if key == hub.MODEL_KEY and job.built_by_foundry:
                 with suppress(ConfigError):  # llm-foundry is less strict, and has the last word.
-                    load_model(job, name)
+                    read_model(job, name)
             elif check_weights:
                 _require_finite(job, name, key)
             elif job.commit_of(name) is not None:
-                load_model(job, name, key)
+                read_model(job, name, key)
 
     collectives.once_per_machine(fetch)
 
 
 def _require_finite(job: Job, name: str, key: str) -> None:
-    for weight_name, weight in load_model(job, name, key).named_parameters():
+    for weight_name, weight in read_model(job, name, key).named_parameters():
         if not is_finite(weight, after_chunk=pages.drop):  # This copy of the model is not used again.
             raise ConfigError(f"{key}: {name} is broken: its weight {weight_name} is not finite.")

@@ -1,23 +1,71 @@
-"""Load weights without ever holding two copies of them."""
+"""The one way in which a model is loaded: read it, convert it, add adapters, and place it. No weight is held twice."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel
+from composer.utils import reproducibility
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from composer_ext import stack
+from composer_ext.config.components import building
 from composer_ext.config.job import Job
-from composer_ext.models import hub
+from composer_ext.memory.weights import OffloadedWeights, move_out
+from composer_ext.models import hub, lora
+from composer_ext.models.placement import Placement
+from composer_ext.parallel import collectives
 from composer_ext.tensors import pages
 
 
-def load_model(job: Job, name: str | Path, key: str = hub.MODEL_KEY) -> PreTrainedModel:
-    """Return the model on the host, mapped from its files and in their dtype."""
-    options = job.config.model
-    overrides = options.config_overrides if str(name) == job.config.source and not job.built_by_foundry else None
-    return hub.load_model(name, key, overrides, revision=job.commit_of(str(name)), **options.loading_options)
+class LoadOptions(NamedTuple):
+    # Offloaded weights come to the device a block at a time. The Trainer shards a trainable model, and not we.
+    weights: Literal["whole", "offloaded", "sharded"]
+    device: torch.device
+    dtype: torch.dtype
+    trainable: bool = False  # It then gets the adapters of `model.peft_config`.
+    offload_folder: Path | None = None  # For trainable weights. Frozen ones stay in their own files.
+    unrounded_dtype: torch.dtype | None = None  # For all but linear layers' weights, which autocast would not round.
+
+
+def load_model(job: Job, name: str | Path, options: LoadOptions, key: str = hub.MODEL_KEY) -> PreTrainedModel:
+    """An error names `key`."""
+    settings, seed = job.config.model, job.config.seed
+    if options.trainable and (settings.config_overrides or not settings.pretrained):  # Some weights may be drawn.
+        reproducibility.seed_all(seed)
+    model = _random_model(job) if options.trainable and not settings.pretrained else read_model(job, name, key)
+
+    if options.trainable:
+        setattr(model.config, stack.DTYPE, options.dtype)
+    else:
+        model.requires_grad_(False)
+    dtypes = _unrounded(model, options.unrounded_dtype)
+    if options.weights == "offloaded" and options.trainable:
+        move_out(model, options.dtype, options.offload_folder)
+    elif options.weights == "offloaded" or (options.weights == "sharded" and options.trainable):
+        pages.note_read_only(model.parameters())  # They are converted as they are used, or as FSDP shards them.
+    else:
+        _move_to_device(model, options, dtypes)
+
+    if options.trainable and settings.adapters:
+        with torch.random.fork_rng(devices=[]), _seeming_to_be(model, options.dtype):
+            torch.manual_seed(seed)  # The same on every rank.
+            lora.inject(model, {**settings.adapters, "revision": job.commit_of(str(model.name_or_path))})
+    if options.weights == "offloaded":
+        model.offloaded_weights = OffloadedWeights(model, Placement(options.device, options.dtype), dtypes)
+    return model.train(options.trainable)
+
+
+def read_model(job: Job, name: str | Path, key: str = hub.MODEL_KEY) -> PreTrainedModel:
+    """The first step alone, to look at a model: its weights are mapped from its files, and in their dtype."""
+    settings = job.config.model
+    overrides = settings.config_overrides if str(name) == job.config.source and not job.built_by_foundry else None
+    return hub.load_model(name, key, overrides, revision=job.commit_of(str(name)), **settings.loading_options)
 
 
 def convert(weights: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype) -> None:
@@ -33,3 +81,49 @@ def convert(weights: Iterable[nn.Parameter], device: torch.device, dtype: torch.
         was_copied = stored.data_ptr() != weight.data_ptr()
         if was_copied and weights_per_storage[stored.untyped_storage().data_ptr()] == 1:
             pages.drop(stored)
+
+
+def _random_model(job: Job) -> PreTrainedModel:
+    source, settings = job.config.source, job.config.model
+    config = hub.load_config(
+        source, settings.trust_remote_code, revision=job.commit_of(source), overrides=settings.config_overrides
+    )
+    with building("model"):
+        return AutoModelForCausalLM.from_config(config, **{stack.DTYPE: torch.float32}, **settings.loading_options)
+
+
+def _unrounded(model: PreTrainedModel, dtype: torch.dtype | None) -> dict[Tensor, torch.dtype]:
+    if dtype is None:
+        return {}
+    linear = {weight for module in model.modules() if type(module) is nn.Linear for weight in module.parameters()}
+    linear.discard(model.get_input_embeddings().weight)  # A tied head is the embedding too.
+    return dict.fromkeys(set(model.parameters()) - linear, dtype)
+
+
+def _move_to_device(model: PreTrainedModel, options: LoadOptions, dtypes: Mapping[Tensor, torch.dtype]) -> None:
+    """A sharded model goes block by block, so that no rank ever holds all of it."""
+    device = options.device
+    sharded_blocks = hub.blocks_of(model) if options.weights == "sharded" else []
+    # The embedding and the head stay whole: the loss reads the head after the forward pass has ended.
+    in_blocks = {weight for block in sharded_blocks for weight in block.parameters() if weight not in dtypes}
+    whole = [weight for weight in model.parameters() if weight not in in_blocks]
+    for dtype in {options.dtype, *dtypes.values()}:
+        convert([weight for weight in whole if dtypes.get(weight, options.dtype) == dtype], device, dtype)
+    if sharded_blocks:
+        mesh = init_device_mesh(device.type, (collectives.world_size(),))
+        for block in sharded_blocks:
+            convert([weight for weight in block.parameters() if weight in in_blocks], device, options.dtype)
+            fully_shard(block, mesh=mesh, ignored_params=set(whole))
+        fully_shard(model.base_model, mesh=mesh, ignored_params=set(whole))
+    model.to(device)
+
+
+@contextmanager
+def _seeming_to_be(model: PreTrainedModel, dtype: torch.dtype) -> Iterator[None]:
+    """An adapter is made in the dtype of its layer, which FSDP may be yet to convert."""
+    stored = {weight: weight.data for weight in model.parameters()}
+    for weight in stored:
+        weight.data = weight.new_empty((), dtype=dtype).expand(weight.shape)
+    yield
+    for weight, data in stored.items():
+        weight.data = data

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from composer_ext.errors import ConfigError
-from composer_ext.models.families import FAMILIES, Family
+from composer_ext.models.families import FAMILIES, Attention, Family, Sublayer, Uncut
 from composer_ext.models.hub import MODEL_KEY
 from composer_ext.stack import configs
 
@@ -63,7 +63,8 @@ class Architecture:
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Architecture":
         family = _family_of(config)
-        config = {**family.defaults, **configs.portable(config)}
+        config = configs.portable(config)
+        config = {**family.defaults, **config, **(config.get("text_config") or {})}
 
         def size(key: str) -> Any:
             if not config.get(key):
@@ -131,7 +132,7 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        """The number of weights, counting tied embeddings once."""
+        """The number of the language model's weights, counting tied embeddings once."""
         return self._parameters(self.shape.num_experts)
 
     @property
@@ -148,24 +149,35 @@ class Architecture:
         return f"{self.shape}; {self.parameters:,} parameters{active}"
 
     def _parameters(self, experts: int) -> int:
-        family, shape = self.family, self.shape
-        hidden, vocabulary = shape.hidden_size, self.config["vocab_size"]
+        family, hidden, depth = self.family, self.shape.hidden_size, self.shape.num_hidden_layers
+        layers_with_norm: dict[str | None, int] = {}
+        total = 0
+        for sublayer in family.sublayers:
+            layers = self.config["layer_types"][:depth].count(sublayer.layer_type) if sublayer.layer_type else depth
+            total += layers * self._sublayer_parameters(sublayer, experts)
+            for path in filter(None, (sublayer.norm, sublayer.post_norm)):  # Sublayers may share one.
+                layers_with_norm[path] = min(depth, layers_with_norm.get(path, 0) + layers)
+        norms = (sum(layers_with_norm.values()) + 1) * (2 * hidden if family.norm.centred else hidden)
+        vocabulary = self.config["vocab_size"]
+        tables = vocabulary * hidden * (1 if self.config.get("tie_word_embeddings") else 2)
+        return int(total + norms + tables + (vocabulary if family.head_bias else 0))
+
+    def _sublayer_parameters(self, sublayer: Sublayer, experts: int) -> int:
+        family, shape, hidden = self.family, self.shape, self.shape.hidden_size
 
         def linear(inputs: int, outputs: int, bias: bool | str) -> int:
             return inputs * outputs + (outputs if self.value_of(bias) else 0)
 
-        queries = shape.num_attention_heads * shape.head_dim
-        keys = values = shape.num_key_value_heads * shape.head_dim
-        attention = linear(hidden, queries + keys + values, family.attention_in_bias)
-        attention += linear(queries, hidden, family.attention_out_bias)
-        attention += {None: 0, "each": 2 * shape.head_dim, "across": queries + keys}[family.head_norms]
-        mlp_rows = len(family.mlp_in) * family.rows_per_neuron * shape.intermediate_size
-        mlp = linear(hidden, mlp_rows, family.mlp_bias) + linear(shape.intermediate_size, hidden, family.mlp_bias)
-        router = shape.num_experts * hidden if family.experts else 0
-        norm = 2 * hidden if family.norm.centred else hidden
-        layer = attention + experts * mlp + router + len(family.norms) * norm
-        tables = vocabulary * hidden * (1 if self.config.get("tie_word_embeddings") else 2)
-        return int(shape.num_hidden_layers * layer + norm + tables + (vocabulary if family.head_bias else 0))
+        if isinstance(sublayer, Uncut):
+            return sublayer.parameters({**self.config, **self.config_values()})
+        if isinstance(sublayer, Attention):
+            queries, keys = shape.num_attention_heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim
+            head_norms = {None: 0, "each": 2 * shape.head_dim, "across": queries + keys}[sublayer.head_norms]
+            inward = linear(hidden, queries + 2 * keys, family.attention_in_bias)
+            return inward + linear(queries, hidden, family.attention_out_bias) + head_norms
+        rows = len(sublayer.inputs) * family.mlp.rows_per_neuron * shape.intermediate_size
+        mlp = linear(hidden, rows, family.mlp_bias) + linear(shape.intermediate_size, hidden, family.mlp_bias)
+        return experts * mlp + (shape.num_experts * hidden if family.experts else 0)
 
 
 def _family_of(config: Mapping[str, Any]) -> Family:

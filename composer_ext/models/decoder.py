@@ -1,4 +1,4 @@
-"""A model's modules, found by their role."""
+"""The modules of a model's decoder, found by their role."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,55 +8,54 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from composer_ext import stack
+from composer_ext.models import families
 from composer_ext.models.architecture import Architecture
 from composer_ext.models.experts import MoE
 from composer_ext.models.logits import Transform
 from composer_ext.models.placement import placement_of
 
 
+class Sublayer:
+    """The modules of one of a family's `sublayers`. A norm that it lacks is None. Experts have no `output`."""
+
+    def __init__(self, layer: nn.Module, entry: families.Sublayer, architecture: Architecture) -> None:
+        self.entry = entry
+        self.moe = MoE(layer, architecture) if isinstance(entry, families.Experts) else None
+        self.module: Any = self.moe.module if self.moe else layer.get_submodule(entry.path)
+        self.inputs: list[Any] = [] if self.moe else [self.module.get_submodule(name) for name in entry.inputs]
+        self.output: Any = None if self.moe else self.module.get_submodule(entry.output)
+        self.norm = layer.get_submodule(entry.norm) if entry.norm else None
+        self.post_norm = layer.get_submodule(entry.post_norm) if entry.post_norm else None
+        self.parallel = bool(architecture.value_of(entry.parallel))
+        # The axis that the columns of its `output` belong to.
+        self.axis = {families.Attention: "heads", families.MLP: "neurons"}.get(type(entry))
+        is_across = isinstance(entry, families.Attention) and entry.head_norms == "across"
+        self.norms_across_heads: list[Any] = [self.module.q_norm, self.module.k_norm] if is_across else []
+
+    @property
+    def is_feed_forward(self) -> bool:
+        """Its module then takes the hidden states alone, and can run outside its layer."""
+        return isinstance(self.entry, families.MLP)
+
+    @property
+    def end(self) -> nn.Module:
+        """The module whose output is added to the hidden states."""
+        return self.post_norm or self.output or self.module
+
+
 class Layer:
-    """A norm that the family lacks is None. A `mixture` of experts has no `mlp_in` and no `mlp_out`."""
-
     def __init__(self, module: nn.Module, architecture: Architecture) -> None:
-        family = architecture.family
-
-        def find(path: str | None) -> Any:
-            return None if path is None else module.get_submodule(path)
-
+        family, children = architecture.family, dict(module.named_modules())
+        entries = [entry for entry in family.sublayers if entry.path in children or not entry.layer_type]
         self.module = module
-        self.attention_norm: nn.Module | None = find(family.attention_norm)
-        self.attention: Any = find(family.attention_out.rpartition(".")[0])
-        self.attention_in: list[nn.Linear] = [find(path) for path in family.attention_in]
-        self.attention_out: nn.Linear = find(family.attention_out)
-        self.attention_post_norm: nn.Module | None = find(family.attention_post_norm)
-        self.norms_across_heads: list[Any] = []
-        if family.head_norms == "across":
-            self.norms_across_heads = [self.attention.q_norm, self.attention.k_norm]
-
-        self.mixture = MoE(module, architecture) if family.experts else None
-        self.mlp_norm: nn.Module | None = find(family.mlp_norm)
-        self.mlp: nn.Module = find(self.mixture.path if self.mixture else family.mlp_out.rpartition(".")[0])
-        self.mlp_in: list[nn.Linear] = [] if self.mixture else [find(path) for path in family.mlp_in]
-        self.mlp_out: Any = None if self.mixture else find(family.mlp_out)
-        self.mlp_post_norm: nn.Module | None = find(family.mlp_post_norm)
-
-        self.norms: list[nn.Module] = [find(path) for path in sorted(family.norms)]
-        self.post_norms = [norm for norm in (self.attention_post_norm, self.mlp_post_norm) if norm is not None]
-        self.parallel = bool(architecture.value_of(family.parallel))
+        self.sublayers = [Sublayer(module, entry, architecture) for entry in entries]
+        paths = {path for entry in entries for path in (entry.norm, entry.post_norm) if path}
+        self.norms: list[nn.Module] = [children[path] for path in sorted(paths)]  # Of the hidden states.
         self.residual_scale = float(architecture.value_of(family.residual_scale))
 
-    @property
-    def attention_end(self) -> nn.Module:
-        """The module whose output joins the residual stream."""
-        return self.attention_post_norm or self.attention_out
-
-    @property
-    def mlp_end(self) -> nn.Module:
-        return self.mlp_post_norm or self.mlp_out or self.mlp
-
-    def joined(self, stream: Tensor, output: Tensor) -> Tensor:
-        """Add the output of one of those two to the stream."""
-        return stream + output if self.residual_scale == 1 else stream + output * self.residual_scale
+    def joined(self, hidden: Tensor, output: Tensor) -> Tensor:
+        """Add the output of a sublayer's `end` to the hidden states."""
+        return hidden + output if self.residual_scale == 1 else hidden + output * self.residual_scale
 
     def run(self, hidden: Tensor, arguments: Mapping[int, Mapping[str, Any]]) -> Tensor:
         """`arguments` are this layer's from `layer_arguments`."""
@@ -64,7 +63,7 @@ class Layer:
 
 
 class OutputHead(NamedTuple):
-    """What turns the last residual stream into logits."""
+    """What turns the last hidden states into logits."""
 
     final_norm: Any
     head: nn.Linear
@@ -99,5 +98,5 @@ class DecoderModules:
         return self.head.weight is self.embedding.weight
 
     @property
-    def ends(self) -> OutputHead:
+    def output_head(self) -> OutputHead:
         return OutputHead(self.final_norm, self.head, Transform.of(self.model.config))

@@ -1,6 +1,6 @@
 """The model families that can be pruned. All that the other packages know about a family is its entry here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
@@ -16,20 +16,69 @@ class Layout(Enum):
 
 @dataclass(frozen=True)
 class Norm:
-    """What the norms on the residual stream compute. The defaults are those of Llama's RMSNorm."""
+    """What the norms on the hidden states compute. The defaults are those of Llama's RMSNorm."""
 
     centred: bool = False  # LayerNorm: it subtracts the mean, and has a bias.
     offset: float = 0.0  # The output is scaled by `offset + weight`.
     epsilon: str = "variance_epsilon"  # The attribute of the module that holds it.
 
 
-@dataclass(frozen=True)
-class Experts:
-    """A mixture of gated MLPs in the place of one MLP. `models/experts.py` finds their weights."""
+@dataclass(frozen=True, kw_only=True)
+class Sublayer:
+    """A module that reads a layer's hidden states, and whose output is added to them."""
+
+    path: str  # From the layer, as those of the norms are.
+    inputs: tuple[str, ...]  # From that module: the projections that read the hidden states.
+    output: str
+    norm: str | None  # Before it.
+    post_norm: str | None = None
+    parallel: bool | str = False  # It reads what the sublayer before it read, and not what that made of it.
+    layer_type: str | None = None  # If only some layers have it: what the config's `layer_types` calls those.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Sublayer):
+    """Its axes are heads and key-value groups."""
+
+    path: str = "self_attn"
+    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    output: str = "o_proj"
+    norm: str | None = "input_layernorm"
+    layout: Layout = Layout.SEPARATE
+    # Its `q_norm` and `k_norm`, if it has them: one that each head takes in turn, or one over all at once.
+    head_norms: Literal["each", "across"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLP(Sublayer):
+    """Gated or plain. Its axis is neurons."""
+
+    path: str = "mlp"
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    output: str = "down_proj"
+    norm: str | None = "post_attention_layernorm"
+    layout: Literal[Layout.SEPARATE, Layout.STACKED] = Layout.SEPARATE
+
+    @property
+    def rows_per_neuron(self) -> int:
+        """In each of its `inputs`."""
+        return 2 if self.layout is Layout.STACKED else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(MLP):
+    """A mixture of gated MLPs, whose axes are experts and neurons. `models/experts.py` finds their weights."""
 
     count: str = "num_experts"  # The config key that says how many a layer has.
     width: str = "intermediate_size"  # The one that says how many neurons each has.
     renormalised: bool | str = True  # The chosen experts' weights are scaled to add up to 1.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uncut(Sublayer):
+    """One with no axis of its own, such as a state-space block or a shared expert. It loses only hidden channels."""
+
+    parameters: Callable[[Mapping[str, Any]], int]  # Given the config, it counts them, without the norms.
 
 
 @dataclass(frozen=True)
@@ -39,28 +88,13 @@ class Family:
     A fact that may be a constant or a string is, as a string, the config key that states it.
     """
 
-    # Paths from the model.
+    # Paths from the model. What lies elsewhere, such as a vision tower, is copied whole.
     embedding: str = "model.embed_tokens"
     layers: str = "model.layers"
     final_norm: str = "model.norm"
-    # Paths from a layer. Each of the two blocks may have a norm before it, a norm after it, or both.
-    attention_norm: str | None = "input_layernorm"
-    attention_in: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    attention_out: str = "self_attn.o_proj"
-    attention_post_norm: str | None = None
-    mlp_norm: str | None = "post_attention_layernorm"
-    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    mlp_out: str = "mlp.down_proj"
-    mlp_post_norm: str | None = None
-    experts: Experts | None = None  # They take the place of `mlp_in` and `mlp_out`.
-
-    attention_layout: Layout = Layout.SEPARATE
-    mlp_layout: Literal[Layout.SEPARATE, Layout.STACKED] = Layout.SEPARATE
+    sublayers: tuple[Sublayer, ...] = (Attention(), MLP())  # In the order in which they run.
     norm: Norm = Norm()
-    # The attention's `q_norm` and `k_norm`, if it has them: one that each head takes in turn, or one over all at once.
-    head_norms: Literal["each", "across"] | None = None
-    parallel: bool | str = False  # The MLP reads the layer's input, and not what the attention made of it.
-    residual_scale: float | str = 1.0  # Each block's output is multiplied by it.
+    residual_scale: float | str = 1.0  # Each sublayer's output is multiplied by it.
     embedding_grows: bool = False  # The embedding is multiplied by the square root of the hidden size.
     # Every so many layers, one attends to all, and the others to a window. A layer's place is all that says which.
     window_period: int | str = 1
@@ -79,31 +113,34 @@ class Family:
     requires: Mapping[str, Any] = field(default_factory=dict)  # With other values, this entry does not describe it.
 
     @property
-    def rows_per_neuron(self) -> int:
-        """The number of rows that one neuron has in each weight of `mlp_in`."""
-        return 2 if self.mlp_layout is Layout.STACKED else 1
+    def attention(self) -> Attention:
+        return next(sublayer for sublayer in self.sublayers if isinstance(sublayer, Attention))
 
     @property
-    def norms(self) -> set[str]:
-        """The paths of a layer's norms that are as wide as the residual stream."""
-        paths = (self.attention_norm, self.attention_post_norm, self.mlp_norm, self.mlp_post_norm)
-        return {path for path in paths if path is not None}
+    def mlp(self) -> MLP:
+        """The sublayer whose width is `intermediate_size`."""
+        return next(sublayer for sublayer in self.sublayers if isinstance(sublayer, MLP))
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.mlp if isinstance(self.mlp, Experts) else None
 
 
 _UNBIASED = Family(attention_in_bias=False, attention_out_bias=False, mlp_bias=False)
-_POST_NORMED = Family(
-    attention_post_norm="post_attention_layernorm", mlp_post_norm="post_feedforward_layernorm", mlp_bias=False
-)
-_GEMMA = replace(
-    _POST_NORMED,
-    mlp_norm="pre_feedforward_layernorm",
+_GEMMA_ATTENTION = Attention(post_norm="post_attention_layernorm")
+_GEMMA_MLP = MLP(norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm")
+_GEMMA = Family(
+    sublayers=(_GEMMA_ATTENTION, _GEMMA_MLP),
     norm=Norm(offset=1.0, epsilon="eps"),
     embedding_grows=True,
+    mlp_bias=False,
     heads_divide_hidden=True,
     defaults={"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True, "sliding_window_pattern": 6},
 )
-_OLMO = replace(
-    _POST_NORMED, attention_norm=None, mlp_norm=None, head_norms="across", served_with_derived_head_dim=True
+_OLMO = Family(
+    sublayers=(replace(_GEMMA_ATTENTION, norm=None, head_norms="across"), replace(_GEMMA_MLP, norm=None)),
+    mlp_bias=False,
+    served_with_derived_head_dim=True,
 )
 
 # By the `model_type` in config.json.
@@ -111,18 +148,16 @@ FAMILIES = {
     "llama": Family(heads_divide_hidden=True),
     "mistral": _UNBIASED,
     "qwen2": replace(_UNBIASED, attention_in_bias=True, served_with_derived_head_dim=True),
-    "qwen3": Family(mlp_bias=False, head_norms="each", defaults={"head_dim": 128}),
+    "qwen3": Family(sublayers=(Attention(head_norms="each"), MLP()), mlp_bias=False, defaults={"head_dim": 128}),
     "gpt_neox": Family(
         embedding="gpt_neox.embed_in",
         layers="gpt_neox.layers",
         final_norm="gpt_neox.final_layer_norm",
-        attention_in=("attention.query_key_value",),
-        attention_out="attention.dense",
-        mlp_in=("mlp.dense_h_to_4h",),
-        mlp_out="mlp.dense_4h_to_h",
-        attention_layout=Layout.INTERLEAVED,
+        sublayers=(
+            Attention(path="attention", inputs=("query_key_value",), output="dense", layout=Layout.INTERLEAVED),
+            MLP(inputs=("dense_h_to_4h",), output="dense_4h_to_h", parallel="use_parallel_residual"),
+        ),
         norm=Norm(centred=True, epsilon="eps"),
-        parallel="use_parallel_residual",
         mlp_bias=True,
         grouped_queries=False,
         derived_head_dim=True,
@@ -130,15 +165,18 @@ FAMILIES = {
         defaults={"attention_bias": True, "use_parallel_residual": True},
     ),
     "gemma2": replace(_GEMMA, window_period=2),
-    "gemma3_text": replace(_GEMMA, head_norms="each", window_period="sliding_window_pattern"),
+    "gemma3_text": replace(
+        _GEMMA,
+        sublayers=(replace(_GEMMA_ATTENTION, head_norms="each"), _GEMMA_MLP),
+        window_period="sliding_window_pattern",
+    ),
     "phi": Family(
         final_norm="model.final_layernorm",
-        attention_out="self_attn.dense",
-        mlp_norm="input_layernorm",
-        mlp_in=("mlp.fc1",),
-        mlp_out="mlp.fc2",
+        sublayers=(
+            Attention(output="dense"),
+            MLP(inputs=("fc1",), output="fc2", norm="input_layernorm", parallel=True),
+        ),
         norm=Norm(centred=True, epsilon="eps"),
-        parallel=True,
         attention_in_bias=True,
         attention_out_bias=True,
         mlp_bias=True,
@@ -148,10 +186,10 @@ FAMILIES = {
     ),
     "phi3": replace(
         _UNBIASED,
-        attention_in=("self_attn.qkv_proj",),
-        attention_layout=Layout.STACKED,
-        mlp_in=("mlp.gate_up_proj",),
-        mlp_layout=Layout.STACKED,
+        sublayers=(
+            Attention(inputs=("qkv_proj",), layout=Layout.STACKED),
+            MLP(inputs=("gate_up_proj",), layout=Layout.STACKED),
+        ),
         derived_head_dim="rope_scaling",  # The config checks the lengths of its factors so.
         served_with_derived_head_dim=True,
     ),
@@ -159,15 +197,16 @@ FAMILIES = {
     "olmo3": _OLMO,
     "granite": Family(residual_scale="residual_multiplier", defaults={"residual_multiplier": 1.0}),
     "smollm3": Family(served_with_derived_head_dim=True, defaults={"tie_word_embeddings": True}),
-    "mixtral": replace(_UNBIASED, experts=Experts(count="num_local_experts")),
+    "mixtral": replace(_UNBIASED, sublayers=(Attention(), Experts(count="num_local_experts"))),
     "qwen3_moe": Family(
-        head_norms="each",
-        experts=Experts(width="moe_intermediate_size", renormalised="norm_topk_prob"),
+        sublayers=(Attention(head_norms="each"), Experts(width="moe_intermediate_size", renormalised="norm_topk_prob")),
         requires={"decoder_sparse_step": 1, "mlp_only_layers": []},
     ),
-    "olmoe": Family(head_norms="across", experts=Experts(renormalised="norm_topk_prob"), derived_head_dim=True),
+    "olmoe": Family(
+        sublayers=(Attention(head_norms="across"), Experts(renormalised="norm_topk_prob")), derived_head_dim=True
+    ),
     "granitemoe": Family(
-        experts=Experts(count="num_local_experts"),
+        sublayers=(Attention(), Experts(count="num_local_experts")),
         residual_scale="residual_multiplier",
         derived_head_dim=True,
         defaults={"residual_multiplier": 1.0},
@@ -185,8 +224,8 @@ def query_and_key_modules() -> dict[str, Layout]:
     """Return the layout of each module that computes queries or keys, by the module's name in lower case."""
     layouts = dict(_OTHER_QUERY_AND_KEY_MODULES)
     for family in FAMILIES.values():
-        for path in family.attention_in[:2]:  # A third would be the values.
-            layouts[path.rpartition(".")[2].lower()] = family.attention_layout
+        for name in family.attention.inputs[:2]:  # A third would be the values.
+            layouts[name.lower()] = family.attention.layout
     return layouts
 
 

@@ -1,10 +1,8 @@
 """A stock causal model as Composer trains it, with or without a teacher."""
 
 import json
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from composer_ext.data.batching.microbatches import packed_inputs
 from composer_ext.errors import ConfigError
+from composer_ext.export.model import companion_files
 from composer_ext.memory.head import at_head, logits_of
 from composer_ext.memory.loss import Logits, token_loss
 from composer_ext.models import balancing, hub, lora
@@ -23,7 +22,7 @@ from composer_ext.models.labels import IGNORE, next_tokens
 from composer_ext.models.placement import placement_of
 from composer_ext.parallel import compat
 from composer_ext.parallel.runtime import Runtime
-from composer_ext.stack import configs, tokenizers
+from composer_ext.stack import configs
 
 Batch = Mapping[str, Any]
 
@@ -175,11 +174,7 @@ def metadata_of(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any
     """Describe a model for `export`, with the tokenizer's files unparsed. Composer parses them, and its sharded format
     then stores each vocabulary entry as an object of its own."""
     model = compat.unwrapped(model)
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizers.save(tokenizer, Path(folder))
-        if model.generation_config is not None:
-            model.generation_config.to_json_file(Path(folder) / "generation_config.json")
-        files = [(path.name, path.read_bytes()) for path in sorted(Path(folder).iterdir())]
+    files = list(companion_files(model, tokenizer).items())
     name = f"{type(model).__module__}.{type(model).__name__}"
     config = {"file_extension": ".json", "content": configs.as_dict(model.config), "class": name}
     adapters = lora.describe(model)

@@ -25,14 +25,14 @@ from composer_ext.resumable.row_store import Row
 class Pair(NamedTuple):
     real: Example
     generated: Example
-    opponent: Sequence[float] = (0, 0)  # The opponent's log-probabilities of the two answers, once it has scored them.
+    reference: Sequence[float] = (0, 0)  # The reference model's log-probabilities of both, once it has scored them.
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """A row names its example by `domain` and `index`. It gains `generated` tokens, then the `opponent`'s scores.
+    """A row names its example by `domain` and `index`. It gains `generated` tokens, then the reference model's scores.
 
-    Until the rows have `generated` tokens, only `example` works.
+    Those are under `opponent`. Until the rows have `generated` tokens, only `example` works.
     """
 
     rows: Sequence[Row]
@@ -52,7 +52,7 @@ class Pairs:
         return self.domains[row["domain"]][row["index"]]
 
     def scores(self) -> Tensor:
-        """Return the `opponent`'s scores, as [pairs, 2]."""
+        """Return the reference model's scores, as [pairs, 2]."""
         return torch.tensor([row["opponent"] for row in self.rows])
 
     def answer_lengths(self) -> Tensor:
@@ -69,9 +69,9 @@ def collate_pairs(rows: Sequence[list[Pair]]) -> dict[str, Any]:
     """Lay each pair out as two rows: real, then generated. With no pairs, return one that weighs nothing."""
     pairs = [pair for (pair,) in rows]  # Pairs are never packed, so each is alone in its row.
     if not pairs:
-        return {**microbatches.collate([[], []]), "opponent": torch.zeros(1, 2)}
+        return {**microbatches.collate([[], []]), "reference": torch.zeros(1, 2)}
     batch = microbatches.collate([[example] for pair in pairs for example in (pair.real, pair.generated)])
-    return {**batch, "opponent": torch.tensor([pair.opponent for pair in pairs], dtype=torch.float32)}
+    return {**batch, "reference": torch.tensor([pair.reference for pair in pairs], dtype=torch.float32)}
 
 
 def answer_scores(model: Any, batch: Batch) -> Tensor:
@@ -84,14 +84,14 @@ def answer_scores(model: Any, batch: Batch) -> Tensor:
 
 
 class Policy(CausalLM):
-    """The model in training. It learns to prefer each real answer by more than the opponent did."""
+    """The model in training. It learns to prefer each real answer by more than the reference did."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: Any, runtime: Runtime, settings: Spin) -> None:
         super().__init__(model, tokenizer, runtime)
         self.settings = settings
 
     def train(self, mode: bool = True) -> "Policy":
-        """The opponent was scored without dropout, so the policy runs without it too."""
+        """The reference model was scored without dropout, so the policy runs without it too."""
         super().train(mode)
         self.model.eval()
         return self
@@ -103,7 +103,7 @@ class Policy(CausalLM):
     def loss(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
         settings = self.settings
         real, generated = outputs.unbind(1)
-        margin = margins(outputs, batch["opponent"])
+        margin = margins(outputs, batch["reference"])
         real_tokens = (batch["labels"][::2] != IGNORE).sum(1).clamp_min(1)
         cross_entropy = -real / real_tokens
         total = pair_losses(margin, settings.beta, settings.loss) + settings.supervised_weight * cross_entropy

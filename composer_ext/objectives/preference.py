@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def margins(policy: Tensor, opponent: Tensor) -> Tensor:
-    """Return how much more than the opponent the policy prefers each real answer, from summed log-probabilities."""
-    gains = policy - opponent
+def margins(policy: Tensor, reference: Tensor) -> Tensor:
+    """From summed log-probabilities, return how much more than the reference the policy prefers each real answer."""
+    gains = policy - reference
     return gains[:, 0] - gains[:, 1]
 
 

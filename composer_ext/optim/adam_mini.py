@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from tabulate import tabulate
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -83,8 +84,7 @@ class AdamMini(torch.optim.Optimizer):
         for weight, _ in self._trained_weights():
             shard = weight.shard
             rows.append((shard.name, str(list(shard.shape)), str(weight.partition.blocks), weight.partition.rule))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

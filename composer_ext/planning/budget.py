@@ -30,7 +30,7 @@ def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, weights_
     planner = Planner(replace(job, domains=[]), _smallest_limits(job, scratch), precision, fixed_dtype=resumed)
     plan = collectives.on_first_rank(lambda: _plan_that_fits(planner))
     own_job = checks.with_overrides(job, {**plan.filled_in, **plan.overrides})
-    return replace(plan, job=own_job, overrides={**kept, **plan.overrides})
+    return replace(plan, job=own_job, overrides={**kept, **plan.overrides}, scratch=scratch)
 
 
 def warn_of_small_disk(plan: Plan, folder: Path) -> None:

@@ -313,8 +313,8 @@ class _Phases:
     def _generating(self) -> PhaseMemory:
         work, model = self.work, self.work.model
         memory = self._libraries_only("generating")
-        opponent = Frozen("weights", model, work.weight_bytes)
-        memory.device["weights"] += self._frozen_model(opponent, work.shards_reference)
+        reference = Frozen("weights", model, work.weight_bytes)
+        memory.device["weights"] += self._frozen_model(reference, work.shards_reference)
         memory.device["weights"] += (
             model.outside * (work.weight_bytes - work.compute_bytes) * (not work.offloads_frozen)
         )

@@ -1,6 +1,7 @@
 """A job's estimated memory, held against a machine's."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -58,6 +59,12 @@ class Plan:
     estimate: Estimate
     limits: Limits
     filled_in: dict[str, Any] = field(default_factory=dict)  # What it chose for keys that the user left open.
+    scratch: Path | None = None  # For files of offloaded tensors and of a cut's activations, once a run has a folder.
+
+    @property
+    def offload_folder(self) -> Path | None:
+        """Where offloaded tensors are, unless they are in host memory."""
+        return self.scratch if self.job.config.memory.offload == "disk" else None
 
     @property
     def peak(self) -> int:
@@ -143,7 +150,7 @@ class Plan:
         rows = {item: [column["items"].get(item) for column in columns] for item in (*_ITEMS, *self.estimate.disk)}
         rows["peak"] = [column["peak"] for column in columns]
         for phase in self.estimate.phases:
-            rows[f"  while {phase}"] = [column.get("phases", {}).get(phase) for column in columns]
+            rows[f"peak while {phase}"] = [column.get("phases", {}).get(phase) for column in columns]
         rows["available"] = [column["limit"] for column in columns]
 
         lines = [["GiB, for each rank", *names]]

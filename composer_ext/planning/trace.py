@@ -154,15 +154,15 @@ def _route_evenly(model: Any) -> None:
     if architecture is None or architecture.family.experts is None:
         return
 
-    def forward(mixture: MoE, hidden: Tensor) -> Any:
+    def forward(moe: MoE, hidden: Tensor) -> Any:
         flat = hidden.flatten(0, -2)
-        routing = mixture.route(flat)
-        tokens = torch.arange(len(flat)).repeat(mixture.per_token).tensor_split(mixture.count)
-        return stack.as_mixture_output(mixture.output(flat, routing, list(tokens)).view_as(hidden), routing.logits)
+        routing = moe.route(flat)
+        tokens = torch.arange(len(flat)).repeat(moe.per_token).tensor_split(moe.count)
+        return stack.as_mixture_output(moe.output(flat, routing, list(tokens)).view_as(hidden), routing.logits)
 
     for block in hub.blocks_of(model):
-        mixture = MoE(block, architecture)
-        mixture.module.forward = partial(forward, mixture)
+        moe = MoE(block, architecture)
+        moe.module.forward = partial(forward, moe)
 
 
 def _make_fake(model: nn.Module) -> None:

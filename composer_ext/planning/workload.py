@@ -169,14 +169,14 @@ def _cutting(pruning: Pruning, source: Frozen, sequences: int, sequence_length: 
         for axis in ("hidden_size", "intermediate_size", "num_experts")
     )
     narrower = max((each.hidden_size for each in pruning.targets if each.hidden_size < shape.hidden_size), default=0)
-    rows_per_neuron = len(family.mlp_in) * family.rows_per_neuron + 1
+    rows_per_neuron = len(family.mlp.inputs) * family.mlp.rows_per_neuron + 1
     mlp = rows_per_neuron * experts * neurons * hidden
     source_mlp = rows_per_neuron * shape.num_experts * shape.intermediate_size * shape.hidden_size
 
     tokens = sequences * sequence_length
-    # Three streams of the source and four of the cut model, and the inputs and outputs of blocks where they are needed.
-    streams = 7 + 2 * bool(narrower) + 3 * bool(family.mlp_post_norm)
-    held = tokens * (streams * shape.hidden_size + (hidden if family.experts else neurons))
+    # Three sets of the source's hidden states and four of the cut model's, and sublayers' inputs and outputs if needed.
+    sets = 7 + 2 * bool(narrower) + 3 * bool(family.mlp.post_norm)
+    held = tokens * (sets * shape.hidden_size + (hidden if family.experts else neurons))
     if not refits_in_full:  # A search ends with three cut models on half of the text. Ranking reads less.
         held = held * 2 // 3 if len(pruning.targets) > 1 else tokens * 2 * shape.hidden_size
     return Cutting(

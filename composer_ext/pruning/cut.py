@@ -38,7 +38,7 @@ class Cut:
         config = hub.with_layers(self.source.model.config, self.selection.layers.tolist())
         setattr(config, stack.DTYPE, self.source.dtype)
         for key, size in self.source.architecture.resized(self.shape).config_values().items():
-            setattr(config, key, size)
+            setattr(config.get_text_config(), key, size)
         with init_empty_weights():
             model = type(self.source.model)(config)
         model.tie_weights()
@@ -46,8 +46,9 @@ class Cut:
         return model.eval()
 
     def weights(self, dtype: torch.dtype) -> dict[str, LazyTensor]:
-        """A tied weight has its first name only."""
-        producers = slices.end_producers(self.source, self.selection, self._gates)
+        """A tied weight has its first name only. One outside the decoder is the source's, whole."""
+        producers = {name: slices.whole(weight) for name, weight in self.source.model.named_parameters()}
+        producers.update(slices.end_producers(self.source, self.selection, self._gates))
         for position in range(len(self.selection.layers)):
             own = slices.layer_producers(self.source, self.selection, self._gates, position)
             producers.update({f"{self.source.family.layers}.{position}.{name}": each for name, each in own.items()})
@@ -70,11 +71,11 @@ class Cut:
         producers = slices.layer_producers(self.source, self.selection, self._gates, position)
         return Layer(self._filled(self.empty.layers[position].module, producers, ""), self.empty.architecture)
 
-    def ends(self) -> OutputHead:
+    def output_head(self) -> OutputHead:
         """The same for the final norm and the head."""
         producers, empty = slices.end_producers(self.source, self.selection, self._gates), self.empty
         norm, head = (self._filled(end, producers, f"{empty.path_of(end)}.") for end in (empty.final_norm, empty.head))
-        return OutputHead(norm, head, empty.ends.transform)
+        return OutputHead(norm, head, empty.output_head.transform)
 
     def _filled(self, empty: nn.Module, producers: Mapping[str, Producer], prefix: str) -> Any:
         module, source = copy.deepcopy(empty).requires_grad_(False), self.source

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext.models.architecture import Architecture
-from composer_ext.models.decoder import DecoderModules
+from composer_ext.models.decoder import DecoderModules, Sublayer
 from composer_ext.models.experts import MoE
 from composer_ext.models.families import Head, Layout, fused_heads
 from composer_ext.pruning.selection import Selection, Units
@@ -64,9 +64,14 @@ def channels(units: Tensor, width: int) -> Tensor:
     return (units[:, None] * width + torch.arange(width)).flatten()
 
 
-def attention_rows(source: DecoderModules, selection: Selection, position: int) -> list[Tensor]:
-    """Return, for each projection into the attention of the `position`th kept layer, the rows that stay."""
-    layout, shape = source.family.attention_layout, source.shape
+def input_rows(source: DecoderModules, selection: Selection, position: int, sublayer: Sublayer) -> list[Tensor]:
+    """Return the rows that stay in each of the `inputs` of a sublayer of the `position`th kept layer."""
+    layout, shape = source.family.attention.layout, source.shape
+    if sublayer.axis is None:
+        return [torch.arange(linear.out_features) for linear in sublayer.inputs]
+    if sublayer.axis == "neurons":
+        starts = range(0, source.family.mlp.rows_per_neuron * shape.intermediate_size, shape.intermediate_size)
+        return [torch.cat([selection.neurons[position] + start for start in starts])] * len(sublayer.inputs)
     kept = {"query": selection.heads[position], "key": selection.groups[position], "value": selection.groups[position]}
     if layout is Layout.SEPARATE:
         return [channels(heads, shape.head_dim) for heads in kept.values()]
@@ -76,10 +81,8 @@ def attention_rows(source: DecoderModules, selection: Selection, position: int) 
     return [channels(torch.tensor(places), shape.head_dim)]
 
 
-def mlp_rows(source: DecoderModules, selection: Selection, position: int) -> Tensor:
-    """Return the rows that stay in each projection into the dense MLP of the `position`th kept layer."""
-    neurons, width = selection.neurons[position], source.shape.intermediate_size
-    return torch.cat([neurons + part * width for part in range(source.family.rows_per_neuron)])
+def whole(weight: Tensor) -> Producer:
+    return partial(_Slice().of, weight) if weight.ndim else weight.to
 
 
 def embedding_scale(source: Architecture, hidden_size: int) -> float:
@@ -113,14 +116,12 @@ def layer_producers(source: DecoderModules, selection: Selection, gates: Units, 
     """Return those of the `position`th kept layer, by their names in it."""
     layer = source.layers[selection.layers[position]]
     slices = _layer_slices(source, selection, gates, position)
-    in_mixture = set(layer.mlp.modules()) if layer.mixture else set()
     producers: dict[str, Producer] = {}
     for path, module in layer.module.named_modules():
-        if module not in in_mixture:
-            producers.update(slices.get(module, _Slice()).of_module(module, path))
-    if layer.mixture:
-        own = _mixture_producers(layer.mixture, source, selection, gates, position)
-        producers.update({f"{layer.mixture.path}.{name}": producer for name, producer in own.items()})
+        producers.update(slices.get(module, _Slice()).of_module(module, path))
+    for moe in (sublayer.moe for sublayer in layer.sublayers if sublayer.moe):
+        own = _mixture_producers(moe, source, selection, gates, position)
+        producers.update({f"{moe.path}.{name}": producer for name, producer in own.items()})
     return producers
 
 
@@ -129,31 +130,31 @@ def _layer_slices(source: DecoderModules, selection: Selection, gates: Units, po
     layer, hidden = source.layers[index], selection.hidden
     heads, neurons = selection.heads[position], selection.neurons[position]
     head_gates = gates.heads[index, heads] * gates.groups[index, heads // shape.group_size]
-
+    outputs = {  # By axis.
+        "heads": _Slice(
+            hidden, channels(heads, shape.head_dim), column_gates=head_gates.repeat_interleave(shape.head_dim)
+        ),
+        "neurons": _Slice(hidden, neurons, column_gates=gates.neurons[index, neurons]),
+        None: _Slice(hidden),
+    }
     norm = _Slice(rows=hidden, row_gates=gates.hidden[hidden], offset=source.family.norm.offset)
     slices = dict.fromkeys(layer.norms, norm)
-    slices[layer.attention_out] = _Slice(
-        rows=hidden, columns=channels(heads, shape.head_dim), column_gates=head_gates.repeat_interleave(shape.head_dim)
-    )
-    input_rows = attention_rows(source, selection, position)
-    for linear, rows in zip(layer.attention_in, input_rows, strict=True):
-        slices[linear] = _Slice(rows=rows, columns=hidden)
-    for head_norm, kept in zip(layer.norms_across_heads, (heads, selection.groups[position]), strict=False):
-        slices[head_norm] = _Slice(rows=channels(kept, shape.head_dim))
-    if layer.mixture is None:
-        slices.update(dict.fromkeys(layer.mlp_in, _Slice(rows=mlp_rows(source, selection, position), columns=hidden)))
-        slices[layer.mlp_out] = _Slice(rows=hidden, columns=neurons, column_gates=gates.neurons[index, neurons])
-    for end in slices.keys() & {layer.attention_end, layer.mlp_end}:
-        slices[end] = replace(slices[end], row_gates=gates.layers[index] * gates.hidden[hidden])
+    for sublayer in (sublayer for sublayer in layer.sublayers if not sublayer.moe):
+        for linear, rows in zip(sublayer.inputs, input_rows(source, selection, position, sublayer), strict=True):
+            slices[linear] = _Slice(rows=rows, columns=hidden)
+        for head_norm, kept in zip(sublayer.norms_across_heads, (heads, selection.groups[position]), strict=False):
+            slices[head_norm] = _Slice(rows=channels(kept, shape.head_dim))
+        slices[sublayer.output] = outputs[sublayer.axis]
+        slices[sublayer.end] = replace(slices[sublayer.end], row_gates=gates.layers[index] * gates.hidden[hidden])
     return slices
 
 
 def _mixture_producers(
-    mixture: MoE, source: DecoderModules, selection: Selection, gates: Units, position: int
+    moe: MoE, source: DecoderModules, selection: Selection, gates: Units, position: int
 ) -> dict[str, Producer]:
     index, hidden = int(selection.layers[position]), selection.hidden
-    neuron_gates = gates.neurons[index].view(mixture.count, -1) * gates.experts[index, :, None]
-    originals, experts = list(mixture.experts()), []
+    neuron_gates = gates.neurons[index].view(moe.count, -1) * gates.experts[index, :, None]
+    originals, experts = list(moe.experts()), []
     for number, neurons in selection.neurons_by_expert(position, source.shape):
         inward = _Slice(rows=neurons, columns=hidden)
         outward = _Slice(hidden, neurons, gates.layers[index] * gates.hidden[hidden], neuron_gates[number, neurons])
@@ -161,12 +162,12 @@ def _mixture_producers(
         experts.append([partial(part.of, weight) for part, weight in parts])
 
     router = _Slice(rows=selection.experts[position], columns=hidden)
-    producers: dict[str, Producer] = {mixture.router: partial(router.of, mixture.weight(mixture.router))}
-    if mixture.stacks is None:
+    producers: dict[str, Producer] = {moe.router: partial(router.of, moe.weight(moe.router))}
+    if moe.stacks is None:
         for number, expert in enumerate(experts):
-            producers.update(zip(mixture.names_of(number), expert, strict=True))
+            producers.update(zip(moe.names_of(number), expert, strict=True))
     else:
-        inputs, outputs = mixture.stacks
+        inputs, outputs = moe.stacks
         producers[inputs] = lambda dtype: torch.stack([torch.cat([gate(dtype), up(dtype)]) for gate, up, _ in experts])
         producers[outputs] = lambda dtype: torch.stack([down(dtype) for *_, down in experts])
     return producers

@@ -15,7 +15,7 @@ from composer_ext.data.batching import loaders, microbatches
 from composer_ext.data.batching.order import SampleOrder
 from composer_ext.evaluation import held_out
 from composer_ext.export.huggingface import copy_model
-from composer_ext.loading.trainable import pretrained_model
+from composer_ext.loading.trainable import trainable_model
 from composer_ext.objectives.pairs import Pairs, Policy, collate_pairs, pair_length
 from composer_ext.objectives.preference import margins
 from composer_ext.parallel import collectives
@@ -69,9 +69,9 @@ class SelfPlay:
         folder = self.run.folder.of_round(number)
         trainer = self._build_trainer(number, self._training_pairs(number))
         try:
-            fit(self.run, trainer, folder)
+            self.run.record_training(trainer)
+            checkpoint = fit(trainer, folder)
             free_memory(trainer)
-            checkpoint = folder.checkpoint_of(int(trainer.state.timestamp.batch))
             for name in names.results(self.run.job):
                 folder.export(checkpoint, name)
             self._model_paths[number] = folder.fetch_model(RESULT)
@@ -96,6 +96,9 @@ class SelfPlay:
                 pass
         return self._model_paths[number]
 
+    def _reference(self, number: int) -> ReferenceModel:
+        return ReferenceModel(self.run.plan, self.run.data, self.run.frozen, self.settings, self._model_path(number))
+
     def _update_round(self, number: int, **fields: float) -> None:
         self.rounds[number] = self.rounds.get(number, Round()).model_copy(update=fields)
         self.run.save_record()
@@ -117,9 +120,8 @@ class SelfPlay:
         store, prompts = self._store(number, "answers"), self._prompts(number)
         if not store.missing(len(prompts)):  # Then the model that gave them need not be there.
             return [store.rows[position] for position in range(len(prompts))]
-        opponent = ReferenceModel(self.run, self.settings, self._model_path(number - 1))
         asked = Pairs(prompts, self.training_examples)
-        return opponent.answer(store, asked, round_number=number, use_rejected=number == 1)
+        return self._reference(number - 1).answer(store, asked, round_number=number, use_rejected=number == 1)
 
     def _training_pairs(self, number: int) -> Pairs:
         rows = self._answers(number)
@@ -129,8 +131,7 @@ class SelfPlay:
         self._update_round(number, answers=len(rows), cut_off=cut_off)
         if self.settings.mix_previous and number > 1:
             rows += self._answers(number - 1)
-        opponent = ReferenceModel(self.run, self.settings, self._model_path(number - 1))
-        return opponent.score(self._store(number, "pairs"), Pairs(rows, self.training_examples))
+        return self._reference(number - 1).score(self._store(number, "pairs"), Pairs(rows, self.training_examples))
 
     def _build_trainer(self, number: int, pairs: Pairs) -> Trainer:
         run, config = self.run, self.run.config
@@ -141,10 +142,12 @@ class SelfPlay:
             order, config.global_train_batch_size, layout, pair_length, collate_pairs
         )
         batches = batches.limited_to(config.train_subset_num_batches)
-        policy = Policy(
-            pretrained_model(run, self._model_path(number - 1)), run.data.tokenizer, run.runtime, self.settings
+        model = trainable_model(run.plan, run.runtime, run.data, self._model_path(number - 1))
+        policy, spec = (
+            Policy(model, run.data.tokenizer, run.runtime, self.settings),
+            microbatches.data_spec(batches, paired=True),
         )
-        return build_trainer(run, policy, microbatches.data_spec(batches, paired=True), round_number=number)
+        return build_trainer(run.plan, run.runtime, run.folder, policy, spec, round_number=number)
 
     def _held_out_pairs(self) -> Pairs:
         """Return held-out prompts, answered and scored by round 0. All rounds are measured on these, to compare."""
@@ -153,7 +156,7 @@ class SelfPlay:
             for domain, examples in self.held_out_examples.items()
             for index in loaders.evenly_spaced(len(examples), self.run.config.eval_sequences)
         ]
-        start = ReferenceModel(self.run, self.settings, self._model_path(0))
+        start = self._reference(0)
         answers = self._store(0, "held-out-answers")
         rows = start.answer(answers, Pairs(prompts, self.held_out_examples), round_number=0, use_rejected=True)
         return start.score(self._store(0, "held-out-pairs"), Pairs(rows, self.held_out_examples))
@@ -162,8 +165,8 @@ class SelfPlay:
         """Measure a round's model, record the measures, and return them."""
         run = self.run
         at_start = self._held_out_pairs()
-        # The round's model is scored as an opponent is, which it will be in the next round.
-        latest = ReferenceModel(run, self.settings, self._model_path(number))
+        # The round's model is scored as a reference model is, which it will be in the next round.
+        latest = self._reference(number)
         pairs = latest.score(self._store(number, "held-out-pairs"), at_start)
         measured = held_out.measure(latest.model, run.data.held_out, run.runtime, run.config.eval_subset_num_batches)
         row = self.name_of(number)

@@ -32,7 +32,7 @@ def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> Non
         summary=summary,
         batch=rows[-1]["batch"] if rows else 0,
         losses=tables.loss_rows(models),
-        evidence=tables.evidence_rows(models),
+        comparison=tables.comparison_rows(models),
         answers=tables.answers_by_prompt(models),
         verdict=tables.verdict(summary),
         figures={title: figure for title, figure in figures.items() if figure},

@@ -4,18 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 _PROMPT_CHARACTERS = 200  # The last ones are shown.
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Align the first column to the left and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        cells = [row[0].ljust(widths[0])]
-        cells += [cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True)]
-        lines.append("  ".join(cells).rstrip())
-    return "\n".join(lines)
+    alignments = ["left", *["right"] * (len(rows[0]) - 1)]
+    return tabulate(rows, tablefmt="plain", colalign=alignments, disable_numparse=True)
 
 
 def mean(losses: Mapping[str, float]) -> float:
@@ -64,13 +61,13 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
 
 def results_tables(summary: Mapping[str, Any]) -> str:
     models = models_of(summary)
-    return "\n\n".join(filter(None, [loss_table(models), *evidence(models), verdict(summary)]))
+    return "\n\n".join(filter(None, [loss_table(models), *comparisons(models), verdict(summary)]))
 
 
-def evidence(models: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """Return the table of `evidence_rows` and the answers, or those of the two that there are."""
+def comparisons(models: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Return the table of `comparison_rows` and the answers, or those of the two that there are."""
     parts = []
-    if rows := evidence_rows(models):
+    if rows := comparison_rows(models):
         parts.append(table(rows))
     for prompt, answers in answers_by_prompt(models).items():
         width = max(map(len, answers))
@@ -84,7 +81,7 @@ def _one_line(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text.strip())
 
 
-def evidence_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+def comparison_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     """Lay the models out side by side. The first rows compare each with the first model."""
     models = {name: model for name, model in models.items() if "answers" in model}
     if not models:

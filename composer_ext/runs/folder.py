@@ -1,6 +1,6 @@
 """A run's `save_folder`, apart from its checkpoints: the record, the config, and Hugging Face folders.
 
-Each model is written with an inventory, and checked against it before use. One that is not as the run wrote it may hold
+Each model is written with checksums, and checked against them before use. One that is not as the run wrote it may hold
 something of the user's, so it is renamed and never deleted.
 """
 

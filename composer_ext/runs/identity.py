@@ -63,8 +63,8 @@ def of_settings(job: Job) -> dict[str, Any]:
 def of_model_files(job: Job) -> dict[str, Any]:
     """Read all of the model and of the teacher, where they are folders. A hub model has its commit."""
     names = {MODEL_FILES: job.config.source, TEACHER_FILES: job.config.teacher}
-    checksums = {name: hub.checksum_of_folder(name) for name in set(names.values()) if name}
-    return {key: checksums[name] for key, name in names.items() if name and checksums[name]}
+    digests = {name: hub.checksum_of_folder(name) for name in set(names.values()) if name}
+    return {key: digests[name] for key, name in names.items() if name and digests[name]}
 
 
 def _flattened(key: str, value: Any) -> dict[str, Any]:

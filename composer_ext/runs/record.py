@@ -116,7 +116,7 @@ class RunRecord(_Entry):
     # The `LOAD_KEYS` and the `max_duration` that took effect. A later start's may not.
     applied: dict[str, Any] = {}
     files: list[str] = []  # The names in the folder that are this run's to write.
-    has_unchecked_models: bool = False  # It began under version 1, whose models have no inventory.
+    has_unchecked_models: bool = False  # It began under version 1, whose models have no checksums.
     version_1_tokens: Any = None  # The digests of the data as that version read it, until the run next trains.
 
     # Of the latest start.

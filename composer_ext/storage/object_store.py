@@ -5,8 +5,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import tenacity
 from composer.utils import ObjectStoreTransientError, S3ObjectStore, maybe_create_object_store_from_uri, parse_uri
 
 from composer_ext.errors import ComposerExtError, ConfigError, StoreError, causes, disk_problem, first_line
@@ -79,29 +80,25 @@ class ObjectStore:
 
     def _patiently(self, call: Callable[[], T], is_request: bool = True) -> T:
         """Repeat `call` through an outage. Its time counts from its start, so later calls do not wait it out again."""
-        pause = 0.25
-        while True:
-            try:
-                result = call()
-            except ComposerExtError:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_outage),
+            wait=tenacity.wait_exponential(0.25, max=_LONGEST_PAUSE_SECONDS),
+            after=self._note_outage,
+        )
+        try:
+            result = retrying(call)
+        except Exception as error:  # Each store has errors of its own.
+            if isinstance(error, ComposerExtError) or disk_problem(error):
                 raise
-            except Exception as error:  # Each store has errors of its own.
-                self._raise_unless_worth_retrying(error)
-                time.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-                continue
-            if self._down_since is not None:
-                log.info("%s answers again.", self.uri)
-            self._down_since, self._has_answered = None, is_request
-            return result
-
-    def _raise_unless_worth_retrying(self, error: Exception) -> None:
-        if not any(_is_transient(cause) for cause in causes(error)):
-            if disk_problem(error):
-                raise error
             raise ConfigError(f"{self.uri}: this remote folder cannot be used: {first_line(error)}") from error
+        if self._down_since is not None:
+            log.info("%s answers again.", self.uri)
+        self._down_since, self._has_answered = None, is_request
+        return result
+
+    def _note_outage(self, attempt: Any) -> None:
+        error, down_since = attempt.outcome.exception(), self._down_since
         patience = OUTAGE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
-        down_since = self._down_since
         if down_since is None:
             self._down_since = time.monotonic()
             log.warning("%s does not answer, and is tried for %.0f s more: %s", self.uri, patience, first_line(error))
@@ -110,6 +107,10 @@ class ObjectStore:
                 f"{self.uri}: it has not answered for {patience:.0f} s: {first_line(error)}\n"
                 "What it held is whole. Run the same command again once it is back."
             ) from error
+
+
+def _is_outage(error: BaseException) -> bool:
+    return isinstance(error, Exception) and any(map(_is_transient, causes(error)))
 
 
 def _is_transient(error: BaseException) -> bool:

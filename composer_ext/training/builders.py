@@ -5,8 +5,6 @@ llm-foundry itself is imported only for those that Composer lacks.
 
 import copy
 import pkgutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +14,11 @@ from composer.loggers import LoggerDestination
 from torch import nn
 
 from composer_ext.config import hf_checkpointer
-from composer_ext.config.components import WITHOUT_FOUNDRY, enabled
+from composer_ext.config.components import WITHOUT_FOUNDRY, building, enabled
 from composer_ext.config.schema import Config
-from composer_ext.errors import ComposerExtError, ConfigError, first_line
 from composer_ext.tensors.dtypes import dtype_named
 from composer_ext.training.callbacks.value_clipping import ValueClipping
 from composer_ext.training.parameter_groups import parameter_groups
-
-
-@contextmanager
-def building(key: str) -> Iterator[None]:
-    """Report a failure to build something as a mistake under its key."""
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{key}.{error}") from error
-    except (ComposerExtError, MemoryError):
-        raise
-    except Exception as error:
-        raise ConfigError(f"{key}: {first_line(error)}") from error
 
 
 def try_components(config: Config) -> None:

@@ -10,10 +10,13 @@ from composer import Callback, DataSpec, State
 from composer.loggers import Logger
 from composer.models import HuggingFaceModel
 
+from composer_ext.loading.data import Data
 from composer_ext.models.labels import predicting
 from composer_ext.parallel import collectives
-from composer_ext.training.run import Run
-from composer_ext.training.trainer import build_probe, free_memory
+from composer_ext.parallel.runtime import Runtime
+from composer_ext.planning.plan import Plan
+from composer_ext.runs.folder import RunFolder
+from composer_ext.training.trainer import build_trial, free_memory
 
 log = logging.getLogger(__name__)
 
@@ -69,23 +72,23 @@ class LearningRateFinder(Callback):
         return round(total / count, 4) if math.isfinite(total) else math.inf
 
 
-def batches_of(run: Run) -> tuple[DataSpec, DataSpec]:
+def batches_of(data: Data, microbatch_size: int) -> tuple[DataSpec, DataSpec]:
     """Return the batches whose first judges the steps, and those to take them on."""
-    size, seed = run.plan.microbatch_size, run.config.seed
-    return run.data.training(size, seed=f"judging/{seed}"), run.data.training(size, seed=f"probing/{seed}")
+    seed = data.config.seed
+    return data.training(microbatch_size, f"judging/{seed}"), data.training(microbatch_size, f"probing/{seed}")
 
 
-def find(run: Run, model: HuggingFaceModel) -> float:
+def find(plan: Plan, runtime: Runtime, folder: RunFolder, data: Data, model: HuggingFaceModel) -> float:
     """This spoils the model. All ranks must call it, and the result does not depend on their number."""
-    log.info("Probing for a learning rate.")
-    judging, probing = batches_of(run)
-    test = LearningRateFinder(judging, run.plan.microbatch_size)
-    trainer = build_probe(run, model, probing, test, RATES[0], len(RATES))
+    log.info("Finding a learning rate.")
+    judging, stepping = batches_of(data, plan.microbatch_size)
+    finder = LearningRateFinder(judging, plan.microbatch_size)
+    trainer = build_trial(plan, runtime, folder, model, stepping, RATES[0], finder, len(RATES))
     try:
         trainer.fit()
     finally:
         trainer.engine.close()
     free_memory(trainer)
-    rate = chosen_rate(test.losses)
+    rate = chosen_rate(finder.losses)
     log.info("optimizer.lr: auto chose %.0e.", rate)
     return rate

@@ -11,8 +11,9 @@ import torch
 from composer import Algorithm, Callback
 
 from composer_ext.checkpoint.folder import batch_of
-from composer_ext.evaluation import comparison
-from composer_ext.loading.trainable import foundry_model, pretrained_model
+from composer_ext.data.batching.mixture import predict_loss
+from composer_ext.loading.models import read_model
+from composer_ext.loading.trainable import foundry_model, trainable_model
 from composer_ext.objectives.causal_lm import CausalLM, Teacher
 from composer_ext.objectives.packing import require_packable
 from composer_ext.parallel import collectives
@@ -25,9 +26,8 @@ from composer_ext.training.callbacks.divergence_guard import DivergenceGuard
 from composer_ext.training.callbacks.dynamic_loading import DynamicLoading
 from composer_ext.training.callbacks.finite_guard import require_finite
 from composer_ext.training.callbacks.held_out_loss import HeldOutLoss
-from composer_ext.training.reference_losses import reference_losses
 from composer_ext.training.run import Run
-from composer_ext.training.stored_teacher import StoredTeacher
+from composer_ext.training.stored_teacher import StoredTeacher, batches_to_come
 from composer_ext.training.trainer import build_trainer, fit, free_memory
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def train_and_export(run: Run, model_path: str | Path, row_before: str, row_afte
     if row_before in models and sum(models[row_after].loss.values()) > sum(models[row_before].loss.values()):
         log.warning("Training raised the held-out loss. Try a lower optimizer.lr, in a new save_folder.")
     if (run.job.tasks or run.config.eval_prompts) and not run.config.model.foundry_arguments:
-        comparison.add_to_record(run, {row_before: model_path, row_after: run.folder.fetch_model(names.RESULT)})
+        run.record_comparison({row_before: model_path, row_after: run.folder.fetch_model(names.RESULT)})
         log_tasks(run, {row_before: 0, row_after: batch_of(checkpoint.name)})
 
 
@@ -69,7 +69,7 @@ def train_next_token(
     row_after: str,
     algorithms: Sequence[Algorithm] = (),
     teacher_channels: Sequence[int] | None = None,
-    while_probing: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
+    while_finding_rate: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
 ) -> Path:
     """Train the model at `model_path`, or go on from the newest checkpoint. Return the last checkpoint.
 
@@ -77,21 +77,21 @@ def train_next_token(
         row_before: The row of the results table for the held-out loss before training, if that is wanted.
         row_after: The same for the loss after training.
         teacher_channels: Those of the teacher's hidden channels that the model has, if it was cut from the teacher.
-        while_probing: Given the model, it returns the context in which a learning rate is sought for it.
+        while_finding_rate: Given the model, it returns the context in which a learning rate is sought for it.
     """
     config, data = run.config, run.data
     held_out = HeldOutLoss(data.held_out)
     callbacks: list[Callback] = [held_out]
     if config.mixture.dynamic and data.order is not None:
-        callbacks.append(DynamicLoading(data.order, held_out, reference_losses(run), config.mixture))
+        callbacks.append(DynamicLoading(data.order, held_out, _reference_losses(run), config.mixture))
     loads_a_rate = config.load_path and not config.load_weights_only
-    probes = config.finds_learning_rate and run.record.learning_rate is None and not loads_a_rate
-    teacher = _teacher(run, teacher_channels, probes)
+    finds_rate = config.finds_learning_rate and run.record.learning_rate is None and not loads_a_rate
+    teacher = _teacher(run, teacher_channels, finds_rate)
     run.frozen.release()  # Frees a source or a reference model. `teacher` keeps its own.
-    if probes:
+    if finds_rate:
         model = _composer_model(run, model_path, teacher)
-        with while_probing(model.model):
-            run.record.learning_rate = learning_rate.find(run, model)
+        with while_finding_rate(model.model):
+            run.record.learning_rate = learning_rate.find(run.plan, run.runtime, run.folder, data, model)
         run.save_record()
         run.save_config()
     guard = DivergenceGuard(start=0.0, advice=_advice(run))
@@ -102,7 +102,8 @@ def train_next_token(
     model = _composer_model(run, model_path, teacher)
     parameters = model.model.num_parameters()
     batches = data.training(run.plan.microbatch_size)
-    trainer = build_trainer(run, model, batches, evaluators, algorithms, [*callbacks, *task_callbacks])
+    rate, callbacks = run.record.learning_rate, [*callbacks, *task_callbacks]
+    trainer = build_trainer(run.plan, run.runtime, run.folder, model, batches, rate, evaluators, algorithms, callbacks)
 
     def record_losses(name: str) -> None:
         just_evaluated = held_out.batch == int(trainer.state.timestamp.batch)
@@ -118,7 +119,8 @@ def train_next_token(
             record_losses(row_before)
         if row_before in run.record.models:
             guard.start = max(run.record.models[row_before].loss.values(), default=0.0)
-        fit(run, trainer, run.folder)
+        run.record_training(trainer)
+        checkpoint = fit(trainer, run.folder)
         record_losses(row_after)
     finally:
         trainer.engine.close()  # Trainer.close() adds a barrier, at which a rank that failed alone would hang.
@@ -128,7 +130,38 @@ def train_next_token(
     free_memory(trainer)
     if teacher is not None and isinstance(teacher.model, StoredTeacher):
         teacher.model.remove()
-    return run.folder.checkpoint_of(int(trainer.state.timestamp.batch))
+    return checkpoint
+
+
+def _reference_losses(run: Run) -> dict[str, float]:
+    """Return those that the record has. On a run's first start, find them and record them."""
+    mixture, record, pruning = run.config.mixture, run.record, run.job.pruning
+    if record.reference_losses is not None:
+        return record.reference_losses
+    if mixture.reference_losses:
+        losses = mixture.reference_losses
+    elif pruning is not None and not mixture.reference_models:
+        losses = record.models["source"].loss
+    else:
+        models = [
+            run.measure(name, "mixture.reference_models")
+            for name in mixture.reference_models or [str(run.config.teacher)]
+        ]
+        losses = models[0].loss if len(models) == 1 else _predicted_losses(run, models)
+    log.info("Reference losses: %s", ", ".join(f"{domain} {loss:.3f}" for domain, loss in losses.items()))
+    record.reference_losses = losses
+    run.save_record()
+    return losses
+
+
+def _predicted_losses(run: Run, models: Sequence[MeasuredModel]) -> dict[str, float]:
+    """Read the curve through several models at the size of the run's result."""
+    if run.job.pruning is not None and run.record.shape is not None:
+        size = run.job.pruning.source.resized(run.record.shape).parameters
+    else:
+        size = read_model(run.job, run.config.source).num_parameters()
+    sizes = [model.parameters for model in models]
+    return {domain: predict_loss(sizes, [model.loss[domain] for model in models], size) for domain in models[0].loss}
 
 
 def _advice(run: Run) -> str:
@@ -140,19 +173,24 @@ def _advice(run: Run) -> str:
 
 def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -> Any:
     if run.job.built_by_foundry:
-        return foundry_model(run)
-    model = pretrained_model(run, model_path)
+        return foundry_model(run.job, run.runtime, run.data.tokenizer)
+    model = trainable_model(run.plan, run.runtime, run.data, model_path)
     if run.config.packs:
         require_packable(model, run.config.max_seq_len)
     return CausalLM(model, run.data.tokenizer, run.runtime, teacher, with_tasks=bool(run.job.foundry_tasks))
 
 
-def _teacher(run: Run, channels: Sequence[int] | None, probes: bool) -> Teacher | None:
+def _teacher(run: Run, channels: Sequence[int] | None, finds_rate: bool) -> Teacher | None:
     config, name, pruning = run.config, run.config.teacher, run.job.pruning
     if config.distill is None or name is None:
         return None
+    if config.stores_teacher:
+        batches = batches_to_come(run.data, run.plan.microbatch_size, run.folder.newest_batch(), finds_rate)
+        model = StoredTeacher(run.frozen, run.folder, run.record.identity, batches)
+    else:
+        model = run.frozen.load(name, key="distill.teacher")
     return Teacher(
-        model=StoredTeacher(run, name, probes) if config.stores_teacher else run.frozen.load(name, "distill.teacher"),
+        model=model,
         weight=config.distill.weight,
         hidden_weight=config.hidden_weight,
         temperature=config.distill.temperature,

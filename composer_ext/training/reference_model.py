@@ -9,11 +9,13 @@ import torch
 from transformers import PreTrainedModel
 
 from composer_ext.config.schema import Spin
-from composer_ext.generation import sampler
+from composer_ext.generation import batching, sampler
+from composer_ext.loading.data import Data
+from composer_ext.loading.frozen import FrozenModels
 from composer_ext.objectives.pairs import Pairs, answer_scores, collate_pairs, pair_length
 from composer_ext.parallel.lockstep import in_lockstep
+from composer_ext.planning.plan import Plan
 from composer_ext.resumable.row_store import Row, RowStore
-from composer_ext.training.run import Run
 
 
 class ReferenceModel:
@@ -22,20 +24,21 @@ class ReferenceModel:
     Both methods keep their results in a store, by each row's number, and work only on the rows that it lacks.
     """
 
-    def __init__(self, run: Run, settings: Spin, name: str | Path) -> None:
-        self.run, self.settings, self.name = run, settings, name
-        self._lockstep = self._in_lockstep if run.plan.shards_reference else None
+    def __init__(self, plan: Plan, data: Data, frozen: FrozenModels, settings: Spin, name: str | Path) -> None:
+        self.plan, self.data, self.frozen, self.runtime = plan, data, frozen, frozen.runtime
+        self.settings, self.name = settings, name
+        self._lockstep = self._in_lockstep if plan.shards_reference else None
 
     @property
     def model(self) -> PreTrainedModel:
         """Loaded on first use, so not at all if the store is complete."""
-        return self.run.frozen.load_like_training(self.name, self.run.plan.shards_reference)
+        return self.frozen.load(self.name, self.frozen.like_training(self.plan.shards_reference))
 
     def _in_lockstep(self) -> AbstractContextManager[Any]:
-        base_model, token = self.model.base_model, torch.zeros(1, 1, dtype=torch.long, device=self.run.runtime.device)
+        base_model, token = self.model.base_model, torch.zeros(1, 1, dtype=torch.long, device=self.runtime.device)
 
         def run_idly() -> None:
-            with self.run.runtime.autocast():
+            with self.runtime.autocast():
                 base_model(token, use_cache=False)
 
         return in_lockstep(base_model, run_idly)
@@ -45,7 +48,7 @@ class ReferenceModel:
 
         With `use_rejected`, an example's own `rejected` answer is taken where the data has one.
         """
-        config, settings, data = self.run.config, self.settings, self.run.data
+        config, settings, data = self.plan.job.config, self.settings, self.data
         examples = {number: asked.example(number) for number in store.missing(len(asked))}
         prompts = {number: example.last_turn()[0] for number, example in examples.items()}
         limits = {
@@ -67,7 +70,7 @@ class ReferenceModel:
             return rows_with(numbers, [examples[number].rejected.tolist() for number in numbers])
 
         def generate(numbers: list[int]) -> list[Row]:
-            with self.run.runtime.autocast():
+            with self.runtime.autocast():
                 answers = sampler.generate(
                     self.model,
                     prompts=[prompts[number] for number in numbers],
@@ -83,40 +86,22 @@ class ReferenceModel:
         if use_rejected and ready:
             store.fill([ready], read_ready, "Reading pairs")
         prompt_lengths = {number: len(prompts[number]) for number in store.missing(len(asked))}
-        store.fill(self._generation_batches(prompt_lengths, limits), generate, "Generating answers", self._lockstep)
+        batches = batching.by_length(prompt_lengths, limits, config.max_seq_len, settings.generation_batch_size)
+        store.fill(batches, generate, "Generating answers", self._lockstep)
         return [store.rows[number] for number in range(len(asked))]
-
-    def _generation_batches(self, prompt_lengths: dict[int, int], limits: dict[int, int]) -> list[list[int]]:
-        """Group prompts of similar length, the longest first, so that each batch fits the planned KV cache."""
-        max_seq_len = self.run.config.max_seq_len
-        cache_tokens = self.settings.generation_batch_size * max_seq_len
-
-        def has_room(batch: list[int], number: int) -> bool:
-            # All rows are padded to the longest prompt, and run for as long as any may.
-            length = prompt_lengths[batch[0]] + limits[number]
-            return length <= max_seq_len and (len(batch) + 1) * length <= cache_tokens
-
-        batches: list[list[int]] = []
-        for number in sorted(prompt_lengths, key=lambda number: -prompt_lengths[number]):
-            if batches and has_room(batches[-1], number):
-                batches[-1].append(number)
-            else:
-                batches.append([number])
-        return batches
 
     @torch.no_grad()
     def score(self, store: RowStore, pairs: Pairs) -> Pairs:
         """Return the pairs with this model's log-probabilities as their `opponent`."""
-        run = self.run
         lengths = {number: pair_length(pairs[number]) for number in store.missing(len(pairs))}
         longest_first = sorted(lengths, key=lambda number: -lengths[number])
-        microbatches = run.data.layout(run.plan.microbatch_size).divide([lengths[number] for number in longest_first])
+        microbatches = self.data.layout(self.plan.microbatch_size).divide([lengths[number] for number in longest_first])
         batches = [[longest_first[position] for (position,) in rows] for rows in microbatches]
 
         def score_batch(numbers: list[int]) -> list[Row]:
             batch = collate_pairs([[pairs[number]] for number in numbers])
-            with run.runtime.autocast():
-                scores = answer_scores(self.model, run.runtime.composer_device.batch_to_device(batch)).tolist()
+            with self.runtime.autocast():
+                scores = answer_scores(self.model, self.runtime.composer_device.batch_to_device(batch)).tolist()
             return [{**pairs.rows[number], "opponent": both} for number, both in zip(numbers, scores, strict=True)]
 
         store.fill(batches, score_batch, "Scoring pairs", self._lockstep)

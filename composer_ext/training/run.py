@@ -1,11 +1,16 @@
-"""What a recipe works with."""
+"""What a recipe works with, and through which it writes the record. Stages get only the parts that they need."""
 
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from composer import Trainer
 
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.evaluation import held_out
+from composer_ext.evaluation.comparison import ModelComparison
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.models import hub
@@ -14,6 +19,9 @@ from composer_ext.planning.plan import Plan
 from composer_ext.runs import config_file
 from composer_ext.runs.folder import RunFolder
 from composer_ext.runs.record import MeasuredModel, RunRecord
+from composer_ext.training.trainer import has_batches_left, loaded_settings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,6 @@ class Run:
     def config(self) -> Config:
         return self.job.config
 
-    @property
-    def offload_folder(self) -> Path | None:
-        """Where offloaded tensors are, unless they are in host memory."""
-        return self.folder.scratch(self.config) if self.config.memory.offload == "disk" else None
-
     def save_record(self) -> None:
         """All ranks must call this."""
         self.folder.write_record(self.record)
@@ -50,7 +53,7 @@ class Run:
     def save_config(self) -> None:
         changes = {"The memory plan added": self.plan.arguments(), "load_path brought its own": self.loaded_settings}
         if self.record.learning_rate is not None:
-            changes["The probe chose"] = [f"optimizer.lr={self.record.learning_rate}"]
+            changes["The learning rate finder chose"] = [f"optimizer.lr={self.record.learning_rate}"]
         comments = [f"{cause}: {' '.join(settings)}" for cause, settings in changes.items() if settings]
         self.folder.write_config(config_file.text(self.given, self.record.applied, comments))
 
@@ -61,7 +64,40 @@ class Run:
 
     def measure(self, name: str | Path, key: str = hub.MODEL_KEY) -> MeasuredModel:
         """Load a model and take its held-out loss. If it does not load, the error names `key`."""
-        model = self.frozen.load(name, key)
+        model = self.frozen.load(name, key=key)
         measured = held_out.measure(model, self.data.held_out, self.runtime, self.config.eval_subset_num_batches)
         held_out.require_finite_losses(str(name), measured.loss)
         return measured
+
+    def record_comparison(self, models: Mapping[str, str | Path]) -> None:
+        """Measure models side by side, by their rows of the results table. A loss that a row has already stays."""
+        comparison, record = ModelComparison(self.job, self.data, self.runtime), self.record
+        log.info("Comparing %s.", ", ".join(models))
+        for row, name in models.items():
+            measured, speed = comparison.of(self.frozen.load(name))
+            record.tokens_per_second = {**record.tokens_per_second, row: speed}
+            if row in record.models:
+                measured.loss = record.models[row].loss
+            record.models[row] = measured
+        first = next(iter(models))
+        record.models = {first: record.models[first], **record.models}
+        self.frozen.release()
+        self.save_record()
+
+    def record_training(self, trainer: Trainer) -> None:
+        """Before a Trainer fits, record the duration and the optimizer's settings that take effect."""
+        duration, batch, applied = self.config.max_duration, int(trainer.state.timestamp.batch), self.record.applied
+        if brought := loaded_settings(self.config, trainer):
+            self.loaded_settings.extend(brought)
+            self.save_config()
+        if has_batches_left(trainer):
+            if applied.get("max_duration") != duration:
+                self.record.applied = {**applied, "max_duration": duration}
+                self.save_record()
+                self.save_config()
+        elif applied.get("max_duration", duration) == duration:
+            log.info("Batch %d is at or past max_duration, so there is nothing to train.", batch)
+        else:
+            log.warning(
+                "max_duration: the run is past %s already, so its result is the model of batch %d.", duration, batch
+            )

@@ -25,7 +25,8 @@ def write_samples(job: Job, path: Path, documents: int) -> None:
     tokenizer = load_tokenizer(job)
     bos = encoding.leading_bos(tokenizer)
     start = np.array([tokenizer.eos_token_id if bos is None else bos])
-    model = FrozenModels(job, runtime).load_like_training(config.source)
+    frozen = FrozenModels(job, runtime)
+    model = frozen.load(config.source, frozen.like_training())
 
     def sample(numbers: list[int]) -> list[Row]:
         prompts, limits = [start] * len(numbers), [config.max_seq_len - 1] * len(numbers)

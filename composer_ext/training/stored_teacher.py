@@ -10,16 +10,19 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 import xxhash
-from composer import DataSpec, Time
+from composer import DataSpec, Time, TimeUnit
 from torch import Tensor
 
 from composer_ext import files
 from composer_ext.errors import CheckpointError, ConfigError
-from composer_ext.loading.models import convert, load_model
+from composer_ext.loading.data import Data
+from composer_ext.loading.frozen import FrozenModels
+from composer_ext.loading.models import convert, read_model
 from composer_ext.memory.head import logits_of
 from composer_ext.memory.loss import Logits
 from composer_ext.models.labels import IGNORE, next_tokens
@@ -29,14 +32,15 @@ from composer_ext.parallel import collectives
 from composer_ext.progress import reporting
 from composer_ext.resumable.tensor_store import TensorStore
 from composer_ext.runs import identity, names
+from composer_ext.runs.folder import RunFolder
 from composer_ext.training import learning_rate
-from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)
 
 _KEY = "distill.teacher"
 # An entry is written when it is this large, or has taken this long.
 _ENTRY_BYTES, _ENTRY_SECONDS = 1 << 26, 60
+Batches = tuple[int, Iterator[list[Batch]]]  # Their number, and this rank's microbatches of each.
 
 
 def _rows(batch: Batch) -> dict[int, tuple[str, Tensor]]:
@@ -54,16 +58,18 @@ def _rows(batch: Batch) -> dict[int, tuple[str, Tensor]]:
 class StoredTeacher:
     """All ranks must build this. Each stores and checks the samples that it will train on."""
 
-    def __init__(self, run: Run, name: str, with_probe: bool) -> None:
-        self.run, self.name = run, name
-        made_from = [run.record.identity.get(key) for key in (_KEY, identity.TEACHER_FILES)]
-        made_from += [run.runtime.precision, str(run.frozen.compute_dtype)]
-        self.entries = TensorStore(run.folder.root / names.TEACHER, made_from)
-        run.folder.on_each_disk(self.entries.remove_stale)
+    def __init__(
+        self, frozen: FrozenModels, folder: RunFolder, started_with: Mapping[str, Any], batches: Batches
+    ) -> None:
+        self.frozen, self.folder, self.name = frozen, folder, str(frozen.job.config.teacher)
+        made_from = [started_with.get(key) for key in (_KEY, identity.TEACHER_FILES)]
+        made_from += [frozen.runtime.precision, str(frozen.compute_dtype)]
+        self.entries = TensorStore(folder.root / names.TEACHER, made_from)
+        folder.on_each_disk(self.entries.remove_stale)
         self._entry_of: dict[str, str] = {}  # By digest.
         self._waiting: dict[str, Tensor] = {}
-        self._fill(with_probe)
-        run.frozen.release()
+        self._fill(*batches)
+        frozen.release()
         self._head = self._load_head()
 
     def __call__(self, batch: Batch) -> Logits:
@@ -81,21 +87,20 @@ class StoredTeacher:
         return self._head._replace(hidden=hidden.flatten(0, 1).to(self._head.weight.device))
 
     def remove(self) -> None:
-        self.run.folder.on_each_disk(lambda: files.remove(self.entries.root))
+        self.folder.on_each_disk(lambda: files.remove(self.entries.root))
 
     def _load_head(self) -> Logits:
-        model = load_model(self.run.job, self.name, _KEY).requires_grad_(False)
+        model = read_model(self.frozen.job, self.name, _KEY).requires_grad_(False)
         head = model.get_output_embeddings()
-        convert(head.parameters(), self.run.runtime.device, self.run.frozen.compute_dtype)
+        convert(head.parameters(), self.frozen.runtime.device, self.frozen.compute_dtype)
         return Logits(torch.empty(0), head.weight, head.bias, Transform.of(model.config))
 
-    def _fill(self, with_probe: bool) -> None:
+    def _fill(self, count: int, batches: Iterator[list[Batch]]) -> None:
         listed = defaultdict(list)
         for entry, digests in self.entries.listing().items():
             for digest in digests:
                 listed[digest].append(entry)
         is_whole = functools.cache(self.entries.__contains__)
-        count, batches = _batches_to_come(self.run, with_probe)
         log.info("Storing the teacher's states for %d batches.", count)
         written = time.monotonic()
         for _, microbatches in zip(reporting("running the teacher", range(count)), batches, strict=True):
@@ -115,7 +120,7 @@ class StoredTeacher:
 
     @torch.no_grad()
     def _compute(self, microbatch: Batch, rows: dict[int, tuple[str, Tensor]]) -> None:
-        runtime, model = self.run.runtime, self.run.frozen.load(self.name, _KEY)
+        runtime, model = self.frozen.runtime, self.frozen.load(self.name, key=_KEY)
         with runtime.autocast():
             logits = logits_of(model, inputs_of(model, runtime.composer_device.batch_to_device(dict(microbatch))))
         if logits.weight is None:
@@ -131,14 +136,13 @@ class StoredTeacher:
             self._waiting = {}
 
 
-def _batches_to_come(run: Run, with_probe: bool) -> tuple[int, Iterator[list[Batch]]]:
-    """Return their number, and this rank's microbatches of each."""
-    size = run.plan.microbatch_size
-    done, last = run.folder.newest_batch(), _batches_in_run(run)
-    ranges = [(run.data.training(size, seed=run.config.seed), min(done, last), last)]
-    if with_probe:
-        judging, probing = learning_rate.batches_of(run)
-        ranges += [(judging, 0, 1), (probing, 0, len(learning_rate.RATES))]
+def batches_to_come(data: Data, size: int, done: int, with_rate_finder: bool) -> Batches:
+    """`size` is that of a microbatch, and `done` the batch that training will go on from."""
+    last = _batches_in_run(data, size)
+    ranges = [(data.training(size, seed=data.config.seed), min(done, last), last)]
+    if with_rate_finder:
+        judging, stepping = learning_rate.batches_of(data, size)
+        ranges += [(judging, 0, 1), (stepping, 0, len(learning_rate.RATES))]
     batches = (
         spec.split_batch(batch, size)
         for spec, start, stop in ranges
@@ -151,13 +155,13 @@ def _endless(spec: DataSpec) -> Iterator[Batch]:
     return itertools.chain.from_iterable(itertools.repeat(spec.dataloader))
 
 
-def _batches_in_run(run: Run) -> int:
-    config, spec = run.config, run.data.training(run.plan.microbatch_size, seed=run.config.seed)
+def _batches_in_run(data: Data, microbatch_size: int) -> int:
+    config, spec = data.config, data.training(microbatch_size, seed=data.config.seed)
     duration = Time.from_timestring(config.max_duration)
-    if duration.unit == "tok":
+    if duration.unit == TimeUnit.TOKEN:
         counts = (spec.get_num_tokens_in_batch(batch) for batch in _endless(spec))
         totals = itertools.accumulate(sum(collectives.gather(count)) for count in counts)
         return next(number for number, total in enumerate(totals, 1) if total >= duration.value)
-    if duration.unit == "ep":
+    if duration.unit == TimeUnit.EPOCH:
         return int(duration.value * len(spec.dataloader))
-    return math.ceil(duration.value / (config.global_train_batch_size if duration.unit == "sp" else 1))
+    return math.ceil(duration.value / (config.global_train_batch_size if duration.unit == TimeUnit.SAMPLE else 1))

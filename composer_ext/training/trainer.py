@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from composer import Algorithm, Callback, DataSpec, Evaluator, Event, State, Trainer
 from composer.loggers import Logger
 from composer.models import HuggingFaceModel
@@ -15,9 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from composer_ext.checkpoint.saver import SafeCheckpointSaver, check_before_saving, free_copy_between_saves
 from composer_ext.config import hf_checkpointer
 from composer_ext.config.components import enabled
+from composer_ext.config.job import Job
+from composer_ext.config.schema import Config
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.models import hub
 from composer_ext.parallel import compat, shim
+from composer_ext.parallel.runtime import Runtime
+from composer_ext.planning.plan import Plan
 from composer_ext.report.metrics import MetricsFile
 from composer_ext.runs.folder import RunFolder
 from composer_ext.tensors import heap
@@ -29,55 +33,58 @@ from composer_ext.training.callbacks.hf_exports import HuggingFaceExports
 from composer_ext.training.callbacks.offloading import Offloading
 from composer_ext.training.callbacks.peak_memory import PeakMemory
 from composer_ext.training.callbacks.progress import Progress
-from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)
 
 
 def build_trainer(
-    run: Run,
+    plan: Plan,
+    runtime: Runtime,
+    folder: RunFolder,
     model: HuggingFaceModel,
     batches: DataSpec,
+    found_rate: float | None = None,
     evaluators: Sequence[Evaluator] = (),
     algorithms: Sequence[Algorithm] = (),
     callbacks: Sequence[Callback] = (),
     round_number: int | None = None,
 ) -> Trainer:
     """Return a Trainer that has loaded its newest checkpoint, if there is one. A round has a folder of its own."""
-    config = run.config
-    folder, run_name = run.folder, config.run_name
+    job, config = plan.job, plan.job.config
+    metrics_file = MetricsFile(folder.root, folder.storage.push_soon, round_number)
+    run_name = config.run_name
     if round_number is not None:
-        folder, run_name = run.folder.of_round(round_number), f"{config.run_name}-round-{round_number}"
+        folder, run_name = folder.of_round(round_number), f"{run_name}-round-{round_number}"
 
     saver = SafeCheckpointSaver(
         folder.storage,
         config.save_interval,
-        format=shim.save_format(run.job.fsdp.config),
+        format=shim.save_format(job.fsdp.config),
         num_checkpoints_to_keep=config.save_num_checkpoints_to_keep,
         asynchronous=config.memory.saves_in_background,
     )
-    guard = FiniteGuard(config.max_seq_len, run.job.sharded)
+    guard = FiniteGuard(config.max_seq_len, job.sharded)
     check_before_saving(saver, guard.before_save)
-    if run.runtime.device.type == "cpu":  # Or every later step would be at the heap's limit, and a third slower.
+    if runtime.device.type == "cpu":  # Or every later step would be at the heap's limit, and a third slower.
         free_copy_between_saves(saver)
-    progress = Progress(config.progress_bar, config.log_to_console, config.console_log_interval)
-    metrics_file = MetricsFile(run.folder.root, run.folder.storage.push_soon, round_number)
+    progress = Progress(config.log_to_console, config.console_log_interval)
     # In this order: a diverged run stops before anything else acts, and a save sees what all the others did.
     all_callbacks = [
         guard,
         progress,
         *callbacks,
         *builders.callbacks(config),
-        *_memory_callbacks(run, model),
+        *_memory_callbacks(plan, runtime, model),
         saver,
     ]
     if exports := hf_checkpointer.settings_of(config):
-        all_callbacks.append(HuggingFaceExports(run, saver, exports))
+        all_callbacks.append(HuggingFaceExports(config, folder, saver, exports))
     trainer = _trainer(
-        run,
+        plan,
+        runtime,
         model,
         batches,
-        run.record.learning_rate,
+        found_rate,
         run_name=run_name,
         train_subset_num_batches=config.train_subset_num_batches,
         max_duration=config.max_duration,
@@ -90,8 +97,6 @@ def build_trainer(
         loggers=[metrics_file, *builders.loggers(config)],
         autoresume=config.autoresume,
     )
-    if config.load_path and not config.load_weights_only:
-        _note_loaded_settings(run, trainer.state.optimizers[0])
     if config.log_config:
         trainer.logger.log_hyperparameters(config.model_dump(mode="json", exclude={"variables"}, exclude_none=True))
     return trainer
@@ -104,28 +109,39 @@ class _LoadingOnly(SafeCheckpointSaver):
     fit_start = batch_checkpoint = epoch_checkpoint = iteration_checkpoint = fit_end = _do_nothing
 
 
-def build_probe(
-    run: Run, model: HuggingFaceModel, batches: DataSpec, callback: Callback, rate: float, steps: int
+def build_trial(
+    plan: Plan,
+    runtime: Runtime,
+    folder: RunFolder,
+    model: HuggingFaceModel,
+    batches: DataSpec,
+    rate: float,
+    callback: Callback,
+    steps: int,
 ) -> Trainer:
     """Return a Trainer that steps as the run's own does, but saves and logs nothing."""
-    callbacks = [*_memory_callbacks(run, model), callback, _LoadingOnly(run.folder.storage)]
-    algorithms = builders.algorithms(run.config)
-    return _trainer(run, model, batches, rate, max_duration=f"{steps}ba", algorithms=algorithms, callbacks=callbacks)
+    callbacks = [*_memory_callbacks(plan, runtime, model), callback, _LoadingOnly(folder.storage)]
+    algorithms = builders.algorithms(plan.job.config)
+    return _trainer(
+        plan, runtime, model, batches, rate, max_duration=f"{steps}ba", algorithms=algorithms, callbacks=callbacks
+    )
 
 
-def _trainer(run: Run, model: HuggingFaceModel, batches: DataSpec, rate: float | None, **arguments: Any) -> Trainer:
-    config, runtime, fsdp = run.config, run.runtime, _fsdp_config(run)
+def _trainer(
+    plan: Plan, runtime: Runtime, model: HuggingFaceModel, batches: DataSpec, rate: float | None, **arguments: Any
+) -> Trainer:
+    job, config, fsdp = plan.job, plan.job.config, _fsdp_config(plan.job, runtime)
     fsdp_recomputes = fsdp is not None and fsdp.get("activation_checkpointing")
-    if run.job.recomputes and not fsdp_recomputes:
+    if job.recomputes and not fsdp_recomputes:
         checkpoint_blocks(model.model)
     if fsdp is not None and fsdp["activation_checkpointing_reentrant"]:
         model.model.enable_input_require_grads()  # Or a frozen embedding would leave the blocks with no gradient.
     with ExitStack() as patches:
         if config.memory.offloads:
             patches.enter_context(compat.without_ddp())
-        if run.job.streams_weights:
+        if job.streams_weights:
             patches.enter_context(compat.leaving_weights(model, runtime.composer_device))
-        if run.job.sharded:
+        if job.sharded:
             patches.enter_context(compat.converting_while_wrapping(DTYPES[config.model.master_weights_dtype]))
         return Trainer(
             model=model,
@@ -135,8 +151,8 @@ def _trainer(run: Run, model: HuggingFaceModel, batches: DataSpec, rate: float |
             parallelism_config=None if fsdp is None else {"fsdp": fsdp},
             dist_timeout=config.dist_timeout,
             train_dataloader=batches,
-            spin_dataloaders=not run.data.domains,  # Ours restore their position from their state.
-            device_train_microbatch_size=run.plan.microbatch_size,
+            spin_dataloaders=not job.domains,  # Ours restore their position from their state.
+            device_train_microbatch_size=plan.microbatch_size,
             accumulate_train_batch_on_tokens=True,
             optimizers=builders.optimizer(config, model, rate),
             progress_bar=False,
@@ -148,51 +164,36 @@ def _trainer(run: Run, model: HuggingFaceModel, batches: DataSpec, rate: float |
         )
 
 
-def fit(run: Run, trainer: Trainer, folder: RunFolder) -> None:
-    """Train for what is left of the duration. Afterwards `folder` has a checkpoint."""
-    _fit(run, trainer, folder)
+def has_batches_left(trainer: Trainer) -> bool:
+    return bool(trainer.state.timestamp < trainer.state.max_duration)
+
+
+def fit(trainer: Trainer, folder: RunFolder) -> Path:
+    """Train for what is left of the duration, and return the last checkpoint, which is in `folder`."""
+    if has_batches_left(trainer):
+        trainer.fit()
+    elif not folder.checkpoints():  # It came from `load_path`.
+        trainer.save_checkpoint_to_save_folder()
     for callback in trainer.state.callbacks:
         if isinstance(callback, HuggingFaceExports):
             callback.export(trainer.state)
+    return folder.checkpoint_of(int(trainer.state.timestamp.batch))
 
 
-def _fit(run: Run, trainer: Trainer, folder: RunFolder) -> None:
-    state, record = trainer.state, run.record
-    duration, batch = run.config.max_duration, int(state.timestamp.batch)
-    assert state.max_duration is not None
-    if state.timestamp < state.max_duration:
-        if record.applied.get("max_duration") != duration:
-            record.applied = {**record.applied, "max_duration": duration}
-            run.save_record()
-            run.save_config()
-        trainer.fit()
-        return
-    if record.applied.get("max_duration", duration) == duration:
-        log.info("Batch %d is at or past max_duration, so there is nothing to train.", batch)
-    else:
-        log.warning(
-            "max_duration: the run is past %s already, so its result is the model of batch %d.", duration, batch
-        )
-    if not folder.checkpoints():  # It came from `load_path`.
-        trainer.save_checkpoint_to_save_folder()
-
-
-def _note_loaded_settings(run: Run, optimizer: torch.optim.Optimizer) -> None:
-    """A checkpoint from `load_path` brings its own optimizer settings, which replace the config's."""
-    group = {**optimizer.param_groups[0], "lr": optimizer.param_groups[0].get("initial_lr")}
-    for key in ("lr", "betas", "eps", "weight_decay"):
-        given, loaded = run.config.optimizer.get(key), group.get(key)
-        if key == "lr" and run.config.finds_learning_rate:
-            continue
+def loaded_settings(config: Config, trainer: Trainer) -> list[str]:
+    """Return, as key=value, the optimizer's settings that a checkpoint from `load_path` put in the config's place."""
+    if not config.load_path or config.load_weights_only:
+        return []
+    group, replaced = trainer.state.optimizers[0].param_groups[0], []
+    for key in (
+        ("betas", "eps", "weight_decay") if config.finds_learning_rate else ("lr", "betas", "eps", "weight_decay")
+    ):
+        given, loaded = config.optimizer.get(key), group.get("initial_lr" if key == "lr" else key)
         if given is not None and loaded is not None and not np.array_equal(given, loaded):
-            log.warning(
-                "optimizer.%s: ignored, since load_path brings its own, %s. Set load_weights_only=true to use %s.",
-                key,
-                loaded,
-                given,
-            )
-            run.loaded_settings.append(f"optimizer.{key}={loaded}")
-    run.save_config()
+            advice = f"Set load_weights_only=true to use {given}."
+            log.warning("optimizer.%s: ignored, since load_path brings its own, %s. %s", key, loaded, advice)
+            replaced.append(f"optimizer.{key}={loaded}")
+    return replaced
 
 
 def free_memory(trainer: Trainer) -> None:
@@ -215,13 +216,13 @@ def free_memory(trainer: Trainer) -> None:
     heap.trim()
 
 
-def _memory_callbacks(run: Run, model: HuggingFaceModel) -> list[Callback]:
-    config, plan = run.config, run.plan
+def _memory_callbacks(plan: Plan, runtime: Runtime, model: HuggingFaceModel) -> list[Callback]:
+    job, config = plan.job, plan.job.config
     callbacks: list[Callback] = [PeakMemory(plan.peak)]
     if config.memory.offload != "none":
-        weights = model.model.offloaded_weights if run.job.streams_weights else None
-        callbacks.append(Offloading(run.offload_folder, enabled(config.algorithms).get("gradient_clipping"), weights))
-    if run.runtime.device.type == "cpu":
+        weights = model.model.offloaded_weights if job.streams_weights else None
+        callbacks.append(Offloading(plan.offload_folder, enabled(config.algorithms).get("gradient_clipping"), weights))
+    if runtime.device.type == "cpu":
         # The heap is checked only between blocks, so the limit leaves room for what comes after the last check.
         callbacks.append(HeapLimit(hub.blocks_of(model.model), plan.peak - plan.estimate.largest_allocation))
     return callbacks
@@ -232,11 +233,11 @@ def _at_the_end(state: State, event: Event) -> bool:
     return bool(event == Event.FIT_END)
 
 
-def _fsdp_config(run: Run) -> dict[str, Any] | None:
-    if run.job.fsdp_to_wrap_with is None:
+def _fsdp_config(job: Job, runtime: Runtime) -> dict[str, Any] | None:
+    if job.fsdp_to_wrap_with is None:
         return None
-    fsdp = dict(run.job.fsdp_to_wrap_with)
+    fsdp = dict(job.fsdp_to_wrap_with)
     # Composer's default form gives the blocks no gradient at all when the embedding is frozen.
     fsdp.setdefault("activation_checkpointing_reentrant", False)
-    fsdp["mixed_precision"] = run.runtime.mixed_precision(fsdp) or "FULL"
+    fsdp["mixed_precision"] = runtime.mixed_precision(fsdp) or "FULL"
     return fsdp

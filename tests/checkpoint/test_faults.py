@@ -59,7 +59,7 @@ def damage(checkpoint, how, rng):
     ("format_", "how"),
     [(f, how) for f in FORMATS for how in ("truncate", "flip", "delete") if (f, how) != ("full", "delete")],
 )
-def test_a_damaged_checkpoint_is_named_passed_over_and_kept(runs, format_, how, tmp_path, capsys):
+def test_a_damaged_checkpoint_is_named_passed_over_and_kept(runs, format_, how, tmp_path, capsys, caplog):
     folder = shutil.copytree(runs / format_, tmp_path / "run", symlinks=True)
     checkpoint = newest(folder)
     assert main(["verify", str(checkpoint)]) == 0
@@ -71,7 +71,7 @@ def test_a_damaged_checkpoint_is_named_passed_over_and_kept(runs, format_, how, 
 
     trainer = build(folder, autoresume=True, saver={"format": format_, "num_checkpoints_to_keep": 1})
     assert trainer.state.timestamp.batch == 2
-    assert f"Passing over {checkpoint.name}" in capsys.readouterr().err
+    assert f"Passing over {checkpoint.name}" in caplog.text
     trainer.fit()
     assert (folder / f"{checkpoint.name}.replaced-1").exists()
     assert main(["verify", str(folder / "latest-rank0.pt")]) == 0

@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
-from composer_ext import machine
-from composer_ext.data.tokenizing import cache, encoding, progress, shards
+from composer_ext import machine, progress
+from composer_ext.data.tokenizing import cache, encoding, shards
 from composer_ext.errors import DataError
 from tests.support.data import file_of, first_domain, tokenized
 from tests.support.models import documents, questions, tiny_tokenizer, write_jsonl, write_records
@@ -134,11 +134,11 @@ def test_a_workers_error_names_the_line(tokenizer, tmp_path):
         first_domain(path, tokenizer, 24)
 
 
-def test_progress_rises_and_says_what_is_left(data, monkeypatch):
+def test_progress_rises_and_says_what_is_left(data, monkeypatch, caplog):
     in_small_steps(1)
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
-    with patch.object(progress.log, "info") as info:
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 1e-9)
+    with caplog.at_level("INFO", "composer_ext"):
         contents(data)
-    lines = [call.args[1] for call in info.call_args_list]
+    lines = caplog.messages
     shares = [int(line.split("%")[0]) for line in lines if line.endswith("left")]
     assert len(set(shares)) > 5 and max(shares) == 100 and min(shares) < 20

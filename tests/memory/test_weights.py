@@ -5,17 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from composer.devices import DeviceCPU
 
-from composer_ext import recipes
-from composer_ext.config.load import load
-from composer_ext.loading.frozen import FrozenModels
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.memory.weights import OffloadedWeights, move_out
 from composer_ext.models import hub
 from composer_ext.models.placement import Placement
 from composer_ext.objectives.causal_lm import summed_losses
-from composer_ext.parallel.runtime import Runtime
 from composer_ext.tensors import pages
 from tests.support.models import largest_difference, save_model, tiny_model, token_ids
 
@@ -62,18 +57,6 @@ def test_a_model_that_has_run_leaves_its_file_out_of_memory(dtype, tmp_path):
     logits, file = model(token_ids()).logits, tmp_path / "model.safetensors"
     assert resident_kibibytes(file) < 0.2 * file.stat().st_size / 1024
     torch.testing.assert_close(logits, tiny_model(**sizes).to(dtype)(token_ids()).logits, atol=1e-4, rtol=0)
-
-
-def test_a_head_that_is_kept_leaves_the_rest_of_its_file_out_of_memory(corpus, tmp_path):
-    source = save_model(tmp_path, hidden_size=256, intermediate_size=2048, num_hidden_layers=8)
-    settings = [f"model.pretrained_model_name_or_path={source}", f"data_local={corpus}", "max_seq_len=16"]
-    models = FrozenModels(recipes.check(load("continue_pretrain", settings), 1), Runtime(DeviceCPU(), "fp32"))
-    models.load(source)(token_ids())
-    head, file = models.load(source).lm_head.weight, tmp_path / "model.safetensors"
-    values = head.clone()
-    models.release()
-    assert resident_kibibytes(file) < 0.2 * file.stat().st_size / 1024
-    assert torch.equal(head, values)
 
 
 @torch.no_grad()

@@ -208,7 +208,7 @@ def fused(name):
         ("neox", "qkvqkvqkvqkv"),
         ("falcon", "qqqqkv"),
         ("falcon grouped", "qqkvqqkv"),
-        pytest.param("mpt", "qqqqkkvv", marks=pytest.mark.foundry),
+        pytest.param("mpt", "qqqqkkvv", marks=pytest.mark.pinned),
     ],
 )
 def test_fused_attention_has_a_block_for_each_query_or_key_head_and_each_value_row(name, order):
@@ -273,7 +273,7 @@ def test_bfloat16_keeps_updates_that_rounding_to_nearest_loses():
         model.weight.grad = torch.ones_like(model.weight)
         optimizer.step()
     assert optimizer.state[model.weight]["exp_avg"].dtype == torch.bfloat16
-    assert float(model.weight.float().mean()) == pytest.approx(0.98, abs=3e-4)
+    assert model.weight.float().mean().item() == pytest.approx(0.98, abs=3e-4)
 
 
 def test_stochastic_rounding_leaves_special_and_exact_values_alone():

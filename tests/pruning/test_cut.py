@@ -14,7 +14,6 @@ from composer_ext.config.load import load
 from composer_ext.models.architecture import Architecture
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.models.families import FAMILIES, Family, Norm
-from composer_ext.models.labels import IGNORE
 from composer_ext.pruning.candidates import LEAST_SHARE
 from composer_ext.pruning.cut import cut
 from composer_ext.pruning.methods import METHODS, activation, gating
@@ -117,11 +116,15 @@ def test_units_that_do_nothing_are_the_ones_cut(method):
     model, ids = tiny_model(), token_ids()
     parts = DecoderModules(model)
     for layer in parts.layers:
-        for weight in (layer.mlp_out.weight[:, ::3], layer.mlp_in[0].weight[::3], layer.mlp_in[1].weight[::3]):
+        for weight in (
+            layer.sublayers[1].output.weight[:, ::3],
+            layer.sublayers[1].inputs[0].weight[::3],
+            layer.sublayers[1].inputs[1].weight[::3],
+        ):
             weight.zero_()
-        layer.attention_out.weight[:, :32] = layer.attention_in[0].weight[:32] = 0
-    parts.layers[1].mlp_out.weight.zero_()
-    parts.layers[1].attention_out.weight.zero_()
+        layer.sublayers[0].output.weight[:, :32] = layer.sublayers[0].inputs[0].weight[:32] = 0
+    parts.layers[1].sublayers[1].output.weight.zero_()
+    parts.layers[1].sublayers[0].output.weight.zero_()
     target = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 1, "intermediate_size": 32}
     ids = model.generate(ids[:, :2], max_length=16, min_length=16)  # Text that the model, whole, predicts best.
     assert (prune(model, target, ids, method=method)(ids).logits - model(ids).logits).abs().max() < 1e-3
@@ -150,14 +153,6 @@ def test_a_refit_that_learns_its_text_by_heart_is_dropped():
     ids = torch.cat([token_ids(64), token_ids(1, seed=1).repeat(64, 1)])  # The first batch judges.
     refitted, plain = (prune(model, target, ids, refit=refit).state_dict() for refit in (True, False))
     assert largest_difference(refitted, plain) == 0
-
-
-@pytest.mark.parametrize("share", [1 / 24, 1 / 3])
-@pytest.mark.parametrize("rows", [1, 5, 64, 65, 500])
-def test_no_token_both_fits_and_judges(rows, share):
-    calibration = Calibration.of(token_ids(rows)).judged(share)
-    assert calibration.tokens > 0 and calibration.labelled_tokens > 0
-    assert not any(batch.present[batch.labels != IGNORE].any() for batch in calibration.batches)
 
 
 def test_two_tokens_are_enough_to_cut():
@@ -230,8 +225,8 @@ def test_a_neuron_that_only_the_first_token_needs_stays():
     parts, ids[:, 0] = DecoderModules(model), 0
     parts.embedding.weight[:, 0], parts.embedding.weight[0, 0] = 0, 5
     layer = parts.layers[0]
-    layer.attention_out.weight[0] = 0
-    for linear in layer.mlp_in:
+    layer.sublayers[0].output.weight[0] = 0
+    for linear in layer.sublayers[1].inputs:
         linear.weight[7], linear.weight[7, 0] = 0, 10
     assert activation.score_units(parts, Calibration.of(ids)).neurons[0].argmax() == 7
 

@@ -22,16 +22,16 @@ MIXTURES = [name for name, family in KNOWN_FAMILIES.items() if family.experts]
 @torch.no_grad()
 def test_our_reading_of_a_mixture_computes_what_the_stock_one_does(family):
     layer, hidden = DecoderModules(tiny_model(family)).layers[0], torch.randn(40, 32)
-    routing = layer.mixture.route(hidden)
-    ours = layer.mixture.output(hidden, routing, routing.tokens_of_each())
-    torch.testing.assert_close(ours, stack.hidden_states(layer.mlp(hidden[None]))[0])
+    routing = layer.sublayers[1].moe.route(hidden)
+    ours = layer.sublayers[1].moe.output(hidden, routing, routing.tokens_of_each())
+    torch.testing.assert_close(ours, stack.hidden_states(layer.sublayers[1].module(hidden[None]))[0])
 
 
 @pytest.mark.parametrize("family", MIXTURES)
 @torch.no_grad()
 def test_an_expert_that_is_much_used_and_adds_little_goes_first(family):
     parts, ids = DecoderModules(tiny_model(family)), token_ids(64)
-    mixture = parts.layers[1].mixture
+    mixture = parts.layers[1].sublayers[1].moe
     mixture.weight(mixture.router)[4] *= 10
     list(mixture.experts())[4].down.mul_(0.01)
     assert activation.score_units(parts, Calibration.of(ids)).experts[1].argmin() == 4
@@ -41,7 +41,7 @@ def test_an_expert_that_is_much_used_and_adds_little_goes_first(family):
 def test_experts_that_get_no_token_are_still_told_apart():
     parts = DecoderModules(tiny_model("mixtral"))
     parts.embedding.weight[:, 0] = 3
-    mixture = parts.layers[0].mixture
+    mixture = parts.layers[0].sublayers[1].moe
     router = mixture.weight(mixture.router)
     router[:, 0], router[4, 0] = 0, -1
     router[5] = router[4]

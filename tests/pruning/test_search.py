@@ -13,6 +13,7 @@ from composer_ext.calibration.text import Calibration
 from composer_ext.config.load import load
 from composer_ext.models.architecture import AXES, Architecture, Shape
 from composer_ext.models.decoder import DecoderModules
+from composer_ext.pruning.calibration import for_searching
 from composer_ext.pruning.methods import activation, search
 from composer_ext.pruning.refit import descent
 from composer_ext.pruning.refit import model as refit
@@ -89,10 +90,9 @@ def test_the_search_finds_the_axis_that_the_model_does_not_use(idle, caplog, mon
     model = tiny_model(initializer_range=0.3)
     parts = DecoderModules(model)
     for layer in parts.layers[-1:] if idle == "layer" else parts.layers:
-        layer.mlp_out.weight[:, {"neurons": 16, "heads": 48, "layer": 0}[idle] :] = 0
-        layer.attention_out.weight[:, {"neurons": 64, "heads": 32, "layer": 0}[idle] :] = 0
+        layer.sublayers[1].output.weight[:, {"neurons": 16, "heads": 48, "layer": 0}[idle] :] = 0
+        layer.sublayers[0].output.weight[:, {"neurons": 64, "heads": 32, "layer": 0}[idle] :] = 0
     ids = model.generate(token_ids(192, 2), max_length=16, min_length=16, do_sample=True, top_k=3)
-    monkeypatch.setattr(logging.getLogger("composer_ext"), "propagate", True)
     with caplog.at_level(logging.INFO, "composer_ext"):
         smaller = prune(model, {"parameters": "76%" if idle == "layer" else "82%"}, ids)
     assert smaller(ids, labels=ids).loss < model(ids, labels=ids).loss + 0.02
@@ -121,7 +121,7 @@ def test_the_search_leaves_its_first_shape_only_for_a_clear_gain_that_holds_on_o
 ):
     parts, ids = DecoderModules(tiny_model()), token_ids(24 * 64, 16)
     shapes, calibration = shapes_for(parts.architecture, {"parameters": "80%"}), Calibration.of(ids)
-    searched = {id(batch.ids) for batch in calibration.for_searching().batches}
+    searched = {id(batch.ids) for batch in for_searching(calibration).batches}
 
     def measure(source, scores, tried, text):
         is_other = searched.isdisjoint(id(batch.ids) for batch in text.batches) and text.labelled_tokens > 3000

@@ -64,7 +64,7 @@ def test_a_record_with_a_text_field_stays_text(tokenizer, tmp_path):
     assert "the" in tokenizer.decode(first_domain(write_records(tmp_path / "a.jsonl", records), tokenizer, 16).train[0])
 
 
-def test_the_closing_table_counts_answers_and_eval_agrees(pruned_on_chats, source, mixed, tokenizer):
+def test_the_results_table_counts_answers_and_eval_agrees(pruned_on_chats, source, mixed, tokenizer):
     models = summary(pruned_on_chats)["models"]
     held_out = tokenized(mixed, tokenizer, 48, seed=17)["chats"].held_out
     model, total, count = AutoModelForCausalLM.from_pretrained(source), 0.0, 0

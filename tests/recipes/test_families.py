@@ -1,7 +1,6 @@
 """Every family goes through whole runs: by both methods, on one rank and two, sharded and offloaded."""
 
 import json
-import logging
 
 import pytest
 import torch
@@ -86,7 +85,6 @@ def test_the_plan_traces_a_mixture_to_a_little_more_than_it_keeps(name, corpus, 
     sizes = {"hidden_size": 64, "max_position_embeddings": 256, "initializer_range": 0.02}
     source = save_model(tmp_path, name, **sizes)
     settings = tiny("continue_pretrain", source, corpus, tmp_path / "run", "max_seq_len=256")[2:]
-    monkeypatch.setattr(logging.getLogger("composer_ext"), "propagate", True)
     planned = planner_for(recipes.check(load("continue_pretrain", settings), 1), None, 1 << 40).as_written()
     assert "rough guess" not in caplog.text
 

@@ -1,6 +1,5 @@
 """Models larger than the device: offloaded weights, a cut that streams, a stored teacher, and sharded loading."""
 
-import json
 import os
 from unittest.mock import patch
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from composer_ext.loading import frozen
+from composer_ext.loading import models as loader
 from composer_ext.memory.weights import OffloadedWeights
 from composer_ext.parallel import collectives
 from composer_ext.planning.plan import Plan
@@ -190,7 +189,7 @@ def test_a_teacher_stored_in_another_precision_is_run_again(source, corpus, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("duration", ["1ep", "700tok", "22sp"])
-def test_a_stored_teacher_serves_chats_a_probe_and_any_ranks(duration, source, examples, tmp_path):
+def test_a_stored_teacher_serves_chats_the_rate_finder_and_any_ranks(duration, source, examples, tmp_path):
     teacher = save_model(tmp_path / "teacher", "gemma2", hidden_size=64)
     settings = [f"distill.teacher={teacher}", "max_seq_len=64", "optimizer.lr=auto", "scheduler=null"]
     settings += ["train_subset_num_batches=7", f"max_duration={duration}"]
@@ -206,21 +205,23 @@ def test_a_stored_teacher_is_refused_where_the_samples_are_not_known(source, cor
     assert code == 2 and "distill.precompute: with mixture.dynamic" in output
 
 
-def with_a_sharded_opponent(command):
+def with_a_sharded_reference(command):
     with patch.object(Plan, "shards_reference", True):
-        return counting(frozen, "fully_shard", command)
+        return counting(loader, "fully_shard", command)
 
 
 @pytest.mark.slow
 @pytest.mark.each_stack
-def test_self_play_can_shard_its_opponent(source, examples, tmp_path):
+def test_self_play_can_shard_its_reference_model(source, examples, tmp_path):
     settings = ["spin.rounds=1", "spin.generation_batch_size=1", "spin.prompts=7"]
     on_ranks(1, run_all, tiny("spin", source, examples, tmp_path / "one", *settings))
-    assert all(on_ranks(2, with_a_sharded_opponent, tiny("spin", source, examples, tmp_path / "two", *settings, SHARD)))
+    assert all(
+        on_ranks(2, with_a_sharded_reference, tiny("spin", source, examples, tmp_path / "two", *settings, SHARD))
+    )
     assert largest_difference(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5
 
 
-def failing_within_a_sharded_opponent(command):
+def failing_within_a_sharded_reference(command):
     forward = LlamaMLP.forward
 
     def fail_on_rank_0(self, hidden):
@@ -234,9 +235,9 @@ def failing_within_a_sharded_opponent(command):
 
 
 @pytest.mark.slow
-def test_a_rank_that_runs_out_of_memory_in_a_sharded_opponent_says_so(source, examples, tmp_path):
+def test_a_rank_that_runs_out_of_memory_in_a_sharded_reference_says_so(source, examples, tmp_path):
     command = tiny("spin", source, examples, tmp_path, "spin.rounds=1", SHARD, "dist_timeout=3600")
-    assert Ranks(2, failing_within_a_sharded_opponent, command).wait()[0][0] == 41
+    assert Ranks(2, failing_within_a_sharded_reference, command).wait()[0][0] == 41
 
 
 def noting_dtypes(command):
@@ -246,14 +247,14 @@ def noting_dtypes(command):
     from composer_ext.training import next_token
 
     models, seen = [], []
-    load, shard = next_token.pretrained_model, _init_utils._init_param_handle_from_params
+    load, shard = next_token.trainable_model, _init_utils._init_param_handle_from_params
 
     def watched(*arguments):
         seen.append(next(models[-1].model.layers[-1].parameters()).dtype)
         return shard(*arguments)
 
     with (
-        patch.object(next_token, "pretrained_model", lambda *given: models.append(load(*given)) or models[-1]),
+        patch.object(next_token, "trainable_model", lambda *given: models.append(load(*given)) or models[-1]),
         patch.object(_init_utils, "_init_param_handle_from_params", watched),
     ):
         run_all(command)
@@ -274,55 +275,3 @@ def test_a_sharded_run_converts_one_block_at_a_time_even_with_an_altered_config(
     on_ranks(1, run_all, one)
     assert on_ranks(2, noting_dtypes, two)[0][:3] == [torch.bfloat16, torch.bfloat16, torch.float32]
     assert largest_difference(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5
-
-
-LLAMAS = {
-    "7b": (4096, 32, 32, 32, 11008, 32000),
-    "8b": (4096, 32, 32, 8, 14336, 128256),
-    "70b": (8192, 80, 64, 8, 28672, 128256),
-}
-
-
-@pytest.fixture(scope="module")
-def llamas(tmp_path_factory):
-    """Only their configs."""
-    keys = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size vocab_size".split()
-    folders = {name: tmp_path_factory.mktemp(name) for name in LLAMAS}
-    for name, folder in folders.items():
-        config = {"model_type": "llama", "torch_dtype": "bfloat16", "max_position_embeddings": 4096}
-        (folder / "config.json").write_text(json.dumps(config | dict(zip(keys, LLAMAS[name], strict=True))))
-    return folders
-
-
-def plan(recipe, model, *settings, card="24GiB"):
-    limits = [f"--device-memory={card}", "--host-memory=64GiB", "--json"]
-    code, output = said_by(["plan", recipe, f"model.pretrained_model_name_or_path={model}", *settings, *limits])
-    assert code == 0, output
-    return json.loads(output)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("case", ["distil", "shear", "cut"])
-def test_the_plan_fits_large_models_on_one_card(case, llamas, corpus):
-    references = f"mixture.reference_models=[{llamas['7b']},{llamas['8b']},{llamas['70b']}]"
-    arguments = {
-        "distil": ["prune", llamas["8b"], "prune.target.parameters=4B", "max_seq_len=2048"],
-        "shear": ["sheared_llama_1.3b", llamas["7b"], f"data_local={corpus}", "mixture.proportions=equal", references],
-        "cut": ["prune", llamas["70b"], "max_duration=0ba", "max_seq_len=2048"],
-    }[case]
-    found = plan(*arguments)
-    assert not found["as_written"]["fits"] and WEIGHTS in found["choice"]["overrides"], found["advice"]
-    assert plan(*arguments, *found["choice"]["overrides"])["as_written"]["fits"]
-    assert ("expect roughly" in found["advice"]) == (case != "cut")
-    if case == "distil":
-        assert "no room to cache the teacher's files" in found["advice"]
-    if case == "shear":
-        assert found["as_written"]["device"]["phases"]["measuring"] > 140e9
-
-
-@pytest.mark.slow
-def test_when_a_cut_is_what_overflows_the_advice_names_a_setting_that_works(llamas):
-    arguments = ["prune", llamas["8b"], "prune.target.intermediate_size=12288", "distill=null", "max_duration=0ba"]
-    advice = plan(*arguments, card="4GiB")["advice"]
-    assert "while cutting" in advice and "teacher" not in advice and "prune.refit=false" in advice
-    assert plan(*arguments, "prune.refit=false", card="4GiB")["choice"]["fits"]

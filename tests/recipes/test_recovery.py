@@ -1,79 +1,17 @@
 """`optimizer.lr: auto`, runs that diverge or do harm, and a cut with no training."""
 
-import shutil
-
 import pytest
 from safetensors.torch import load_file
 
-from composer_ext.training.learning_rate import RATES, chosen_rate
 from tests.support.models import largest_difference
 from tests.support.ranks import on_ranks
-from tests.support.recipes import assert_trained, loaded_batches, run_all, said_by, summary, tiny, weights
-from tests.support.shared import made_once
+from tests.support.recipes import run_all, said_by, summary, tiny, weights
 
-AUTO = "optimizer.lr=auto"
 MIXED = "distill={weight: 0.5, hidden_weight: 0.1}"  # A random teacher alone teaches nothing about the data.
 
 
 def cut_weights(folder):
     return load_file(folder / "cut" / "model.safetensors")
-
-
-@pytest.fixture(scope="module")
-def probed(source, corpus, tmp_path_factory):
-    def run(folder):
-        on_ranks(1, run_all, tiny("prune", source, corpus, folder, MIXED, AUTO, "fsdp_config=null"))
-        assert_trained(folder, start=folder / "cut")
-
-    return made_once(tmp_path_factory, "probed", run)
-
-
-def test_the_rate_stays_below_the_first_that_does_harm():
-    for harmful in range(1, len(RATES)):
-        losses = [3.0 - 0.1 * step for step in range(harmful + 1)]
-        assert chosen_rate([*losses, float("inf")]) == chosen_rate([*losses, 3.5]) == RATES[harmful - 1]
-    assert chosen_rate([3.0, 9.0]) == RATES[0]
-
-
-def test_the_probe_leaves_no_trace_but_its_rate(probed, source, corpus, tmp_path):
-    rate = summary(probed)["learning_rate"]
-    assert f"# The probe chose: optimizer.lr={rate}" in (probed / "config.yaml").read_text()
-    on_ranks(1, run_all, tiny("prune", source, corpus, tmp_path, MIXED, f"optimizer.lr={rate}", "fsdp_config=null"))
-    assert largest_difference(weights(tmp_path), weights(probed)) == 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("ranks", "settings"),
-    [(2, []), (3, ["fsdp_config=null"]), (1, ["memory.offload=disk", "device_train_microbatch_size=1"])],
-)
-def test_the_probe_finds_the_same_rate_on_any_ranks(ranks, settings, probed, source, corpus, tmp_path):
-    on_ranks(ranks, run_all, tiny("prune", source, corpus, tmp_path, MIXED, AUTO, *settings))
-    assert summary(tmp_path)["learning_rate"] == summary(probed)["learning_rate"]
-    assert largest_difference(weights(tmp_path), weights(probed)) < 1e-3
-
-
-@pytest.mark.slow
-def test_a_resumed_run_keeps_its_rate(probed, source, corpus, tmp_path):
-    folder = shutil.copytree(probed, tmp_path / "run", symlinks=True)
-    [(code, output)] = on_ranks(1, said_by, tiny("prune", source, corpus, folder, MIXED, AUTO, "max_duration=8ba"))
-    assert code == 0 and "Probing" not in output and loaded_batches(folder) == [6]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("recipe", "settings"),
-    [
-        ("finetune", ["model.peft_config.r=2"]),
-        ("continue_pretrain", ["optimizer.name=decoupled_adamw", "optimizer.weight_decay=1e-5"]),
-        ("shear", []),
-    ],
-)
-def test_auto_works_in_the_other_recipes(recipe, settings, source, corpus, examples, tmp_path):
-    data = examples if recipe == "finetune" else corpus
-    for ranks in (1, 2):
-        on_ranks(ranks, run_all, tiny(recipe, source, data, tmp_path / str(ranks), AUTO, *settings))
-    assert summary(tmp_path / "1")["learning_rate"] == summary(tmp_path / "2")["learning_rate"] > 1e-4
 
 
 def test_a_run_that_diverges_stops_early_and_names_the_cut(source, corpus, tmp_path):
@@ -104,7 +42,8 @@ def test_0ba_exports_the_cut_and_can_be_trained_on(pruned, source, corpus, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("recipe", "override"), [("shear", "max_duration=0ba"), ("finetune", "max_duration=0ba"), ("spin", AUTO)]
+    ("recipe", "override"),
+    [("shear", "max_duration=0ba"), ("finetune", "max_duration=0ba"), ("spin", "optimizer.lr=auto")],
 )
 def test_what_a_recipe_cannot_honour_is_refused(recipe, override, source, corpus, tmp_path):
     code, output = said_by(tiny(recipe, source, corpus, tmp_path, override))

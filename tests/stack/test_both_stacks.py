@@ -14,7 +14,7 @@ from tests.support.recipes import loaded_batches, weights
 from tests.support.shared import made_once
 
 ROOT = Path(__file__).parents[2]
-PYTHONS = {"pinned": ROOT / ".venv/bin/python", "current": ROOT / ".venv-current/bin/python"}
+PYTHONS = {"pinned": ROOT / ".venv-pinned/bin/python", "current": ROOT / ".venv/bin/python"}
 
 pytestmark = [
     pytest.mark.both_stacks,

@@ -68,7 +68,10 @@ def test_what_version_4_saved_of_such_a_model_keeps_the_base_that_it_trained_wit
     ],
 )
 def test_what_version_4_cannot_compute_is_refused_by_name(config, key):
-    with patch.object(stack, "IS_CURRENT", False), pytest.raises(ConfigError, match=f"has a {key} that .*\n.*=current"):
+    with (
+        patch.object(stack, "IS_CURRENT", False),
+        pytest.raises(ConfigError, match=f"has a {key} that .*\nUse the current stack"),
+    ):
         configs.as_meant(config, "name", "key")
 
 
@@ -143,7 +146,7 @@ def test_what_needs_llm_foundry_says_so_where_it_is_absent(override, source, cor
     monkeypatch.setitem(sys.modules, "llmfoundry", None)
     assert main(tiny("prune", source, corpus, tmp_path / "run", override)) == 2
     error = capsys.readouterr().err
-    assert error.startswith(f"{override.partition('=')[0]}: ") and ": this needs llm-foundry, which is not" in error
+    assert error.startswith(f"{override.partition('=')[0]}: ") and "is not installed: llm-foundry." in error
     assert not (tmp_path / "run").exists()
 
 

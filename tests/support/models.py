@@ -139,5 +139,5 @@ def largest_difference(first, second):
     for name in first:
         assert first[name].shape == second[name].shape, name
         assert first[name].isfinite().all() and second[name].isfinite().all(), f"{name} is not finite"
-        differences.append(float((first[name].double() - second[name].double()).abs().max()))
+        differences.append(float((first[name].detach().double() - second[name].detach().double()).abs().max()))
     return max(differences)

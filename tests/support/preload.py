@@ -4,7 +4,7 @@ import gc
 import os
 import warnings
 
-warnings.simplefilter("ignore")
+warnings.simplefilter("ignore")  # For the imports. Each rank takes the filters of the test that starts it.
 os.environ.update(TOKENIZERS_PARALLELISM="false", PYTORCH_NVML_BASED_CUDA_CHECK="1")
 
 import peft  # noqa: E402, F401

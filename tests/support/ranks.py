@@ -4,10 +4,13 @@ import functools
 import multiprocessing
 import os
 import pickle
+import shutil
 import socket
 import tempfile
 import time
 import traceback
+import warnings
+import weakref
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -34,7 +37,7 @@ def shorten_answers():
     comparison._ANSWER_TOKENS = 8
 
 
-def _rank_main(function, arguments, environment, result, initialize):
+def _rank_main(function, arguments, environment, result, initialize, warning_filters):
     os.environ.clear()
     os.environ.update(environment)
     import torch
@@ -44,6 +47,11 @@ def _rank_main(function, arguments, environment, result, initialize):
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     if initialize:
         dist.initialize_dist(None, 60)
+    warnings.resetwarnings()
+    warnings.showwarning = lambda m, c, f, l, *a: open("/tmp/warn.log", "a").write(
+        f"{f}:{l}: {c.__name__}: {str(m)[:150]!r}\n"
+    )  # TEMP
+    warnings.filters.extend(warning_filters)
     try:
         outcome, code = function(*arguments), 0
     except SystemExit as stop:
@@ -56,8 +64,9 @@ def _rank_main(function, arguments, environment, result, initialize):
 
 class Ranks:
     def __init__(self, count, function, *arguments, initialize=True, gpu=False, threads=1):
-        self._folder = tempfile.TemporaryDirectory()
-        self._results = [Path(self._folder.name) / str(rank) for rank in range(count)]
+        folder = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, folder)
+        self._results = [Path(folder) / str(rank) for rank in range(count)]
         shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NODE_RANK": "0"}
         shared.update(
             WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count), OMP_NUM_THREADS=str(threads or os.cpu_count())
@@ -67,7 +76,8 @@ class Ranks:
         self.processes = []
         for rank, result in enumerate(self._results):
             environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-            process = _CONTEXT.Process(target=_rank_main, args=(function, arguments, environment, result, initialize))
+            given = (function, arguments, environment, result, initialize, warnings.filters)
+            process = _CONTEXT.Process(target=_rank_main, args=given)
             process.start()
             self.processes.append(process)
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from composer_ext.errors import DataError, first_line
-from composer_ext.files import encoding_of
 
 FORMATS = "Use .txt, .jsonl, .json, .csv, .tsv (each also as .gz, .bz2, .xz or .zst) or .parquet."
 TEXT_FIELDS = ("text", "content")
@@ -96,14 +95,14 @@ def _text(path: Path, take: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
     try:
         opener = _DECOMPRESSORS.get(path.suffix.lower(), open)
         with opener(path, "rb") as raw:
-            encoding = encoding_of(raw.read(4))
+            encoding = json.detect_encoding(raw.read(4))
         # Bad bytes are kept as surrogates, so that the error can name their line and not the buffer's.
         with io.TextIOWrapper(opener(path, "rb"), encoding, errors="surrogateescape") as file:
             while part := take(file):
                 if bad := _UNDECODED.search(part):
                     line += part.count("\n", 0, bad.start())
                     if bad.group() == "\0":
-                        problem = "it has a NUL character, so it is binary or UTF-16"
+                        problem = "it has a NUL character, so it is no text"
                     else:
                         problem = "this is not UTF-8 text"
                     raise DataError(f"{path}, line {line}: {problem}. Save the file as UTF-8.")

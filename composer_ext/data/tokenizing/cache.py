@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,15 +14,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import psutil
+from tqdm import tqdm
 
 from composer_ext import files
 from composer_ext.data.reading.records import Record
 from composer_ext.data.reading.sources import Source
 from composer_ext.data.tokenizing import shards, token_file, workers
-from composer_ext.data.tokenizing.progress import Progress
 from composer_ext.data.tokenizing.shards import Piece, Position, Shard
 from composer_ext.data.tokenizing.token_file import TokenFile
 from composer_ext.errors import DataError
+from composer_ext.progress import reporting
 from composer_ext.storage import checksums, locks
 
 if TYPE_CHECKING:
@@ -77,16 +80,30 @@ def token_files(requests: Sequence[Request], tokenizer: PreTrainedTokenizerBase)
             unfinished[folder] = [_Task(shard, encoder, folder) for shard in shards.divide(sources, pieces)]
 
     tasks = [task for of_one_file in unfinished.values() for task in of_one_file]
-    progress = Progress([task.shard for task in tasks])
-    _tokenize_unclaimed(tasks, progress)
+    with _bar_for(tasks) as bar:
+        _tokenize_unclaimed(tasks, bar)
     for task in tasks:
         if not task.shard.is_finished:  # Another machine had it, and may have died.
-            progress.waiting_for(task.shard)
-            with locks.waiting_for(task.shard.folder):
-                _tokenize([task], _batches(0, task, progress), progress)
+            log.info("Waiting for another process to tokenize %s", task.shard.sources[0].name)
+            with locks.waiting_for(task.shard.folder), _bar_for([task]) as bar:
+                _tokenize([task], _batches(0, task, bar))
     for folder, of_one_file in unfinished.items():
         _assemble(folder, [task.shard for task in of_one_file])
     return [TokenFile(folder) for folder in folders]
+
+
+def _size(sources: Iterable[Source]) -> int:
+    return sum(source.size for source in sources)
+
+
+def _bar_for(tasks: Sequence[_Task]) -> tqdm:
+    return reporting("tokenizing", total=sum(_size(task.shard.sources) for task in tasks))
+
+
+def _bytes_read(source: Source) -> int:
+    """Ask the system, which knows for any format and compression."""
+    path = os.path.realpath(source.name)
+    return max((getattr(file, "position", 0) for file in psutil.Process().open_files() if file.path == path), default=0)
 
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -109,7 +126,7 @@ def _is_whole(folder: Path) -> bool:
     return problem is None
 
 
-def _tokenize_unclaimed(tasks: Sequence[_Task], progress: Progress) -> None:
+def _tokenize_unclaimed(tasks: Sequence[_Task], bar: tqdm) -> None:
     """Each shard is claimed as the workers come to it, and let go once it is stored."""
     held: list[Shard] = []
 
@@ -120,37 +137,40 @@ def _tokenize_unclaimed(tasks: Sequence[_Task], progress: Progress) -> None:
                 shard.lock.release()
             if task.shard.lock.try_acquire():
                 held.append(task.shard)
-                yield from _batches(number, task, progress)
+                yield from _batches(number, task, bar)
             else:
-                progress.leave_out(task.shard)
+                bar.total -= _size(task.shard.sources)
 
     try:
-        _tokenize(tasks, batches(), progress)
+        _tokenize(tasks, batches())
     finally:
         for shard in held:
             shard.lock.release()
 
 
-def _batches(number: int, task: _Task, progress: Progress) -> Iterator[_Batch]:
+def _batches(number: int, task: _Task, bar: tqdm) -> Iterator[_Batch]:
     """Read what is left of a shard, whose lock is held."""
     shard = task.shard
     shard.resume()
     if task.result.exists():  # Another machine has assembled it, and removed the pieces.
         shard.position = Position(files=len(shard.sources))
-    progress.begin(shard)
     first_file, done = shard.position
-    for file in range(first_file, len(shard.sources)):
+    bar.total -= _size(shard.sources[:first_file])
+    if shard.position != Position() and not shard.is_finished:
+        log.info("Resuming at record %d of %s", done + 1, shard.sources[first_file].name)
+    for file, source in enumerate(shard.sources[first_file:], first_file):
         records: list[bytes] = []
-        size = 0
-        progress.reading(shard.sources[file])
-        for record in itertools.islice(task.encoder.read(shard.sources[file]), done, None):
+        size, before = 0, bar.n
+        for record in itertools.islice(task.encoder.read(source), done, None):
             records.append(_pickled(record))
             size += len(records[-1])
             done += 1
             if size >= BATCH_BYTES:
+                bar.update(before + _bytes_read(source) - bar.n)
                 yield _Batch(number, file, records, Position(file, done))
                 records, size = [], 0
         done = 0
+        bar.update(before + source.size - bar.n)
         yield _Batch(number, file, records, Position(file + 1))
 
 
@@ -161,7 +181,7 @@ def _pickled(record: Record) -> bytes:
         raise DataError(f"{record.where}: this record is nested too deeply.") from None
 
 
-def _tokenize(tasks: Sequence[_Task], batches: Iterator[_Batch], progress: Progress) -> None:
+def _tokenize(tasks: Sequence[_Task], batches: Iterator[_Batch]) -> None:
     def encode(batch: _Batch) -> tuple[int, Piece]:
         counts: Counter[str] = Counter()
         records = [Record(*pickle.loads(record)) for record in batch.records]
@@ -170,11 +190,10 @@ def _tokenize(tasks: Sequence[_Task], batches: Iterator[_Batch], progress: Progr
         lengths = np.array([len(ids) for ids in documents], np.int64)
         return batch.task, Piece(tokens, lengths, counts, {batch.file} if documents else set(), batch.end)
 
-    is_worth_forking = sum(source.size for task in tasks for source in task.shard.sources) > 2 * BATCH_BYTES
+    is_worth_forking = sum(_size(task.shard.sources) for task in tasks) > 2 * BATCH_BYTES
     with closing(workers.in_order(encode, batches, is_worth_forking)) as results:
         for number, piece in results:
             tasks[number].shard.add(piece)
-            progress.advance(len(piece.tokens))
 
 
 def _assemble(folder: Path, parts: Sequence[Shard]) -> None:

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from composer_ext.calibration.activations import ActivationCache
-from composer_ext.calibration.layerwise import Arguments, first_streams, layer_arguments, recording
+from composer_ext.calibration.layerwise import Arguments, first_states, layer_arguments, recording
 from composer_ext.calibration.text import Calibration
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.progress import reporting, reporting_part
+from composer_ext.pruning.calibration import for_measuring, for_ranking
 from composer_ext.pruning.methods.reap import ExpertScores
 from composer_ext.pruning.methods.search import best_shape
 from composer_ext.pruning.refit.least_squares import relative_scale
@@ -29,45 +30,46 @@ _MOST_ROUNDS = 4
 def choose_units(source: DecoderModules, shapes: list[Shape], calibration: Calibration) -> Selection:
     scores = score_units(source, calibration)
     shape = best_shape(source, scores, shapes, calibration)
-    scores.layers = layers_by_loss(source, calibration.for_measuring(), scores.layers, shape)
+    scores.layers = layers_by_loss(source, for_measuring(calibration), scores.layers, shape)
     return select_by_heads(scores, source.shape, shape)
 
 
 @torch.no_grad()
-def score_units(parts: DecoderModules, calibration: Calibration) -> Units:
-    """Score heads and neurons by what they add to the residual stream relative to its size, hidden channels by their
-    share of the norms' outputs, and layers by how far they turn the stream (after Muralidharan et al., 2407.14679)."""
-    log.info("Ranking layers, heads, %sneurons and channels.", "experts, " if parts.family.experts else "")
-    ranking = _Ranking(parts, calibration.for_ranking())
-    streams, arguments = first_streams(parts, ranking.calibration), layer_arguments(parts, ranking.calibration)
-    for index in reporting("ranking", range(len(parts.layers))):
-        streams = ranking.add_layer(index, streams, arguments[index])
-    for stream, present in zip(streams, ranking.present, strict=True):
-        ranking.add_channels(parts.final_norm(stream), present)
+def score_units(decoder: DecoderModules, calibration: Calibration) -> Units:
+    """Score heads and neurons by what they add to the hidden states relative to their size, channels by their share of
+    the norms' outputs, and layers by how far they turn the hidden states (after Muralidharan et al., 2407.14679)."""
+    log.info("Ranking layers, heads, %sneurons and channels.", "experts, " if decoder.family.experts else "")
+    ranking = _Ranking(decoder, for_ranking(calibration))
+    states, arguments = first_states(decoder, ranking.calibration), layer_arguments(decoder, ranking.calibration)
+    for index in reporting("ranking", range(len(decoder.layers))):
+        states = ranking.add_layer(index, states, arguments[index])
+    for hidden, present in zip(states, ranking.present, strict=True):
+        ranking.add_channels(decoder.final_norm(hidden), present)
     return Units(*(calibration.total(tensor).float().cpu() for tensor in ranking.scores.by_axis().values()))
 
 
 class _Ranking:
     """`scores` are this rank's part of the sums."""
 
-    def __init__(self, parts: DecoderModules, calibration: Calibration) -> None:
-        self.parts, self.calibration = parts, calibration
-        self.present = [batch.present for batch in calibration.on_this_rank(parts.device)]
-        self.scores = Units.full(parts.shape, 0.0, parts.device).to(torch.float64)
+    def __init__(self, decoder: DecoderModules, calibration: Calibration) -> None:
+        self.decoder, self.calibration = decoder, calibration
+        self.present = [batch.present for batch in calibration.on_this_rank(decoder.device)]
+        self.scores = Units.full(decoder.shape, 0.0, decoder.device).to(torch.float64)
 
     def add_channels(self, normalised: Tensor, present: Tensor) -> None:
         energy = (normalised.float().square() * present[..., None])[:, 1:].sum((0, 1))
         self.scores.hidden += F.normalize(energy, p=1, dim=0)
 
-    def add_layer(self, index: int, streams: ActivationCache, arguments: Arguments) -> ActivationCache:
+    def add_layer(self, index: int, states: ActivationCache, arguments: Arguments) -> ActivationCache:
         """Return the layer's outputs."""
-        layer, outputs = self.parts.layers[index], self.calibration.hold()
-        experts = layer.mixture and ExpertScores(layer.mixture, self.parts.shape.intermediate_size, streams.device)
-        for hidden, present in zip(reporting_part("scoring", streams, len(self.present)), self.present, strict=True):
+        layer, outputs = self.decoder.layers[index], self.calibration.hold()
+        moe = next((sublayer.moe for sublayer in layer.sublayers if sublayer.moe), None)
+        experts = moe and ExpertScores(moe, self.decoder.shape.intermediate_size, states.device)
+        for hidden, present in zip(reporting_part("scoring", states, len(self.present)), self.present, strict=True):
             with ExitStack() as hooks:
                 if experts:
                     add = partial(_add_to_experts, experts, present > 0, relative_scale(hidden)[..., 0])
-                    hooks.enter_context(layer.mlp.register_forward_pre_hook(add))
+                    hooks.enter_context(experts.moe.module.register_forward_pre_hook(add))
                 outputs.append(self._add_batch(index, hidden, present, arguments))
         if experts:
             self.scores.neurons[index] = experts.neurons.flatten()
@@ -75,32 +77,32 @@ class _Ranking:
         return outputs
 
     def _add_batch(self, index: int, hidden: Tensor, present: Tensor, arguments: Arguments) -> Tensor:
-        layer, scores = self.parts.layers[index], self.scores
-        writers = {layer.attention_out: (scores.heads[index], layer.attention_post_norm)}
-        if layer.mixture is None:
-            writers[layer.mlp_out] = scores.neurons[index], layer.mlp_post_norm
+        layer, scores = self.decoder.layers[index], self.scores
+        writers = {
+            each.output: (getattr(scores, each.axis)[index], each.post_norm) for each in layer.sublayers if each.axis
+        }
         column_energy: dict[nn.Module, Tensor] = {}
 
         def note_weights(linear: Any, _: Any) -> None:  # While the layer runs, they are on the device.
             norm: Any = writers[linear][1]
-            gain = 1.0 if norm is None else (norm.weight.float() + self.parts.family.norm.offset)[:, None]
+            gain = 1.0 if norm is None else (norm.weight.float() + self.decoder.family.norm.offset)[:, None]
             column_energy[linear] = (linear.weight.float() * gain).square().sum(0)
 
         with recording(*writers, *layer.norms) as calls, ExitStack() as hooks:
             for linear in writers:
                 hooks.enter_context(linear.register_forward_pre_hook(note_weights))
-            stream = layer.run(hidden, arguments)
+            after = layer.run(hidden, arguments)
 
-        scores.layers[index] += ((1 - F.cosine_similarity(hidden.float(), stream.float(), dim=-1)) * present).sum()
+        scores.layers[index] += ((1 - F.cosine_similarity(hidden.float(), after.float(), dim=-1)) * present).sum()
         for norm in layer.norms:
             self.add_channels(calls[norm].output, present)
         for linear, (total, post_norm) in writers.items():
             # So the first token's huge activations count as much as another token's. The few units that make them
             # must stay, since all later attention relies on them.
-            scale = relative_scale(stream if post_norm is None else calls[linear].output) * present[..., None]
+            scale = relative_scale(after if post_norm is None else calls[linear].output) * present[..., None]
             energy = (calls[linear].input * scale).square().sum((0, 1)) * column_energy[linear]
             total += energy.view(len(total), -1).sum(1)
-        return stream
+        return after
 
 
 def _add_to_experts(experts: ExpertScores, present: Tensor, scale: Tensor, _: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -108,34 +110,34 @@ def _add_to_experts(experts: ExpertScores, present: Tensor, scale: Tensor, _: nn
 
 
 @torch.no_grad()
-def layers_by_loss(parts: DecoderModules, calibration: Calibration, scores: Tensor, target: Shape) -> Tensor:
+def layers_by_loss(decoder: DecoderModules, calibration: Calibration, scores: Tensor, target: Shape) -> Tensor:
     """Return layer scores that put lowest those whose loss is measured to hurt least, together.
 
     Of the layers that `scores` puts low, each is skipped in turn; the most harmless go, and the rest are tried again.
     """
-    surplus = parts.shape.num_hidden_layers - target.num_hidden_layers
+    surplus = decoder.shape.num_hidden_layers - target.num_hidden_layers
     if not surplus:
         return scores
-    start, arguments = first_streams(parts, calibration), layer_arguments(parts, calibration)
+    start, arguments = first_states(decoder, calibration), layer_arguments(decoder, calibration)
 
-    def through(index: int, streams: ActivationCache) -> ActivationCache:
-        return calibration.hold(parts.layers[index].run(hidden, arguments[index]) for hidden in streams)
+    def through(index: int, states: ActivationCache) -> ActivationCache:
+        return calibration.hold(decoder.layers[index].run(hidden, arguments[index]) for hidden in states)
 
     kept = list(range(len(scores)))
     shortlist = scores.argsort(stable=True)[: surplus + _SHORTLIST].tolist()
     result = scores.argsort(stable=True).argsort().float()
     rounds = torch.arange(surplus).tensor_split(min(surplus, _MOST_ROUNDS))
     for number, dropped_in_round in enumerate(rounds, 1):
-        streams = start
-        without: dict[int, ActivationCache] = {}  # The streams of the model that lacks one layer.
+        states = start
+        without: dict[int, ActivationCache] = {}  # The states of the model that lacks one layer.
         for index in reporting(f"choosing layers, round {number} of {len(rounds)}", kept):
             for skipped in without:
                 without[skipped] = through(index, without[skipped])
             if index in shortlist:
-                without[index] = streams
+                without[index] = states
             if index < max(shortlist):
-                streams = through(index, streams)
-        losses = {index: calibration.mean_loss(parts.ends, without[index]) for index in shortlist}
+                states = through(index, states)
+        losses = {index: calibration.mean_loss(decoder.output_head, without[index]) for index in shortlist}
         for index in sorted(shortlist, key=losses.__getitem__)[: len(dropped_in_round)]:
             result[index] = -len(kept)
             kept.remove(index)

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext import stack
-from composer_ext.models.decoder import DecoderModules
+from composer_ext.models.decoder import DecoderModules, Sublayer
 from composer_ext.models.experts import MoE
 from composer_ext.models.families import Norm
 from composer_ext.pruning.selection import Units
 
 
-def gated(parts: DecoderModules, current: Callable[[], Units], axes: Collection[str] | None = None) -> ExitStack:
+def gated(decoder: DecoderModules, current: Callable[[], Units], axes: Collection[str] | None = None) -> ExitStack:
     """Multiply the model's units by the gates that `current` returns, until the result is closed.
 
     Axes not among `axes` get no hook, and so cost nothing.
     """
-    shape, hooks = parts.shape, ExitStack()
+    shape, hooks = decoder.shape, ExitStack()
 
     def wanted(*names: str) -> bool:
         return axes is None or any(name in axes for name in names)
@@ -49,34 +49,39 @@ def gated(parts: DecoderModules, current: Callable[[], Units], axes: Collection[
         hooks.callback(delattr, module, "forward")
 
     def normalise_over(norm: nn.Module, gate: Callable[[], Tensor], is_masked: bool) -> None:
-        replace_forward(norm, partial(_norm_over_kept, norm, parts.family.norm, gate, is_masked))
+        replace_forward(norm, partial(_norm_over_kept, norm, decoder.family.norm, gate, is_masked))
 
     def open_channels(axis: str, index: int) -> Tensor:
         return (getattr(current(), axis)[index] > 0).repeat_interleave(shape.head_dim)
 
-    def mix(mixture: MoE, index: int, hidden: Tensor) -> Any:
+    def mix(moe: MoE, index: int, hidden: Tensor) -> Any:
         gates = current()
-        return _gated_mixture(mixture, hidden, gates.experts[index], gates.neurons[index], branch(index))
+        return _gated_mixture(moe, hidden, gates.experts[index], gates.neurons[index], branch(index))
 
-    for index, layer in enumerate(parts.layers):
-        if wanted("heads", "groups"):
-            scale_input(layer.attention_out, partial(heads, index))
-            for norm, axis in zip(layer.norms_across_heads, ("heads", "groups"), strict=False):
+    def gate_sublayer(sublayer: Sublayer, index: int) -> None:
+        if sublayer.moe:
+            if wanted("experts", "neurons", "layers", "hidden"):
+                replace_forward(sublayer.module, partial(mix, sublayer.moe, index))
+            return
+        if sublayer.axis == "heads" and wanted("heads", "groups"):
+            scale_input(sublayer.output, partial(heads, index))
+            for norm, axis in zip(sublayer.norms_across_heads, ("heads", "groups"), strict=False):
                 normalise_over(norm, partial(open_channels, axis, index), is_masked=False)
-        if layer.mixture and wanted("experts", "neurons", "layers", "hidden"):
-            replace_forward(layer.mlp, partial(mix, layer.mixture, index))
-        elif wanted("neurons"):
-            scale_input(layer.mlp_out, partial(neurons, index))
-        for end in [layer.attention_end] if layer.mixture else [layer.attention_end, layer.mlp_end]:
-            if end in layer.post_norms and wanted("hidden"):
-                normalise_over(end, lambda: current().hidden, is_masked=False)
-                scale_output(end, partial(lambda index: current().layers[index], index))
-            elif wanted("layers", "hidden"):
-                scale_output(end, partial(branch, index))
+        elif sublayer.axis == "neurons" and wanted("neurons"):
+            scale_input(sublayer.output, partial(neurons, index))
+        if sublayer.post_norm and wanted("hidden"):
+            normalise_over(sublayer.post_norm, lambda: current().hidden, is_masked=False)
+            scale_output(sublayer.post_norm, lambda: current().layers[index])
+        elif wanted("layers", "hidden"):
+            scale_output(sublayer.end, partial(branch, index))
+
+    for index, layer in enumerate(decoder.layers):
+        for sublayer in layer.sublayers:
+            gate_sublayer(sublayer, index)
     if wanted("hidden"):
-        scale_output(parts.embedding, lambda: current().hidden)
-        readers = [norm for layer in parts.layers for norm in layer.norms if norm not in layer.post_norms]
-        for norm in (*readers, parts.final_norm):
+        scale_output(decoder.embedding, lambda: current().hidden)
+        readers = {sublayer.norm for layer in decoder.layers for sublayer in layer.sublayers if sublayer.norm}
+        for norm in (*readers, decoder.final_norm):
             normalise_over(norm, lambda: current().hidden, is_masked=True)
     return hooks
 
@@ -85,15 +90,13 @@ def _times(tensor: Tensor, gate: Tensor) -> Tensor:
     return tensor * gate.to(tensor.dtype)
 
 
-def _gated_mixture(mixture: MoE, hidden: Tensor, experts: Tensor, neurons: Tensor, branch: Tensor) -> Any:
+def _gated_mixture(moe: MoE, hidden: Tensor, experts: Tensor, neurons: Tensor, branch: Tensor) -> Any:
     """No token is routed to an expert whose gate is closed."""
     tokens = hidden.flatten(0, -2)
-    routing = mixture.route(tokens, is_open=experts > 0)
-    output = mixture.output(
-        tokens, routing, routing.tokens_of_each(), neurons.view(len(experts), -1) * experts[:, None]
-    )
+    routing = moe.route(tokens, is_open=experts > 0)
+    output = moe.output(tokens, routing, routing.tokens_of_each(), neurons.view(len(experts), -1) * experts[:, None])
     if stack.IS_CURRENT:  # It takes the logits for its balancing term from the router's own call.
-        mixture.module.get_submodule(mixture.router.rpartition(".")[0])(tokens)
+        moe.module.get_submodule(moe.router.rpartition(".")[0])(tokens)
     return stack.as_mixture_output(_times(output, branch).view_as(hidden), routing.logits)
 
 

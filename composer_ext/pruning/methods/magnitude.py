@@ -8,7 +8,7 @@ from torch import Tensor
 
 from composer_ext.calibration.text import Calibration
 from composer_ext.models.architecture import Shape
-from composer_ext.models.decoder import DecoderModules, Layer
+from composer_ext.models.decoder import DecoderModules, Sublayer
 from composer_ext.models.families import Layout, fused_heads
 from composer_ext.pruning.methods.search import best_shape
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
@@ -23,37 +23,42 @@ def choose_units(source: DecoderModules, shapes: list[Shape], calibration: Calib
 
 
 @torch.no_grad()
-def score_units(parts: DecoderModules) -> Units:
+def score_units(decoder: DecoderModules) -> Units:
     """Score each unit by the squared size of the weights that would go with it."""
-    shape = parts.shape
+    shape = decoder.shape
     scores = Units.full(shape, 0.0)
-    scores.hidden += _by_column(parts.embedding.weight)
-    for index, layer in enumerate(parts.layers):
-        for by_channel in (_by_row_of_each_head(parts, layer), _by_column(layer.attention_out.weight)):
-            scores.heads[index] += by_channel.view(shape.num_attention_heads, -1).sum(1)
-        hidden = sum(_by_column(linear.weight) for linear in layer.attention_in) + _by_row(layer.attention_out.weight)
-        neurons = scores.neurons[index].view(shape.num_experts, -1)
-        for number, (*inward, outward) in enumerate(_weights_of_each_expert(layer)):
-            neurons[number] = _by_column(outward) + sum(_by_row(w).view(-1, neurons.shape[1]).sum(0) for w in inward)
-            hidden += sum(map(_by_column, inward)) + _by_row(outward)
+    scores.hidden += _by_column(decoder.embedding.weight)
+    for index, layer in enumerate(decoder.layers):
+        hidden, neurons = torch.zeros(shape.hidden_size), scores.neurons[index].view(shape.num_experts, -1)
+        for sublayer in layer.sublayers:
+            if sublayer.axis == "heads":
+                for by_channel in (_by_row_of_each_head(decoder, sublayer), _by_column(sublayer.output.weight)):
+                    scores.heads[index] += by_channel.view(shape.num_attention_heads, -1).sum(1)
+            for number, (*inward, outward) in enumerate(_weights_of_each_expert(sublayer)):
+                hidden += sum(map(_by_column, inward)) + _by_row(outward)
+                if sublayer.is_feed_forward:
+                    rows = sum(_by_row(weight).view(-1, neurons.shape[1]).sum(0) for weight in inward)
+                    neurons[number] = _by_column(outward) + rows
         scores.experts[index] = neurons.sum(1)
         scores.hidden += hidden
         scores.layers[index] = hidden.sum()
     return scores
 
 
-def _weights_of_each_expert(layer: Layer) -> Iterable[Sequence[Tensor]]:
-    """The last is the output projection's."""
-    return layer.mixture.experts() if layer.mixture else [[linear.weight for linear in (*layer.mlp_in, layer.mlp_out)]]
+def _weights_of_each_expert(sublayer: Sublayer) -> Iterable[Sequence[Tensor]]:
+    """The last is the output projection's. Any other sublayer counts as one expert."""
+    return (
+        sublayer.moe.experts() if sublayer.moe else [[linear.weight for linear in (*sublayer.inputs, sublayer.output)]]
+    )
 
 
-def _by_row_of_each_head(parts: DecoderModules, layer: Layer) -> Tensor:
+def _by_row_of_each_head(decoder: DecoderModules, attention: Sublayer) -> Tensor:
     """Return, head after head, the rows that go when that head goes: its query, and any key and value of its own."""
-    family, shape = parts.family, parts.shape
-    rows = _by_row(layer.attention_in[0].weight)
-    if family.attention_layout is Layout.SEPARATE:
+    family, shape = decoder.family, decoder.shape
+    rows = _by_row(attention.inputs[0].weight)
+    if family.attention.layout is Layout.SEPARATE:
         return rows
-    heads = fused_heads(family.attention_layout, shape.num_attention_heads, shape.num_key_value_heads)
+    heads = fused_heads(family.attention.layout, shape.num_attention_heads, shape.num_key_value_heads)
     owned = [position for position, head in enumerate(heads) if head.role == "query" or not family.grouped_queries]
     owned.sort(key=lambda position: heads[position].number)
     return rows.view(len(heads), shape.head_dim)[owned].flatten()

@@ -42,9 +42,9 @@ def prune(
     one_shot_methods = [name for name, known in METHODS.items() if not known.learned]
     if method not in one_shot_methods:
         raise ConfigError(f"method: {method!r} is not known. {suggest(method, one_shot_methods)}")
-    parts = DecoderModules(model)
-    shapes = shapes_for(parts.architecture, target)
-    if warning := loading_warning(parts.architecture, shapes[0]):
+    decoder = DecoderModules(model)
+    shapes = shapes_for(decoder.architecture, target)
+    if warning := loading_warning(decoder.architecture, shapes[0]):
         log.warning("%s", warning)
     if calibration is None and (METHODS[method].needs_calibration or len(shapes) > 1):
         raise ConfigError("calibration: pass some token ids, on which the model's units can be compared.")
@@ -52,7 +52,7 @@ def prune(
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
-        return prune_source(parts, shapes, samples, METHODS[method], refit, PruningState()).build()
+        return prune_source(decoder, shapes, samples, METHODS[method], refit, PruningState()).build()
     finally:
         for module, training in modes.items():
             module.training = training

@@ -14,19 +14,19 @@ PRIOR_TOKENS = 8
 
 
 class ExpertScores:
-    def __init__(self, mixture: MoE, width: int, device: torch.device) -> None:
-        self.mixture = mixture
+    def __init__(self, moe: MoE, width: int, device: torch.device) -> None:
+        self.moe = moe
         # For each expert, over its own tokens and then over its near misses.
-        self.outputs, self.tokens = torch.zeros(2, 2, mixture.count, dtype=torch.float64, device=device)
-        self.neurons = torch.zeros(mixture.count, width, dtype=torch.float64, device=device)
+        self.outputs, self.tokens = torch.zeros(2, 2, moe.count, dtype=torch.float64, device=device)
+        self.neurons = torch.zeros(moe.count, width, dtype=torch.float64, device=device)
 
     def add(self, hidden: Tensor, scale: Tensor) -> None:
         """`hidden` is the mixture's input, [tokens, channels]. Each token's outputs are multiplied by its `scale`."""
-        routing = self.mixture.route(hidden)
+        routing = self.moe.route(hidden)
         nearest = routing.weights.masked_fill(routing.chosen, -1).topk(min(_NEAR_MISSES, len(hidden)), dim=0).indices
         tried = routing._replace(chosen=routing.chosen.scatter(0, nearest, True)).tokens_of_each()
-        for number, (expert, tokens) in enumerate(zip(self.mixture.experts(), tried, strict=True)):
-            neurons = self.mixture.neurons(expert, hidden[tokens])
+        for number, (expert, tokens) in enumerate(zip(self.moe.experts(), tried, strict=True)):
+            neurons = self.moe.neurons(expert, hidden[tokens])
             weights = routing.weights[tokens, number] * scale[tokens]
             sizes = weights * F.linear(neurons, expert.down).float().norm(dim=1)
             is_own = routing.chosen[tokens, number]
@@ -36,7 +36,7 @@ class ExpertScores:
             self.neurons[number] += (neurons * weights[:, None]).square().sum(0) * expert.down.float().square().sum(0)
 
     def of_experts(self, calibration: Calibration) -> Tensor:
-        """Return the root of the energy that each adds to the stream. All ranks must call this, once.
+        """Return the root of the energy that each adds to the hidden states. All ranks must call this, once.
 
         REAP takes the mean output alone. That drops experts which do a little for most tokens, and measures worse.
         """

@@ -15,6 +15,7 @@ from composer_ext.calibration.text import ROWS_OF_LOGITS, Calibration
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.pruning import candidates
+from composer_ext.pruning.calibration import for_confirming, for_searching
 from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.refit import model as refit
 from composer_ext.pruning.selection import Units, select_by_heads
@@ -45,7 +46,7 @@ def best_shape(source: DecoderModules, scores: Units, shapes: list[Shape], calib
         return shapes[0]
     assert calibration is not None
     log.info("Searching among %d shapes.", len(shapes))
-    little = calibration.for_searching()
+    little = for_searching(calibration)
     first, losses = shapes[0], _explore(source, scores, shapes, little)
     better = [shape for shape in sorted(losses, key=losses.__getitem__) if losses[shape] < losses[first] - _CLEAR_GAIN]
     if not better:
@@ -54,7 +55,7 @@ def best_shape(source: DecoderModules, scores: Units, shapes: list[Shape], calib
         return better[0]
     log.info("Checking the best of them against the first, on more text.")
     finalists = [first, *better[:_CHALLENGERS]]
-    return _winner(first, _losses(source, scores, finalists, calibration.for_confirming()))
+    return _winner(first, _losses(source, scores, finalists, for_confirming(calibration)))
 
 
 def _explore(
@@ -92,35 +93,35 @@ def _losses(source: DecoderModules, scores: Units, shapes: list[Shape], calibrat
 
 def measure(source: DecoderModules, scores: Units, shapes: list[Shape], calibration: Calibration) -> list[Measured]:
     cuts = [Cut(source, select_by_heads(scores, source.shape, shape)) for shape in shapes]
-    students = [refit.RefitModel(cut, source, cut.selection, calibration) for cut in cuts]
+    models = [refit.RefitModel(cut, source, cut.selection, calibration) for cut in cuts]
     # A mixture has so many weights to fit that it often does better with no refit.
     as_cut = [
         refit.RefitModel(cut, source, cut.selection, calibration, fits=False) for cut in cuts if source.family.experts
     ]
-    source_streams = refit.take_layers([*students, *as_cut], f"trying {len(shapes)} shape(s)")
-    plain_losses = [student.loss(source_streams) for student in as_cut] or [math.inf] * len(shapes)
-    layer_seconds = _time_layers(students, layer_arguments(source, calibration))
+    source_states = refit.take_layers([*models, *as_cut], f"trying {len(shapes)} shape(s)")
+    plain_losses = [refitted.loss(source_states) for refitted in as_cut] or [math.inf] * len(shapes)
+    layer_seconds = _time_layers(models, layer_arguments(source, calibration))
     head_seconds: dict[int, float] = {}
     results = []
-    for shape, student, seconds, plain_loss in zip(shapes, students, layer_seconds, plain_losses, strict=True):
-        ends = student.ends(source_streams)
-        loss = min(plain_loss, calibration.mean_loss(ends, student.streams))
+    for shape, refitted, seconds, plain_loss in zip(shapes, models, layer_seconds, plain_losses, strict=True):
+        output = refitted.output_head(source_states)
+        loss = min(plain_loss, calibration.mean_loss(output, refitted.states))
         if shape.hidden_size not in head_seconds:
-            hidden = student.streams[0][:1, :ROWS_OF_LOGITS]
-            head_seconds[shape.hidden_size] = min(_seconds_a_token(ends.head, hidden) for _ in range(_TIMINGS))
+            hidden = refitted.states[0][:1, :ROWS_OF_LOGITS]
+            head_seconds[shape.hidden_size] = min(_seconds_a_token(output.head, hidden) for _ in range(_TIMINGS))
         results.append(Measured(loss, 1 / (shape.num_hidden_layers * seconds + head_seconds[shape.hidden_size])))
-        del ends  # One head at a time is in memory.
+        del output  # One head at a time is in memory.
     return results
 
 
-def _time_layers(students: list[refit.RefitModel], arguments: list[Arguments]) -> list[float]:
+def _time_layers(models: list[refit.RefitModel], arguments: list[Arguments]) -> list[float]:
     """Return the seconds a token of a layer of each. They take turns, so that a busy spell hits all alike."""
 
-    def time_first_layer(student: refit.RefitModel) -> float:
-        run = partial(student.cut.layer(0).run, arguments=arguments[student.selection.layers[0]])
-        return _seconds_a_token(run, student.streams[0])
+    def time_first_layer(refitted: refit.RefitModel) -> float:
+        run = partial(refitted.cut.layer(0).run, arguments=arguments[refitted.selection.layers[0]])
+        return _seconds_a_token(run, refitted.states[0])
 
-    rounds = [[time_first_layer(student) for student in students] for _ in range(_TIMINGS)]
+    rounds = [[time_first_layer(refitted) for refitted in models] for _ in range(_TIMINGS)]
     return [min(seconds) for seconds in zip(*rounds, strict=True)]
 
 

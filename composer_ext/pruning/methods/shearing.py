@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from composer import Algorithm, Event, State
+from composer.core import Precision
 from composer.loggers import Logger
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -73,10 +74,10 @@ class Shearing(Algorithm):
         if event == Event.INIT:
             self._set_up(state)
         elif event in _GATES_ON:
-            _remove_gates(self._parts.model)
-            _hooks[self._parts.model] = gating.gated(self._parts, self._values, self._gates.keep)
+            _remove_gates(self._decoder.model)
+            _hooks[self._decoder.model] = gating.gated(self._decoder, self._values, self._gates.keep)
         else:
-            _remove_gates(self._parts.model)
+            _remove_gates(self._decoder.model)
         if self._gates.keep and event == Event.BEFORE_TRAIN_BATCH:
             self._draw(state)
         elif self._gates.keep and event == Event.AFTER_TRAIN_BATCH:
@@ -96,8 +97,8 @@ class Shearing(Algorithm):
             raise ConfigError("Shearing: the Trainer's model holds no Hugging Face model.")
         self._trained, self._device = state.model, compat.torch_device(state.device)
         _remove_gates(model)
-        self._parts = parts = DecoderModules(model)
-        shapes = shapes_for(parts.architecture, self._target)
+        self._decoder = decoder = DecoderModules(model)
+        shapes = shapes_for(decoder.architecture, self._target)
         start = self._start
         calibration = None if start is None or isinstance(start, Units) else Calibration.of(start)
         if len(shapes) > 1 and calibration is None:
@@ -106,13 +107,13 @@ class Shearing(Algorithm):
         def measure() -> tuple[Units | None, Shape]:
             if calibration is None:
                 return start if isinstance(start, Units) else None, shapes[0]
-            scores = activation.score_units(parts, calibration)
-            return scores, search.best_shape(parts, scores, shapes, calibration)
+            scores = activation.score_units(decoder, calibration)
+            return scores, search.best_shape(decoder, scores, shapes, calibration)
 
         scores, shape = collectives.on_first_rank(measure)  # The ranks may have been given different text.
-        self._gates = Gates(parts.shape, shape, self._lr)
+        self._gates = Gates(decoder.shape, shape, self._lr)
         if scores is not None:
-            self._gates.start_from(with_group_scores(scores, parts.shape, shape))
+            self._gates.start_from(with_group_scores(scores, decoder.shape, shape))
 
     def _values(self) -> Units:
         if self._current is None:
@@ -122,7 +123,7 @@ class Shearing(Algorithm):
     def _learn(self, state: State, logger: Logger) -> None:
         leaves = [getattr(self._current, axis) for axis in self._gates.keep]
         self._current = None
-        scale = collectives.world_size() * (state.scaler.get_scale() if state.precision == "amp_fp16" else 1)
+        scale = collectives.world_size() * (state.scaler.get_scale() if state.precision == Precision.AMP_FP16 else 1)
         flat = collectives.sum_over_ranks(torch.cat([leaf.grad.flatten() for leaf in leaves])).cpu() / scale
         parts = flat.split([leaf.numel() for leaf in leaves])
         gradients = {axis: part.view_as(leaf) for axis, part, leaf in zip(self._gates.keep, parts, leaves, strict=True)}
@@ -145,7 +146,7 @@ class Shearing(Algorithm):
 
     def cut(self) -> PreTrainedModel:
         """Return the model in exactly the target shape, with the gates folded in. All ranks must call this."""
-        model = self._parts.model
+        model = self._decoder.model
         _remove_gates(model)
         with init_empty_weights():
             whole = type(model)(copy.deepcopy(model.config))
@@ -164,7 +165,7 @@ class Shearing(Algorithm):
         """Any shape of the right size meets `parameters`. The search may choose another than it did at the start."""
         if self._target.get("parameters") is None:
             return shape == self._gates.target
-        saved, chosen = (self._parts.architecture.resized(each).parameters for each in (shape, self._gates.target))
+        saved, chosen = (self._decoder.architecture.resized(each).parameters for each in (shape, self._gates.target))
         return min(saved, chosen) >= LEAST_SHARE * max(saved, chosen)
 
     def state_dict(self) -> dict[str, Any]:
@@ -173,7 +174,7 @@ class Shearing(Algorithm):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _VERSION or not self._is_target(Shape(**state["target"])):
             raise CheckpointError(f"its gates were learned for another target: {state['target']}.")
-        self._gates = Gates(self._parts.shape, Shape(**state["target"]), self._lr)
+        self._gates = Gates(self._decoder.shape, Shape(**state["target"]), self._lr)
         self._gates.load_state_dict(state["gates"])
         self._current = None
 

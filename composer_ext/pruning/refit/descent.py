@@ -22,12 +22,12 @@ _EXACT = 1e-6  # Below this relative error, the gradient is rounding noise.
 def fit_mlp(
     mlp: nn.Module,
     inputs: ActivationCache,
-    streams: ActivationCache,
+    states: ActivationCache,
     wanted: ActivationCache,
     gain: float,
     calibration: Calibration,
 ) -> None:
-    """Move `streams + gain * mlp(inputs)` towards `wanted`.
+    """Move `states + gain * mlp(inputs)` towards `wanted`.
 
     A step takes every so many tokens of every batch, so it is the same on any number of ranks.
     """
@@ -42,7 +42,7 @@ def fit_mlp(
         target = part(wanted, step)
         with torch.autocast(target.device.type, torch.bfloat16, enabled=inputs.dtype == torch.bfloat16):
             output = module(part(inputs, step))
-        missing = (target - part(streams, step) - gain * output) * relative_scale(target)
+        missing = (target - part(states, step) - gain * output) * relative_scale(target)
         return missing.square().mean(-1).sum() * steps / tokens
 
     trained = copy.deepcopy(mlp).float()

@@ -1,5 +1,6 @@
-"""Refit one layer of a cut model, so that its residual stream lands on the source's."""
+"""Refit one layer of a cut model, so that its hidden states land on the source's after each sublayer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from composer_ext import stack
 from composer_ext.calibration.activations import ActivationCache
 from composer_ext.calibration.layerwise import Arguments, input_of, recording
 from composer_ext.calibration.text import Calibration
-from composer_ext.models.decoder import DecoderModules, Layer
+from composer_ext.models.decoder import DecoderModules, Layer, Sublayer
 from composer_ext.progress import reporting_part
 from composer_ext.pruning import slices
 from composer_ext.pruning.refit import descent
@@ -20,52 +21,59 @@ from composer_ext.pruning.selection import Selection
 
 
 @dataclass(frozen=True)
-class BlockTrace:
-    """What the attention or the MLP of a layer of the source computed."""
+class SublayerTrace:
+    """What a sublayer of the source computed."""
 
+    sublayer: Sublayer
     inputs: ActivationCache  # Empty unless a cut model is narrower.
-    outputs: ActivationCache  # Empty unless a norm follows the block.
-    streams: ActivationCache  # With the block's output added.
+    outputs: ActivationCache  # Empty unless a norm follows it.
+    states: ActivationCache  # With its output added.
+    head_energy: list[Any]  # For each norm across heads, the mean square of each channel that it normalises.
 
 
 @dataclass(frozen=True)
 class Trace:
     index: int
     arguments: Arguments
-    attention: BlockTrace
-    mlp: BlockTrace
-    head_energy: list[Tensor]  # For each norm across heads, the mean square of each channel that it normalises.
+    sublayers: list[SublayerTrace]
 
     @classmethod
     def of(
         cls,
         source: DecoderModules,
         index: int,
-        streams: ActivationCache,
+        states: ActivationCache,
         arguments: Arguments,
         calibration: Calibration,
         with_inputs: bool,
     ) -> "Trace":
-        layer = source.layers[index]
-        attention, mlp = (BlockTrace(*(calibration.hold() for _ in range(3))) for _ in range(2))
-        energy: list[Any] = [0 for _ in layer.norms_across_heads]
-        watched = (layer.attention_in[0], layer.attention_out, layer.attention_end, layer.mlp)
+        layer, hold = source.layers[index], calibration.hold
+        traces = [
+            SublayerTrace(each, hold(), hold(), hold(), [0] * len(each.norms_across_heads)) for each in layer.sublayers
+        ]
+        # The modules whose input and whose output are those of each sublayer.
+        edges = [
+            (each.module,) * 2 if each.is_feed_forward else (each.inputs[0], each.output) for each in layer.sublayers
+        ]
+        norms = [norm for each in layer.sublayers for norm in (each.post_norm, *each.norms_across_heads) if norm]
         batches = calibration.on_this_rank(source.device)
-        for hidden, batch in zip(streams, reporting_part("running the source", batches, len(batches)), strict=True):
-            with recording(*watched, *layer.norms_across_heads) as calls:
-                mlp.streams.append(layer.run(hidden, arguments))
-            attention.streams.append(layer.joined(hidden, calls[layer.attention_end].output))
-            if with_inputs:
-                attention.inputs.append(calls[layer.attention_in[0]].input)
-                mlp.inputs.append(calls[layer.mlp].input)
-            if layer.attention_post_norm:
-                attention.outputs.append(calls[layer.attention_out].output)
-            if layer.mlp_post_norm:
-                mlp.outputs.append(calls[layer.mlp].output)
-            for number, norm in enumerate(layer.norms_across_heads):
-                x = calls[norm].input[batch.present > 0]
-                energy[number] += (x * relative_scale(x)).square().sum(0).double()
-        return cls(index, arguments, attention, mlp, [each / each.mean() for each in map(calibration.total, energy)])
+        for hidden, batch in zip(states, reporting_part("running the source", batches, len(batches)), strict=True):
+            with recording(*(module for pair in edges for module in pair), *norms) as calls:
+                last = layer.run(hidden, arguments)
+            for trace, (first, final) in zip(traces, edges, strict=True):
+                post_norm = trace.sublayer.post_norm
+                hidden = last if trace is traces[-1] else layer.joined(hidden, calls[post_norm or final].output)
+                trace.states.append(hidden)
+                if with_inputs:
+                    trace.inputs.append(calls[first].input)
+                if post_norm:
+                    trace.outputs.append(calls[final].output)
+                for number, norm in enumerate(trace.sublayer.norms_across_heads):
+                    x = calls[norm].input[batch.present > 0]
+                    trace.head_energy[number] += (x * relative_scale(x)).square().sum(0).double()
+        for trace in traces:
+            trace.head_energy[:] = [total / total.mean() for total in map(calibration.total, trace.head_energy)]
+        return cls(index, arguments, traces)
 
 
 class LayerFit:
@@ -81,105 +89,112 @@ class LayerFit:
         calibration: Calibration,
     ) -> None:
         self.layer, self.source, self.selection, self.position, self.trace = layer, source, selection, position, trace
-        self.calibration, self.original = calibration, source.layers[trace.index]
+        self.calibration, self.hold = calibration, calibration.hold
         self.is_narrower = len(selection.hidden) < source.shape.hidden_size
         self.offset = source.family.norm.offset
 
     def weights(self) -> dict[str, Tensor]:
         """Return those that a refit changes, by their names in the layer."""
-        layer = self.layer
-        modules = [layer.attention_out, layer.mlp, *layer.post_norms, *layer.norms_across_heads]
-        modules += layer.attention_in if self.is_narrower else []
-        changed = {weight for module in modules for weight in module.parameters()}
-        return {name: weight for name, weight in layer.module.named_parameters() if weight in changed}
+        modules = []
+        for each in self.layer.sublayers:
+            modules += [each.module if each.is_feed_forward else each.output, each.post_norm, *each.norms_across_heads]
+            modules += each.inputs if self.is_narrower else []
+        changed = {weight for module in filter(None, modules) for weight in module.parameters()}
+        return {name: weight for name, weight in self.layer.module.named_parameters() if weight in changed}
 
-    def run(self, streams: ActivationCache, fitter: Fitter | None, descends: bool = False) -> ActivationCache:
-        """Return the layer's outputs. With a `fitter`, each block is refitted first."""
-        layer, hold = self.layer, self.calibration.hold
-        after_attention = self._attention(streams, fitter)
-        inputs = self._normalised(layer.mlp_norm, streams if layer.parallel else after_attention)
-        outputs = (stack.hidden_states(layer.mlp(hidden)) for hidden in inputs)
+    def run(self, entering: ActivationCache, fitter: Fitter | None, descends: bool = False) -> ActivationCache:
+        """Return the layer's outputs. With a `fitter`, each sublayer is refitted first."""
+        read = states = entering
+        for sublayer, trace in zip(self.layer.sublayers, self.trace.sublayers, strict=True):
+            read = read if sublayer.parallel else states
+            if sublayer.is_feed_forward:
+                outputs = self._feed_forward(sublayer, trace, read, states, fitter, descends)
+            else:
+                outputs = self._within_layer(sublayer, trace, entering, read, states, fitter)
+            pairs = zip(states, map(sublayer.post_norm or nn.Identity(), outputs), strict=True)
+            states = self.hold(self.layer.joined(hidden, output) for hidden, output in pairs)
+        return states
+
+    def _kept(self, cache: ActivationCache) -> ActivationCache:
+        return cache.narrowed(self.selection.hidden)
+
+    def _normalised(self, sublayer: Sublayer, states: ActivationCache) -> ActivationCache:
+        return states if sublayer.norm is None else self.hold(map(sublayer.norm, states))
+
+    def _within_layer(
+        self,
+        sublayer: Sublayer,
+        trace: SublayerTrace,
+        entering: ActivationCache,
+        read: ActivationCache,
+        states: ActivationCache,
+        fitter: Fitter | None,
+    ) -> Iterable[Tensor]:
+        """Return the outputs of a sublayer that needs its layer's arguments. The layer runs from its start."""
         if fitter is not None:
-            features = self._fit_mlp(inputs, after_attention, fitter)
-            if features is not None and descends:
-                del features
-                mlp = nn.Sequential(layer.mlp, *filter(None, [layer.mlp_post_norm]))
-                wanted = self._kept(self.trace.mlp.streams)
-                descent.fit_mlp(mlp, inputs, after_attention, wanted, layer.residual_scale, self.calibration)
-            elif features is not None:
-                outputs = (layer.mlp_out(batch) for batch in features)
-        return hold(map(layer.joined, after_attention, map(layer.mlp_post_norm or nn.Identity(), outputs)))
-
-    def _kept(self, held: ActivationCache) -> ActivationCache:
-        return held.narrowed(self.selection.hidden)
-
-    def _normalised(self, norm: nn.Module | None, streams: ActivationCache) -> ActivationCache:
-        return streams if norm is None else self.calibration.hold(map(norm, streams))
-
-    def _attention(self, streams: ActivationCache, fitter: Fitter | None) -> ActivationCache:
-        layer, trace, hold = self.layer, self.trace, self.calibration.hold
-        if fitter is not None:
-            rows = slices.attention_rows(self.source, self.selection, self.position)
             if self.is_narrower:
-                readers = _readers(layer.attention_in, self.original.attention_in, rows)
-                fitter.fit_inputs(readers, self._normalised(layer.attention_norm, streams), trace.attention.inputs)
+                fitter.fit_inputs(self._projections(sublayer, trace), self._normalised(sublayer, read), trace.inputs)
             kept_heads = (self.selection.heads[self.position], self.selection.groups[self.position])
-            for norm, energy, heads in zip(layer.norms_across_heads, trace.head_energy, kept_heads, strict=False):
+            for norm, energy, heads in zip(sublayer.norms_across_heads, trace.head_energy, kept_heads, strict=False):
                 scale_norm(norm, self.offset, energy[slices.channels(heads, self.source.shape.head_dim)].mean().sqrt())
-        features = hold(
-            input_of(layer.attention_out, partial(layer.run, hidden, trace.arguments)) for hidden in streams
-        )
+        runs = (partial(self.layer.run, hidden, self.trace.arguments) for hidden in entering)
+        features = self.hold(input_of(sublayer.output, run) for run in runs)
         if fitter is not None:
-            self._fit_output(layer.attention_out, layer.attention_post_norm, features, streams, trace.attention, fitter)
-        outputs = map(layer.attention_post_norm or nn.Identity(), map(layer.attention_out, features))
-        return hold(map(layer.joined, streams, outputs))
+            self._fit_output(sublayer, trace, features, states, fitter)
+        return (sublayer.output(batch) for batch in features)
 
-    def _fit_mlp(self, inputs: ActivationCache, streams: ActivationCache, fitter: Fitter) -> ActivationCache | None:
-        """Return the inputs of the output projection, unless there is one for each expert."""
-        layer, trace = self.layer, self.trace.mlp
-        if self.is_narrower:
-            fitter.fit_inputs(self._mlp_readers(), inputs, trace.inputs)
-        if layer.mixture:
-            fitter.fit_experts(layer.mixture, inputs, streams, self._kept(trace.streams), layer.residual_scale)
-            return None
-        features = self.calibration.hold(input_of(layer.mlp_out, partial(layer.mlp, hidden)) for hidden in inputs)
-        self._fit_output(layer.mlp_out, layer.mlp_post_norm, features, streams, trace, fitter)
-        return features
+    def _feed_forward(
+        self,
+        sublayer: Sublayer,
+        trace: SublayerTrace,
+        read: ActivationCache,
+        states: ActivationCache,
+        fitter: Fitter | None,
+        descends: bool,
+    ) -> Iterable[Tensor]:
+        """The same for an MLP or a mixture of experts, which runs alone."""
+        inputs, wanted, gain = self._normalised(sublayer, read), self._kept(trace.states), self.layer.residual_scale
+        if fitter is not None and self.is_narrower:
+            fitter.fit_inputs(self._projections(sublayer, trace), inputs, trace.inputs)
+        if fitter is not None and sublayer.moe:
+            fitter.fit_experts(sublayer.moe, inputs, states, wanted, gain)
+        elif fitter is not None:
+            features = self.hold(input_of(sublayer.output, partial(sublayer.module, hidden)) for hidden in inputs)
+            self._fit_output(sublayer, trace, features, states, fitter)
+            if not descends:
+                return (sublayer.output(batch) for batch in features)
+            del features
+            mlp = nn.Sequential(sublayer.module, *filter(None, [sublayer.post_norm]))
+            descent.fit_mlp(mlp, inputs, states, wanted, gain, self.calibration)
+        return (stack.hidden_states(sublayer.module(hidden)) for hidden in inputs)
 
     def _fit_output(
         self,
-        linear: nn.Linear,
-        post_norm: nn.Module | None,
+        sublayer: Sublayer,
+        trace: SublayerTrace,
         features: ActivationCache,
-        streams: ActivationCache,
-        trace: BlockTrace,
+        states: ActivationCache,
         fitter: Fitter,
     ) -> None:
         """What comes after a norm is not linear in the projection. Then that aims at the source's own output."""
-        wanted, gain = self._kept(trace.streams), self.layer.residual_scale
-        if post_norm is None:
-            fitter.fit_output(linear, features, streams, wanted, gain)
+        wanted, gain = self._kept(trace.states), self.layer.residual_scale
+        if sublayer.post_norm is None:
+            fitter.fit_output(sublayer.output, features, states, wanted, gain)
             return
-        fitter.fit_output(linear, features, None, self._kept(trace.outputs))
-        outputs = self.calibration.hold(map(linear, features))
-        fitter.fit_post_norm(post_norm, self.offset, outputs, streams, wanted, gain)
+        fitter.fit_output(sublayer.output, features, None, self._kept(trace.outputs))
+        outputs = self.hold(map(sublayer.output, features))
+        fitter.fit_post_norm(sublayer.post_norm, self.offset, outputs, states, wanted, gain)
 
-    def _mlp_readers(self) -> list[InputProjection]:
-        mixture, original = self.layer.mixture, self.original.mixture
-        if mixture is None or original is None:
-            rows = slices.mlp_rows(self.source, self.selection, self.position)
-            return _readers(self.layer.mlp_in, self.original.mlp_in, [rows for _ in self.layer.mlp_in])
-        kept, originals = self.selection.neurons_by_expert(self.position, self.source.shape), list(original.experts())
+    def _projections(self, sublayer: Sublayer, trace: SublayerTrace) -> list[InputProjection]:
+        original, moe, source_moe = trace.sublayer, sublayer.moe, trace.sublayer.moe
+        if moe is None or source_moe is None:
+            rows = slices.input_rows(self.source, self.selection, self.position, original)
+            triples = zip(sublayer.inputs, original.inputs, rows, strict=True)
+            return [InputProjection(linear.weight, linear.bias, whole.weight, kept) for linear, whole, kept in triples]
+        kept, originals = self.selection.neurons_by_expert(self.position, self.source.shape), list(source_moe.experts())
         numbers = torch.tensor([number for number, _ in kept])
-        readers = [InputProjection(mixture.weight(mixture.router), None, original.weight(original.router), numbers)]
-        for expert, (number, neurons) in zip(mixture.experts(), kept, strict=True):
-            readers.append(InputProjection(expert.gate, None, originals[number].gate, neurons))
-            readers.append(InputProjection(expert.up, None, originals[number].up, neurons))
-        return readers
-
-
-def _readers(linears: list[nn.Linear], originals: list[nn.Linear], rows: list[Tensor]) -> list[InputProjection]:
-    return [
-        InputProjection(linear.weight, linear.bias, original.weight, kept)
-        for linear, original, kept in zip(linears, originals, rows, strict=True)
-    ]
+        projections = [InputProjection(moe.weight(moe.router), None, source_moe.weight(source_moe.router), numbers)]
+        for expert, (number, neurons) in zip(moe.experts(), kept, strict=True):
+            projections.append(InputProjection(expert.gate, None, originals[number].gate, neurons))
+            projections.append(InputProjection(expert.up, None, originals[number].up, neurons))
+        return projections

@@ -22,13 +22,13 @@ _ROWS = 4096  # Of a large weight, at a time.
 Pairs = Iterable[tuple[Tensor, Tensor]]  # Inputs and targets, as [tokens, width].
 
 
-def relative_scale(stream: Tensor) -> Tensor:
-    """What reads the stream normalises it first, so each token's error counts relative to its size."""
-    return stream.float().square().mean(-1, keepdim=True).clamp_min(1e-12).rsqrt()
+def relative_scale(hidden: Tensor) -> Tensor:
+    """What reads the hidden states normalises them first, so each token's error counts relative to its size."""
+    return hidden.float().square().mean(-1, keepdim=True).clamp_min(1e-12).rsqrt()
 
 
 class InputProjection(NamedTuple):
-    """A projection of the cut model that reads the stream, and the rows of the source's weight that it came from."""
+    """One of the cut model's that reads the hidden states, and the rows of the source's weight that it came from."""
 
     weight: Tensor
     bias: Tensor | None
@@ -74,42 +74,42 @@ class Fitter:
         self,
         linear: nn.Linear,
         features: ActivationCache,
-        streams: ActivationCache | None,
+        states: ActivationCache | None,
         wanted: ActivationCache,
         gain: float = 1,
     ) -> None:
-        """Fit an output projection so that `streams + gain * linear(features)` nears `wanted`."""
+        """Fit an output projection so that `states + gain * linear(features)` nears `wanted`."""
 
-        def pair(x: Tensor, target: Tensor, stream: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+        def pair(x: Tensor, target: Tensor, hidden: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
             scale = relative_scale(target)
-            error = ((target.float() - stream) / gain - linear(x)) * scale
+            error = ((target.float() - hidden) / gain - linear(x)) * scale
             return _with_constant(x, linear.bias is not None) * scale.to(x.dtype), error.to(x.dtype)
 
-        rows = self._rows(features, wanted) if streams is None else self._rows(features, wanted, streams)
+        rows = self._rows(features, wanted) if states is None else self._rows(features, wanted, states)
         change = self._solve(*self._moments(pair(*batch) for batch in rows), _RIDGE).T
         linear.weight.add_(change[:, : linear.in_features])
         if linear.bias is not None:
             linear.bias.add_(change[:, -1])
 
     def fit_experts(
-        self, mixture: MoE, inputs: ActivationCache, streams: ActivationCache, wanted: ActivationCache, gain: float
+        self, moe: MoE, inputs: ActivationCache, states: ActivationCache, wanted: ActivationCache, gain: float
     ) -> None:
         """The same for the output projections of a mixture. Each in turn takes up what the others leave wrong."""
         errors, shares = self.calibration.hold(), []
-        for hidden, stream, target, tokens in zip(inputs, streams, wanted, self.tokens, strict=True):
+        for hidden, state, target, tokens in zip(inputs, states, wanted, self.tokens, strict=True):
             flat, scale = hidden.flatten(0, 1), relative_scale(target)
-            routing = mixture.route(flat)
-            output = mixture.output(flat, routing, routing.tokens_of_each()).view_as(hidden)
-            errors.append(((target.float() - stream) / gain - output) * scale)
+            routing = moe.route(flat)
+            output = moe.output(flat, routing, routing.tokens_of_each()).view_as(hidden)
+            errors.append(((target.float() - state) / gain - output) * scale)
             counts = torch.zeros_like(routing.chosen).index_fill_(0, tokens, True)
             routed = routing._replace(chosen=routing.chosen & counts).tokens_of_each()
             weights = routing.weights * scale.view(-1, 1)
             shares.append([(own, weights[own, number, None]) for number, own in enumerate(routed)])
 
-        for number, expert in enumerate(reporting_part("fitting the experts", mixture.experts(), len(shares[0]))):
+        for number, expert in enumerate(reporting_part("fitting the experts", moe.experts(), len(shares[0]))):
             own, weights_of_own = zip(*(batch[number] for batch in shares), strict=True)
             features = [
-                mixture.neurons(expert, inputs.rows(batch, tokens)).float() * weights_of_own[batch]
+                moe.neurons(expert, inputs.rows(batch, tokens)).float() * weights_of_own[batch]
                 for batch, tokens in enumerate(own)
             ]
             count = int(self.calibration.total(torch.tensor(sum(map(len, own)))))
@@ -120,15 +120,15 @@ class Fitter:
             for batch, x in enumerate(features):
                 errors.add_to_rows(batch, own[batch], -x @ change)
 
-    def fit_inputs(self, readers: list[InputProjection], inputs: ActivationCache, wanted: ActivationCache) -> None:
-        """Predict the source's normalised stream from the narrower one, and put that before the source's weights."""
-        has_bias = readers[0].bias is not None
+    def fit_inputs(self, projections: list[InputProjection], inputs: ActivationCache, wanted: ActivationCache) -> None:
+        """Predict the source's normalised states from the narrower ones, and put that before the source's weights."""
+        has_bias = projections[0].bias is not None
         pairs = (
             (_with_constant(x, has_bias), target.index_add(-1, self.channels, x, alpha=-1))
             for x, target in self._rows(inputs, wanted)
         )
         change = self._solve(*self._moments(pairs), _INPUT_RIDGE).float()
-        for weight, bias, original, rows in readers:
+        for weight, bias, original, rows in projections:
             for start in range(0, len(rows), _ROWS):
                 part = slice(start, start + _ROWS)
                 update = original[rows[part]].to(change) @ change.T
@@ -142,16 +142,16 @@ class Fitter:
         norm: Any,
         offset: float,
         outputs: ActivationCache,
-        streams: ActivationCache,
+        states: ActivationCache,
         wanted: ActivationCache,
         gain: float,
     ) -> None:
-        """Scale each channel of a norm after a block, so that `streams + gain * norm(outputs)` nears `wanted`."""
+        """Scale each channel of a norm after a block, so that `states + gain * norm(outputs)` nears `wanted`."""
         sums = torch.zeros(2, len(self.channels), dtype=torch.float64, device=self.channels.device)
-        for output, stream, target in self._rows(outputs, streams, wanted):
+        for output, hidden, target in self._rows(outputs, states, wanted):
             scale = relative_scale(target)
             x = gain * norm(output) * scale
-            sums += torch.stack([x.square().sum(0), (x * ((target.float() - stream) * scale - x)).sum(0)])
+            sums += torch.stack([x.square().sum(0), (x * ((target.float() - hidden) * scale - x)).sum(0)])
         energy, cross = self.calibration.total(sums)
         scale_norm(norm, offset, 1 + cross / (energy + _INPUT_RIDGE * (energy + energy.median()) + 1e-12))
 

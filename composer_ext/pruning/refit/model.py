@@ -1,7 +1,7 @@
 """Repair cut models without training: refit their projections and MLPs, layer after layer.
 
-The source and the cut models are stepped through side by side. Each output projection is fitted so that the cut
-model's residual stream lands on the source's, which also makes up for dropped layers and for all earlier errors.
+The source and the cut models are run side by side. Each output projection is fitted so that the cut
+model's hidden states land on the source's, which also makes up for dropped layers and for all earlier errors.
 Only one layer of each model is in memory at a time.
 """
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from composer_ext.calibration.activations import ActivationCache
-from composer_ext.calibration.layerwise import first_streams, layer_arguments
+from composer_ext.calibration.layerwise import first_states, layer_arguments
 from composer_ext.calibration.text import Calibration
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules, OutputHead
@@ -51,8 +51,8 @@ class RefitModel:
         self.calibration, self.state = calibration, state
         self.fitter = Fitter(calibration, selection.hidden.to(source.device)) if fits else None
         self.is_narrower = cut.shape.hidden_size < source.shape.hidden_size
-        streams = first_streams(cut.source, calibration).narrowed(cut.selection.hidden)
-        self.streams = streams if fits else calibration.up_to_last_label(streams)
+        states = first_states(cut.source, calibration).narrowed(cut.selection.hidden)
+        self.states = states if fits else calibration.up_to_last_label(states)
 
     def take_layer(self, trace: Trace) -> None:
         kept_layers = self.selection.layers.tolist()
@@ -63,39 +63,39 @@ class RefitModel:
         entry, prefix = f"layer-{position}", f"{self.source.family.layers}.{position}."
         weights = {prefix + name: weight for name, weight in fit.weights().items()}
         is_done = self._restore(entry, weights)
-        self.streams = fit.run(self.streams, None if is_done else self.fitter, descends=self.state is not None)
+        self.states = fit.run(self.states, None if is_done else self.fitter, descends=self.state is not None)
         self._keep(entry, weights, is_done)
 
-    def ends(self, source_streams: ActivationCache) -> OutputHead:
+    def output_head(self, source_states: ActivationCache) -> OutputHead:
         """Return the final norm and the head, once all layers are taken. A narrower model has one of them refitted."""
         if not self.is_narrower:
-            return self.cut.source.ends
-        ends, source, empty = self.cut.ends(), self.source, self.cut.empty
+            return self.cut.source.output_head
+        output, source, empty = self.cut.output_head(), self.source, self.cut.empty
         if self.fitter is None:
-            return ends
-        fitted, place = (ends.final_norm, empty.final_norm) if source.is_tied else (ends.head, empty.head)
+            return output
+        fitted, place = (output.final_norm, empty.final_norm) if source.is_tied else (output.head, empty.head)
         weights = dict(fitted.named_parameters(empty.path_of(place)))
         is_done = self._restore("ends", weights)
         if not is_done:
             shrunk = slices.last_hidden_scale(source.architecture, self.cut.shape.hidden_size)
-            inputs = self.calibration.hold(ends.final_norm(hidden) / shrunk for hidden in self.streams)
-            wanted = self.calibration.hold(map(source.final_norm, source_streams))
+            inputs = self.calibration.hold(output.final_norm(hidden) / shrunk for hidden in self.states)
+            wanted = self.calibration.hold(map(source.final_norm, source_states))
             if source.is_tied:
                 self.fitter.fit_final_norm(fitted, source.family.norm.offset, source.head.weight, inputs, wanted)
             else:
                 head = InputProjection(fitted.weight, fitted.bias, source.head.weight, torch.arange(len(fitted.weight)))
                 self.fitter.fit_inputs([head], inputs, wanted)
         self._keep("ends", weights, is_done)
-        return ends
+        return output
 
-    def loss(self, source_streams: ActivationCache) -> float:
+    def loss(self, source_states: ActivationCache) -> float:
         """Return the mean over the labelled tokens, once all layers are taken."""
-        return self.calibration.mean_loss(self.ends(source_streams), self.streams)
+        return self.calibration.mean_loss(self.output_head(source_states), self.states)
 
-    def divergence(self, source_streams: ActivationCache) -> float:
+    def divergence(self, source_states: ActivationCache) -> float:
         """The same for the KL divergence from the source."""
         return self.calibration.mean_divergence(
-            self.ends(source_streams), self.streams, self.source.ends, source_streams
+            self.output_head(source_states), self.states, self.source.output_head, source_states
         )
 
     def _restore(self, entry: str, weights: Mapping[str, Tensor]) -> bool:
@@ -109,19 +109,19 @@ class RefitModel:
 
 
 @torch.no_grad()
-def take_layers(students: Sequence[RefitModel], doing: str) -> ActivationCache:
-    """Run the source once for all the students. Return its last residual stream."""
-    source, calibration = students[0].source, students[0].calibration
-    streams, arguments = first_streams(source, calibration), layer_arguments(source, calibration)
-    any_is_narrower = any(student.is_narrower for student in students)
+def take_layers(models: Sequence[RefitModel], doing: str) -> ActivationCache:
+    """Run the source once for all the models. Return its last hidden states."""
+    source, calibration = models[0].source, models[0].calibration
+    states, arguments = first_states(source, calibration), layer_arguments(source, calibration)
+    any_is_narrower = any(model.is_narrower for model in models)
     for index in reporting(doing, range(len(source.layers))):
-        trace = Trace.of(source, index, streams, arguments[index], calibration, with_inputs=any_is_narrower)
-        streams = trace.mlp.streams
-        for student in students:
-            student.take_layer(trace)
+        trace = Trace.of(source, index, states, arguments[index], calibration, with_inputs=any_is_narrower)
+        states = trace.sublayers[-1].states
+        for model in models:
+            model.take_layer(trace)
         del trace
         heap.trim_unless_spare()
-    return streams
+    return states
 
 
 def can_help(source: Shape, shape: Shape) -> bool:
@@ -135,8 +135,8 @@ def refit(cut: Cut, calibration: Calibration, state: PruningState) -> None:
     calibration = calibration.judged(_JUDGING_SHARE)
     as_cut = RefitModel(cut, cut.source, cut.selection, calibration, fits=False)
     refitted = RefitModel(cut, cut.source, cut.selection, calibration, state)
-    streams = take_layers([as_cut, refitted], "refitting")
-    if not helps("KL from the source", as_cut.divergence(streams), refitted.divergence(streams)):
+    states = take_layers([as_cut, refitted], "refitting")
+    if not helps("KL from the source", as_cut.divergence(states), refitted.divergence(states)):
         cut.refitted.clear()
 
 

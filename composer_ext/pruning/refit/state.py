@@ -1,9 +1,9 @@
 """What a cut has finished. Kept in files, it lets a cut that was killed go on at its layer."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,40 +11,26 @@ from torch import Tensor
 from composer_ext.parallel import collectives
 from composer_ext.pruning.selection import Selection
 from composer_ext.pruning.slices import Producer
+from composer_ext.resumable.tensor_store import TensorStore
 
 log = logging.getLogger(__name__)
 
 
-class Entries(Protocol):
-    """Named tensors by entry. A damaged entry is not in it."""
-
-    def __contains__(self, entry: str, /) -> bool: ...
-    def __getitem__(self, entry: str, /) -> Mapping[str, Tensor]: ...
-    def __setitem__(self, entry: str, tensors: Mapping[str, Tensor], /) -> None: ...
-    def keep_only(self, entries: Collection[str]) -> None: ...
-
-
-class _InMemory(dict[str, Mapping[str, Tensor]]):
-    def keep_only(self, entries: Collection[str]) -> None:
-        for entry in self.keys() - entries:
-            del self[entry]
-
-
 class PruningState:
-    """If the ranks share the work, all must call each method, and only rank 0 has the entries."""
+    """With a `store`, all ranks must call each method, and only rank 0 reads and writes. Without, it is in memory."""
 
-    def __init__(self, entries: Entries | None = None, shared: bool = False) -> None:
-        self._entries: Entries = _InMemory() if entries is None else entries
-        self._shared = shared
+    def __init__(self, store: TensorStore | None = None) -> None:
+        self._store = store
+        self._entries: TensorStore | dict[str, Mapping[str, Tensor]] = {} if store is None else store
         self._in_use: set[str] = set()
 
     def _once(self, work: Callable[[], Any]) -> Any:
-        return collectives.on_first_rank(work) if self._shared else work()
+        return work() if self._store is None else collectives.on_first_rank(work)
 
     def _has(self, entry: str) -> bool:
         is_there = bool(self._once(lambda: entry in self._entries))
-        if not is_there:  # Those that follow were fitted to weights that are lost.
-            self._once(lambda: self._entries.keep_only(self._in_use))
+        if not is_there and self._store is not None:  # Those that follow were fitted to weights that are lost.
+            self._once(partial(self._store.keep_only, self._in_use))
         self._in_use.add(entry)
         return is_there
 
@@ -73,7 +59,7 @@ class PruningState:
                 tensors[name].copy_(saved)
 
         self._once(read)
-        for tensor in tensors.values() if self._shared else ():
+        for tensor in () if self._store is None else tensors.values():
             collectives.broadcast(tensor)
         return True
 

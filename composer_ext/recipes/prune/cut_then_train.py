@@ -6,7 +6,6 @@ from pathlib import Path
 
 from composer_ext.checkpoint.folder import batch_of
 from composer_ext.config.job import Pruning
-from composer_ext.evaluation import comparison
 from composer_ext.evaluation.held_out import require_finite_losses
 from composer_ext.export.huggingface import copy_model
 from composer_ext.pruning.methods import one_shot
@@ -27,14 +26,14 @@ def train(run: Run, pruning: Pruning) -> None:
     run.record.result_is_cut = checkpoint is None
     both: dict[str, str | Path] = {"source": run.config.source, "cut": cut_model}
     if checkpoint is None:
-        comparison.add_to_record(run, both)
+        run.record_comparison(both)
         require_finite_losses("The cut model", run.record.models["cut"].loss)
         run.folder.write_model(RESULT, functools.partial(copy_model, cut_model))
         run.record.models["recovered"] = run.record.models["cut"]  # Programs look for the result under this name.
         log_tasks(run, {"cut": 0})
     else:
         run.folder.export(checkpoint)
-        comparison.add_to_record(run, {**both, "recovered": run.folder.fetch_model(RESULT)})
+        run.record_comparison({**both, "recovered": run.folder.fetch_model(RESULT)})
         log_tasks(run, {"cut": 0, "recovered": batch_of(checkpoint.name)})
 
 

@@ -10,7 +10,8 @@ import torch
 from composer_ext import files
 from composer_ext.calibration.text import Calibration
 from composer_ext.config.job import Pruning
-from composer_ext.export.huggingface import save_model
+from composer_ext.export.huggingface import write_model
+from composer_ext.export.model import LazyModel, companion_files
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.parallel import collectives
@@ -32,7 +33,7 @@ _OF_BATCHES = ("global_train_batch_size", "train_subset_num_batches")  # A `trai
 
 def source_of(run: Run) -> DecoderModules:
     """A cut visits one layer at a time, so its source is always offloaded."""
-    return DecoderModules(run.frozen.load_offloaded(run.config.source))
+    return DecoderModules(run.frozen.load(run.config.source, run.frozen.offloaded))
 
 
 def calibration_for(run: Run) -> Calibration:
@@ -51,19 +52,23 @@ def pruning_state(run: Run, checkpoint: str = "") -> Iterator[PruningState]:
     """Yield what earlier starts finished of the same cut, of the source or a `checkpoint`. On success it is deleted."""
     idle = () if checkpoint else _NOT_OF_THE_CUT + _OF_BATCHES * bool(run.data.domains)
     settings = {key: value for key, value in run.record.identity.items() if not key.startswith(idle)}
-    entries = TensorStore(run.folder.root / names.CUTTING, [settings, checkpoint])
-    if collectives.on_first_rank(lambda: entries.stale() and not entries.folder.exists()):
-        log.warning("An earlier start began a cut under other settings. Its work is kept until this cut ends.")
-    yield PruningState(entries, shared=True)
-    collectives.on_first_rank(lambda: files.remove(entries.root))
+    store = TensorStore(run.folder.root / names.CUTTING, [settings, checkpoint])
+    if collectives.on_first_rank(lambda: store.stale() and not store.folder.exists()):
+        log.warning("An earlier start began a cut under other settings. Its work is kept until this cut top.")
+    yield PruningState(store)
+    collectives.on_first_rank(lambda: files.remove(store.root))
 
 
 def write_cut(run: Run, name: str, cut: Cut) -> None:
-    """It is stored in the dtype that it trains in, so that it can be mapped."""
     pages.release(cut.source.head.weight)  # Judging the refit left it resident.
     heap.trim()
-    weights = cut.weights(DTYPES[run.config.model.master_weights_dtype])
-    run.folder.write_model(name, lambda path: save_model(path, cut.empty.model, weights, run.data.tokenizer))
+    run.folder.write_model(name, lambda path: write_model(path, lazy_model(run, cut)))
+
+
+def lazy_model(run: Run, cut: Cut) -> LazyModel:
+    """It is stored in the dtype that it trains in, so that it can be mapped."""
+    skeleton, weights = cut.empty.model, cut.weights(DTYPES[run.config.model.master_weights_dtype])
+    return LazyModel("The cut model", skeleton, weights, companion_files(skeleton, run.data.tokenizer))
 
 
 def record_cut(run: Run, pruning: Pruning, selection: Selection, shape: Shape) -> None:

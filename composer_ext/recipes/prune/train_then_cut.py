@@ -13,10 +13,9 @@ from transformers import PreTrainedModel
 from composer_ext import files
 from composer_ext.checkpoint.folder import batch_of
 from composer_ext.config.job import Pruning
-from composer_ext.evaluation import comparison
 from composer_ext.evaluation.held_out import require_finite_losses
 from composer_ext.export.checkpoints import export
-from composer_ext.export.huggingface import save_model
+from composer_ext.export.huggingface import write_model
 from composer_ext.loading.models import load_model
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules
@@ -24,9 +23,15 @@ from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.methods import activation, gating, search
 from composer_ext.pruning.refit.model import RefitModel, can_help, helps, take_layers
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
-from composer_ext.recipes.prune.steps import calibration_for, pruning_state, record_cut, source_of, write_cut
+from composer_ext.recipes.prune.steps import (
+    calibration_for,
+    lazy_model,
+    pruning_state,
+    record_cut,
+    source_of,
+    write_cut,
+)
 from composer_ext.runs.names import RESULT, UNCUT
-from composer_ext.tensors import pages
 from composer_ext.training.next_token import log_tasks, train_next_token
 from composer_ext.training.run import Run
 
@@ -52,13 +57,13 @@ def train(run: Run, pruning: Pruning) -> None:
 
     def masked(model: PreTrainedModel) -> AbstractContextManager[Any]:
         """Whole, the source has nothing to learn, and so no rate would seem to help."""
-        parts = DecoderModules(model)
-        gates = select_by_heads(scores(), parts.shape, shape).gates(parts.shape).to(run.runtime.device)
-        return gating.gated(parts, lambda: gates)
+        decoder = DecoderModules(model)
+        gates = select_by_heads(scores(), decoder.shape, shape).gates(decoder.shape).to(run.runtime.device)
+        return gating.gated(decoder, lambda: gates)
 
     if run.config.finds_learning_rate and run.record.learning_rate is None:
         scores()  # While the source is loaded.
-    checkpoint = train_next_token(run, run.config.source, None, "gated", [algorithm], while_probing=masked)
+    checkpoint = train_next_token(run, run.config.source, None, "gated", [algorithm], while_finding_rate=masked)
 
     selection, gate_values = implementation.learned_units(algorithm)
     _cut_checkpoint(run, checkpoint, selection, gate_values)
@@ -68,7 +73,7 @@ def train(run: Run, pruning: Pruning) -> None:
     _log_gates(run.record.gates)
     record_cut(run, pruning, selection, shape)
     run.record.models.pop("cut", None)
-    comparison.add_to_record(run, {"source": run.config.source, "cut": run.folder.fetch_model(RESULT)})
+    run.record_comparison({"source": run.config.source, "cut": run.folder.fetch_model(RESULT)})
     require_finite_losses("The cut model", run.record.models["cut"].loss)
     log_tasks(run, {"cut": batch_of(checkpoint.name)})
 
@@ -85,10 +90,8 @@ def _cut_checkpoint(run: Run, checkpoint: Path, selection: Selection, gate_value
     def write(path: Path) -> None:
         uncut = run.folder.root / UNCUT
         export(checkpoint, uncut)
-        model = load_model(run.job, uncut)
-        pages.note_read_only(model.parameters())
-        cut = Cut(DecoderModules(model), selection, gate_values)
-        save_model(path, cut.empty.model, cut.weights(model.dtype), run.data.tokenizer)
+        model = load_model(run.job, uncut, run.frozen.offloaded)
+        write_model(path, lazy_model(run, Cut(DecoderModules(model), selection, gate_values)))
         files.remove(uncut)
 
     run.folder.write_model(RESULT, write)
@@ -99,13 +102,14 @@ def _refit_result(run: Run, selection: Selection, checkpoint: Path) -> None:
     """A refit aims at the source, and long training does better than that. So it is kept only if it helps."""
     log.info("Refitting the cut model.")
     calibration = calibration_for(run).judged(share=1 / 12)
-    result, source = DecoderModules(run.frozen.load_offloaded(run.folder.fetch_model(RESULT))), source_of(run)
+    result = DecoderModules(run.frozen.load(run.folder.fetch_model(RESULT), run.frozen.offloaded))
+    source = source_of(run)
     cut = Cut(result, Selection.whole(result.shape))
     with pruning_state(run, checkpoint.name) as journal:
         as_trained = RefitModel(cut, source, selection, calibration, fits=False)
         refitted = RefitModel(cut, source, selection, calibration, journal)
-        streams = take_layers([as_trained, refitted], "refitting")
-        if helps("loss", as_trained.loss(streams), refitted.loss(streams)):
+        states = take_layers([as_trained, refitted], "refitting")
+        if helps("loss", as_trained.loss(states), refitted.loss(states)):
             write_cut(run, RESULT, cut)
 
 

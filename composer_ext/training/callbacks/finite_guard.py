@@ -4,6 +4,7 @@ import math
 
 import torch
 from composer import Callback, State
+from composer.core import Precision
 from composer.loggers import Logger
 from torch import Tensor
 
@@ -21,7 +22,7 @@ class FiniteGuard(Callback):
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         """The norm stays on the device until the batch ends, so that the optimizer's step need not wait for it."""
-        if state.precision == "amp_fp16":  # There, overflow is routine, and the step is skipped.
+        if state.precision == Precision.AMP_FP16:  # There, overflow is routine, and the step is skipped.
             return
         gradients = [layout.local(weight.grad) for weight in state.model.parameters() if weight.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients).to(compat.torch_device(state.device), torch.float32)

@@ -1,4 +1,4 @@
-"""What a release stored must open in every later one. Never rewrite an archive here: add one for a new version.
+"""What a release stored must open in every later one. Never rewrite an archive: add one for a new version.
 
 `v1*` are from release 08af28f and `v2` from 2ea0a17. `v2-killed` is from between the two. `v1` was made on two ranks,
 and has its results but only the checkpoints from half-way. The others were killed inside the save of batch 4, and
@@ -29,7 +29,7 @@ FOLDER_OF_CHECKPOINT = {"spin": "spin/round-2", "dpo": "dpo/round-1"}
 
 
 def unpack(name, folder):
-    with tarfile.open(Path(__file__).with_name("stored") / f"{name}.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parents[1] / "stored" / f"{name}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
 
 
