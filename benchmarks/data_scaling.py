@@ -1,4 +1,4 @@
-"""Time and peak memory of preparing text and chats, beside `datasets.map` and release 08af28f."""
+"""Time and peak memory of preparing text and chats, beside `datasets.map`."""
 
 import argparse
 import os
@@ -11,8 +11,7 @@ from benchmarks.shapes import measured
 
 SCRIPT = """
 import os, pathlib, sys, time
-data, chats, checkout = sys.argv[1], sys.argv[2] == "chats", sys.argv[3]
-sys.path.insert(0, checkout)
+data = sys.argv[1]
 os.environ["TOKENIZERS_PARALLELISM"] = "false"  # As the command sets it.
 import transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained("{model}")
@@ -23,12 +22,8 @@ pathlib.Path(data, ".seconds").write_text(str(time.perf_counter() - started))
 """
 CONTENDERS = {
     "ours": (
-        "from composer_ext.data import domains, sources",
+        "from composer_ext.data.reading import sources; from composer_ext.data.tokenizing import domains",
         'domains.prepare(domains.groups_of(sources.find_domains(data), "anything"), tokenizer, 1024, 17)',
-    ),
-    "release": (
-        "from composer_ext.data import examples, sources, tokens; kind = examples if chats else tokens",
-        "for domain in sources.find_domains(data): kind.prepare(domain, tokenizer, 1024, 17)",
     ),
     "datasets.map": (
         "import datasets; datasets.disable_progress_bars(); datasets.config.HF_HUB_OFFLINE = True",
@@ -40,13 +35,13 @@ CONTENDERS = {
 }
 
 
-def measure(name, kind, folder, checkout):
+def measure(name, folder):
     """Return the seconds, without the imports, and the peak GiB of any one process."""
     imports, work = CONTENDERS[name]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache
         script = SCRIPT.format(model=f"{SMOL}-Instruct", imports=imports, work=work)
-        peak, _ = measured("-c", script, folder, kind, str(checkout))
+        peak, _ = measured("-c", script, folder)
     return float(Path(folder, ".seconds").read_text()), peak
 
 
@@ -54,22 +49,20 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("chats", type=Path)
-    parser.add_argument("--release", type=Path, help="a checkout of 08af28f")
     arguments = parser.parse_args()
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
     rows = [["data", "MB", "by", "seconds", "peak GiB"]]
     for kind, root, all_copies in (("text", arguments.corpus, (1, 10)), ("chats", arguments.chats, (1, 10, 100))):
-        checkouts = {"ours": ".", "release": arguments.release, "datasets.map": "." if kind == "text" else None}
         for copies in all_copies:
             with tempfile.TemporaryDirectory() as folder:
                 size = 0
                 for file in root.rglob("*.jsonl"):
                     (target := Path(folder, file.parent.name, file.name)).parent.mkdir(exist_ok=True)
                     size += target.write_bytes(file.read_bytes() * copies)
-                results = {name: [] for name, checkout in checkouts.items() if checkout}
+                results = {name: [] for name in (CONTENDERS if kind == "text" else ["ours"])}
                 for _ in range(3 if size < 10**7 else 1):
                     for name in results:
-                        results[name].append(measure(name, kind, folder, checkouts[name]))
+                        results[name].append(measure(name, folder))
             for name, runs in results.items():
                 rows.append([kind, f"{size / 1e6:.1f}", name, *map(statistics.median, zip(*runs, strict=True))])
     show(*rows)

@@ -13,7 +13,7 @@ ON_THE_HUB = {
     "gpt2": "openai-community/gpt2",
 }
 LITTLE_TEXT = "prune.calibration_sequences=8"
-# The recipe, the model, its length, the ranks and other settings. The planner's allowances were set on none of them.
+# The recipe, the model, its length, the ranks and other settings. Only the last two were used to correct the planner.
 RUNS = [
     ("finetune", "gemma-3-270m", 512, 1, []),
     ("finetune", "qwen3-0.6b", 256, 1, [WEIGHTS, "model.peft_config.r=8"]),
@@ -25,6 +25,8 @@ RUNS = [
     ("prune", "phi-3-small", 256, 1, [LITTLE_TEXT, "prune.target={hidden_size: 768, intermediate_size: 2048}"]),
     ("shear", "pythia-160m", 128, 1, [LITTLE_TEXT, "prune.target.intermediate_size=1536"]),
     ("dpo", "pythia-160m", 448, 1, LEAN),
+    ("finetune", "olmoe-small", 512, 1, [DISK]),
+    ("dpo", "gpt2", 384, 1, [DISK]),
 ]
 
 

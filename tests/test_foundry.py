@@ -17,6 +17,7 @@ from tests.support.models import largest_difference, token_ids
 from tests.support.ranks import in_folder, on_ranks
 from tests.support.recipes import run_all, said_by, summary, weights
 from tests.support.trainers import whole_weights
+from tests.test_docs import ROOT, blocks
 
 pytestmark = pytest.mark.foundry
 
@@ -182,14 +183,8 @@ def test_a_misspelt_mpt_key_is_refused(write, tmp_path):
 
 @pytest.mark.pinned
 def test_the_optimizer_and_the_saver_work_by_name_in_llm_foundry(write, tmp_path):
-    saver = {"safe_checkpoint_saver": {"folder": str(tmp_path / "saved"), "save_interval": "2ba"}}
-    recipe = write(
-        COMMON + PRETRAIN,
-        optimizer={"name": "adam_mini", "lr": 1e-3},
-        callbacks=saver,
-        run_name="named",
-        autoresume=True,
-    )
+    [plugins] = blocks(ROOT / "docs" / "install.md", "yaml")
+    recipe = write(COMMON + PRETRAIN, **yaml.safe_load(plugins.replace("runs/mine", str(tmp_path / "saved"))))
     [(_, unbroken, optimizer)] = on_ranks(1, stock, recipe)
     for path in (tmp_path / "saved").glob("ep0-ba4*"):
         path.unlink()

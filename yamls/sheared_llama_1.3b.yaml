@@ -1,4 +1,4 @@
-# Sheared-LLaMA's pruning stage for its 1.3B shape (Xia et al., arXiv 2310.06694). docs/llm-shearing.md maps the keys.
+# Sheared-LLaMA's pruning stage for its 1.3B shape (Xia et al., arXiv 2310.06694). docs/recipes.md maps the keys.
 #
 #   composer train.py yamls/sheared_llama_1.3b.yaml data_local=FOLDER
 

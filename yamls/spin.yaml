@@ -2,7 +2,7 @@
 #
 #   composer train.py yamls/spin.yaml model.pretrained_model_name_or_path=MODEL data_local=FILE spin.prompts=null
 #
-# The budget suits two CPU cores. The published settings are in docs/self-play.md.
+# The budget suits two CPU cores. The published settings are in docs/finetuning.md.
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -121,7 +121,7 @@ def _refuse_llm_shearing(recipe: DictConfig) -> None:
     if isinstance(model, dict) and (str(model.get("name")).startswith("mosaic_") or "l0_module" in model):
         raise ConfigError(
             "model: this is a recipe for LLM-Shearing, whose keys differ from ours.\n"
-            "docs/llm-shearing.md maps them. Its targets are bundled as sheared_llama_2.7b, _1.3b and _370m."
+            "docs/recipes.md maps them. Its targets are bundled as sheared_llama_2.7b, _1.3b and _370m."
         )
 
 

@@ -192,7 +192,7 @@ def _family_of(config: Mapping[str, Any]) -> Family:
             )
         raise ConfigError(
             f"{MODEL_KEY}: {problem}\nThe families that can: {', '.join(FAMILIES)}.\n"
-            "To add one, see docs/families.md#add-a-family."
+            "To add one, see docs/architecture.md#add-a-family."
         )
     for key, value in FAMILIES[name].requires.items():
         if config.get(key) not in (None, value):

@@ -87,7 +87,7 @@ class KeptUnits(_Entry):
 
 
 class Round(_Entry):
-    """One round of self-play. docs/self-play.md explains the measures."""
+    """One round of self-play. docs/finetuning.md explains the measures."""
 
     answers: int | None = None
     cut_off: int | None = None

@@ -109,4 +109,4 @@ def test_a_recipe_for_llm_shearing_gets_one_message(tmp_path, capsys):
     )
     assert main(["check", str(tmp_path / "7b.yaml")]) == 2
     first, second = capsys.readouterr().err.splitlines()
-    assert "LLM-Shearing" in first and "docs/llm-shearing.md" in second
+    assert "LLM-Shearing" in first and "docs/recipes.md" in second

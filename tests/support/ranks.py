@@ -48,9 +48,6 @@ def _rank_main(function, arguments, environment, result, initialize, warning_fil
     if initialize:
         dist.initialize_dist(None, 60)
     warnings.resetwarnings()
-    warnings.showwarning = lambda m, c, f, l, *a: open("/tmp/warn.log", "a").write(
-        f"{f}:{l}: {c.__name__}: {str(m)[:150]!r}\n"
-    )  # TEMP
     warnings.filters.extend(warning_filters)
     try:
         outcome, code = function(*arguments), 0

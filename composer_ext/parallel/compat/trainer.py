@@ -6,7 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from composer import State, Trainer
+from composer import State, TimeUnit, Trainer
 from composer.algorithms.gradient_clipping.gradient_clipping import _apply_agc
 from composer.devices import Device
 from composer.trainer import trainer as trainer_module
@@ -94,7 +94,7 @@ def state_without_weights(state: State, integrations: dict[str, Any]) -> dict[st
 
 def elapsed(state: State) -> float:
     """Return the share of the run that is done. Composer's own figure moves only once an epoch if it counts epochs."""
-    if state.max_duration.unit == "ep" and state.dataloader_len:
+    if state.max_duration.unit == TimeUnit.EPOCH and state.dataloader_len:
         epochs = int(state.timestamp.epoch) + int(state.timestamp.batch_in_epoch) / int(state.dataloader_len)
         return min(1.0, epochs / state.max_duration.value)
     return min(1.0, float(state.get_elapsed_duration()))
