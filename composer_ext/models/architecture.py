@@ -64,7 +64,7 @@ class Architecture:
     def of(cls, config: Mapping[str, Any]) -> "Architecture":
         family = _family_of(config)
         config = configs.portable(config)
-        config = {**family.defaults, **config, **(config.get("text_config") or {})}
+        config = {**family.defaults, **(config.get("text_config") or {}), **config}
 
         def size(key: str) -> Any:
             if not config.get(key):
