@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +74,12 @@ class Runtime:
         # The cache would hold a second copy of every weight until the forward pass ends.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
-    def fast_matmuls(self) -> AbstractContextManager[Any]:
-        if self.device.type == "cpu" and not machine.has_bfloat16(on_gpu=False):
-            return compat.widened_bfloat16()
-        return nullcontext()
+    @contextmanager
+    def good_kernels(self) -> Iterator[None]:
+        """Keep torch off its slow and its wasteful ones on a CPU."""
+        with ExitStack() as patches:
+            if self.device.type == "cpu":
+                patches.enter_context(compat.repeated_key_value_heads())
+                if not machine.has_bfloat16(on_gpu=False):
+                    patches.enter_context(compat.widened_bfloat16())
+            yield

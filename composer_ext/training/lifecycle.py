@@ -62,7 +62,7 @@ def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
             log.info("Running on %d %s rank(s) in %s.", job.world_size, runtime.device.type, runtime.precision)
             run = _prepare(job, runtime, folder, record, resumed=saved.to_resume is not None)
             _record_start(run)
-            with _explaining_out_of_memory(run), runtime.fast_matmuls(), heap.keeping(run.plan.spare):
+            with _explaining_out_of_memory(run), runtime.good_kernels(), heap.keeping(run.plan.spare):
                 train(run)
             _record_end(run)
         return record

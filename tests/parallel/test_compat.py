@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from composer_ext import resolve_fsdp_config, stack
 from composer_ext.checkpoint import manifest
 from composer_ext.parallel import compat
-from tests.support.models import largest_difference
+from tests.support.models import largest_difference, tiny_model, token_ids
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.trainers import FULL_SHARD, build, train, train_each
 
@@ -182,6 +182,18 @@ def test_widened_products_are_the_exact_ones_rounded_once(seed, monkeypatch):
     assert compat.bfloat16._widened.call_count >= 6  # Two factors for each of three products.
 
 
+def test_only_transformers_5_on_an_older_torch_keeps_a_score_for_each_pair_of_tokens():
+    def keeps_scores():
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: shapes.append(tensor.shape[-2:]), lambda _: None):
+            tiny_model()(token_ids(1, 60))
+        return (60, 60) in shapes
+
+    assert keeps_scores() == (stack.IS_CURRENT and stack.release(torch.__version__) < (2, 11))
+    with compat.repeated_key_value_heads():
+        assert not keeps_scores()
+
+
 def wrapper_of_a_stock_trainer():
     return type(build().state.model).__name__
 
@@ -200,7 +212,7 @@ def test_llm_foundry_hides_the_model_from_optimizers(monkeypatch):
     assert given["registry"] is registry.optimizers and list(given["kwargs"]) == ["params"]
 
 
-@pytest.mark.skipif(stack.IS_CURRENT, reason="torch 2.11 has the cure")
+@pytest.mark.skipif(stack.release(torch.__version__) >= (2, 11), reason="torch 2.11 has the cure")
 def test_torch_save_keeps_what_it_saved():
     kept = {}
     for save in (torch.save, compat.torch_save):

@@ -4,6 +4,7 @@ tests/parallel/test_compat.py shows that each patch is still needed. docs/archit
 elsewhere whose whole job is to read a dependency's internals.
 """
 
+from composer_ext.parallel.compat.attention import repeated_key_value_heads
 from composer_ext.parallel.compat.bfloat16 import widened_bfloat16
 from composer_ext.parallel.compat.foundry import model_being_optimized
 from composer_ext.parallel.compat.fsdp import (
@@ -38,6 +39,7 @@ __all__ = [
     "fsdp_wrapping",
     "leaving_weights",
     "model_being_optimized",
+    "repeated_key_value_heads",
     "state_without_weights",
     "torch_device",
     "torch_save",
