@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.common import run_recipe, show
 
-RATES = (5e-5, 1e-4, 2e-4, 4e-4)  # AdamMini takes the lower three, and AdamW the upper three.
+RATES = (2.5e-5, 5e-5, 1e-4, 2e-4)  # AdamMini takes the lower three, and AdamW the upper three.
 
 
 def main(model, data, work):

@@ -34,6 +34,10 @@ CONFIGS = {
         num_hidden_layers=28, hidden_size=1024, intermediate_size=3072, num_attention_heads=16, num_key_value_heads=8,
         vocab_size=151936, tie_word_embeddings=True,
     ),
+    "olmoe-small": transformers.OlmoeConfig(
+        num_hidden_layers=6, hidden_size=768, intermediate_size=512, num_attention_heads=12, num_experts=24,
+        num_experts_per_tok=4,
+    ),
     "mixtral-small": transformers.MixtralConfig(
         num_hidden_layers=5, hidden_size=640, intermediate_size=1792, num_attention_heads=10, num_key_value_heads=2,
         num_local_experts=8, vocab_size=49152,

@@ -56,7 +56,7 @@ def _recover(run: Run, cut_model: Path) -> Path | None:
 
 def _cut_source(run: Run, pruning: Pruning) -> None:
     shapes = pruning.targets if run.record.shape is None else [run.record.shape]
-    with pruning_state(run) as journal:
+    with pruning_state(run) as state:
         calibration, refit = calibration_for(run), pruning.settings.refit
         wanted = run.job.calibration_sequences * run.config.max_seq_len
         if run.data.has_chats and calibration.tokens < wanted // 2:
@@ -65,7 +65,7 @@ def _cut_source(run: Run, pruning: Pruning) -> None:
                 calibration.tokens,
                 wanted,
             )
-        cut = one_shot.prune_source(source_of(run), shapes, calibration, pruning.method, refit, journal)
+        cut = one_shot.prune_source(source_of(run), shapes, calibration, pruning.method, refit, state)
         write_cut(run, CUT, cut)
         # A cut that is made again, on other hardware, can differ. The record must describe the one in training.
         if run.record.kept is None or not run.folder.checkpoints():

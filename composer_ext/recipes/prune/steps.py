@@ -54,7 +54,7 @@ def pruning_state(run: Run, checkpoint: str = "") -> Iterator[PruningState]:
     settings = {key: value for key, value in run.record.identity.items() if not key.startswith(idle)}
     store = TensorStore(run.folder.root / names.CUTTING, [settings, checkpoint])
     if collectives.on_first_rank(lambda: store.stale() and not store.folder.exists()):
-        log.warning("An earlier start began a cut under other settings. Its work is kept until this cut top.")
+        log.warning("An earlier start began a cut under other settings. Its work is kept until this cut ends.")
     yield PruningState(store)
     collectives.on_first_rank(lambda: files.remove(store.root))
 

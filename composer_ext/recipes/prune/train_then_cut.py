@@ -105,9 +105,9 @@ def _refit_result(run: Run, selection: Selection, checkpoint: Path) -> None:
     result = DecoderModules(run.frozen.load(run.folder.fetch_model(RESULT), run.frozen.offloaded))
     source = source_of(run)
     cut = Cut(result, Selection.whole(result.shape))
-    with pruning_state(run, checkpoint.name) as journal:
+    with pruning_state(run, checkpoint.name) as state:
         as_trained = RefitModel(cut, source, selection, calibration, fits=False)
-        refitted = RefitModel(cut, source, selection, calibration, journal)
+        refitted = RefitModel(cut, source, selection, calibration, state)
         states = take_layers([as_trained, refitted], "refitting")
         if helps("loss", as_trained.loss(states), refitted.loss(states)):
             write_cut(run, RESULT, cut)
