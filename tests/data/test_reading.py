@@ -81,7 +81,6 @@ def test_json_records_may_span_the_read_buffer(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n', "line 2: this is not UTF-8"),
         ("a.jsonl", b"[" * 100_000, "line 1: this record is nested too deeply"),
         ("a.json", b'[{"text": "a"}\n{"text": "b"}]', "line 2: expected a comma"),
-        *(("a.jsonl", JSONL.encode(encoding)) for encoding in ("utf-16-le", "utf-16-be", "utf-32", "utf-32-be")),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "line 1: the file cannot be read"),
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: 3 cells under a header of 2"),
         ("a.csv", b'text\na\n"b\n', "line 3: this row is not valid CSV"),

@@ -88,7 +88,8 @@ def test_accuracy_and_answers(row, run, source, tokenizer):
     assert measured["tasks"]["quiz/0-shot"] == pytest.approx(expected, abs=1e-6)
 
     ids = tokenizer(f"user: {PROMPT}\nassistant: ", return_tensors="pt")["input_ids"]
-    greedy = model.generate(ids, do_sample=False, max_length=64, eos_token_id=tokenizer.eos_token_id)[0, ids.shape[1] :]
+    whole = model.generate(ids, do_sample=False, temperature=None, max_length=64, eos_token_id=tokenizer.eos_token_id)
+    greedy = whole[0, ids.shape[1] :]
     [answer] = measured["answers"]
     assert answer["answer"] == tokenizer.decode(greedy, skip_special_tokens=True)
     assert summary(run)["tokens_per_second"][row] > 0

@@ -25,7 +25,7 @@ def test_an_answer_depends_on_its_seed_and_not_on_its_batch(family):
 
 def test_tokens_are_drawn_as_often_as_the_model_expects_them():
     model, prompt = tiny_model(initializer_range=0.4), np.array([5, 6, 7])
-    model.generation_config.update(repetition_penalty=50.0, top_k=1)
+    model.generation_config.update(do_sample=True, repetition_penalty=50.0, top_k=1)
     drawn = generate(model, [prompt] * 3000, [[seed] for seed in range(3000)], [1] * 3000, {0}, 1.0, 1.0)
     expected = model(torch.from_numpy(prompt)[None]).logits[0, -1].softmax(0)
     torch.testing.assert_close(torch.tensor(drawn)[:, 0].bincount(minlength=300) / 3000, expected, atol=0.025, rtol=0)
