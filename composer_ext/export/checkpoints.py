@@ -77,7 +77,8 @@ def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTr
         # Composer records the class that it sees, which under FSDP is the wrapper.
         recorded_class = described["class"].split(".")[-1].removeprefix("FSDP")
         names = [recorded_class, *(config.architectures or ())]
-        known = [getattr(transformers, name) for name in names if hasattr(transformers, name)]
+        named = [getattr(transformers, name, None) for name in names]
+        known = [kind for kind in named if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)]
         model_class = known[0] if known else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     except (ValueError, KeyError) as error:
         raise CheckpointError(f"{checkpoint}: its model is no stock transformers class: {first_line(error)}") from None

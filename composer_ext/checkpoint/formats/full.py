@@ -11,6 +11,7 @@ from torch import Tensor
 
 from composer_ext import machine
 from composer_ext.checkpoint import tree
+from composer_ext.checkpoint.formats import unpickling
 from composer_ext.checkpoint.snapshot import CHANNEL, TRANSFER_CHANNEL, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
 from composer_ext.parallel import collectives, compat
@@ -89,4 +90,4 @@ def read(path: Path) -> dict[str, Any]:
 
         return Stored(tuple(tensor.shape), tensor.dtype, read_range)
 
-    return tree.replace(torch.load(path, map_location="cpu", mmap=True, weights_only=False), Tensor, stored)
+    return tree.replace(unpickling.torch_load(path), Tensor, stored)

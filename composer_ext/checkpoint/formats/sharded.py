@@ -15,6 +15,7 @@ from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint._traverse import traverse_state_dict
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from composer_ext.checkpoint.formats import unpickling
 from composer_ext.checkpoint.snapshot import CHANNEL, Piece, Snapshot
 from composer_ext.checkpoint.tree import Slot, Stored
 from composer_ext.parallel import collectives, compat
@@ -140,7 +141,7 @@ def _index(items: list[Item], slots: dict[str, Slot], paths: dict[str, tuple[Any
 
 
 def read_index(path: Path) -> dcp.Metadata:
-    return pickle.loads((path / INDEX).read_bytes())
+    return unpickling.load(io.BytesIO((path / INDEX).read_bytes()))
 
 
 def read_item(shard_file: Path, location: _StorageInfo) -> io.BytesIO:
@@ -154,8 +155,7 @@ def read(path: Path, fetch: Callable[[str], Path] | None = None) -> dict[str, An
 
     def load(name: str, offsets: torch.Size | None = None) -> Any:
         location = index.storage_data[dcp.MetadataIndex(name, offsets)]
-        item = read_item((fetch or path.joinpath)(location.relative_path), location)
-        return torch.load(item, map_location="cpu", weights_only=False)
+        return unpickling.torch_load(read_item((fetch or path.joinpath)(location.relative_path), location))
 
     leaves: dict[str, Any] = {}
     for name, entry in index.state_dict_metadata.items():

@@ -14,7 +14,7 @@ from composer_ext.parallel.compat.fsdp import (
     unwrapped,
     wrap_anywhere,
 )
-from composer_ext.parallel.compat.saving import torch_save
+from composer_ext.parallel.compat.saving import torch_save, without_torchscript
 from composer_ext.parallel.compat.trainer import (
     checkpoint_loading,
     clip_adaptively,
@@ -46,6 +46,7 @@ __all__ = [
     "unwrapped",
     "widened_bfloat16",
     "without_ddp",
+    "without_torchscript",
     "wrap_anywhere",
     "wrap_with_fsdp",
 ]

@@ -1,8 +1,10 @@
-"""`torch.save` without its leak."""
+"""`torch.save` without its leak, and `torch.load` without TorchScript."""
 
 import pickle
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, BinaryIO
+from unittest.mock import patch
 
 import torch
 
@@ -19,3 +21,8 @@ def torch_save(value: Any, file: BinaryIO) -> None:
     torch.save(value, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=Pickler))
     for subclass in Pickler.__subclasses__():
         del subclass.persistent_id
+
+
+def without_torchscript() -> AbstractContextManager[Any]:
+    """Whatever unpickler it is given, `torch.load` runs an archive as TorchScript if it has a `constants.pkl`."""
+    return patch.object(torch.serialization, "_is_torchscript_zip", lambda archive: False)
