@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -105,3 +106,8 @@ def printable(name: str | Path) -> str:
         return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
     except UnicodeEncodeError:  # Half of a surrogate pair, which no file's name gives.
         return str(name).encode(errors="backslashreplace").decode()
+
+
+def for_terminal(text: str) -> str:
+    """Spell out control characters too, which would be commands to the terminal. Line ends and tabs stay."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], printable(text))

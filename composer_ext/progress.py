@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from composer_ext.files import for_terminal
+
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 15.0
@@ -37,7 +39,7 @@ def reporting(doing: str, steps: Iterable[Any] | None = None, seconds: float | N
     else:
         output = {"delay": seconds, "bar_format": line, "file": _Log(), "position": 0, "mininterval": seconds}
     options = {"disable": not log.isEnabledFor(logging.INFO), "leave": False, "miniters": 0, **output, **options}
-    return _Bar(steps, doing, **options)
+    return _Bar(steps, for_terminal(doing), **options)
 
 
 def reporting_part(doing: str, steps: Iterable[Any], count: int) -> tqdm:

@@ -15,7 +15,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from composer_ext.cli import commands
 from composer_ext.errors import ComposerExtError, disk_problem
-from composer_ext.files import cache_root, printable
+from composer_ext.files import cache_root, for_terminal
 from composer_ext.machine import parse_size
 
 
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         problem = None if isinstance(error, ComposerExtError) else disk_problem(error)
         if problem is None and not isinstance(error, ComposerExtError):
             raise
-        print(printable(_with_cache_hint(problem) if problem else str(error)), file=sys.stderr)
+        print(for_terminal(_with_cache_hint(problem) if problem else str(error)), file=sys.stderr)
         _let_rank_0_finish()
         return getattr(error, "exit_code", ComposerExtError.exit_code)
     return 0
@@ -126,12 +126,18 @@ def _quieten() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
+class _ConsoleFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return for_terminal(super().format(record))
+
+
 @contextmanager
 def _logging_to_the_console() -> Iterator[None]:
     """Show our own messages once, on rank 0, and above any bar."""
     ours = logging.getLogger("composer_ext")
     before = ours.handlers, ours.propagate, ours.level
     ours.handlers, ours.propagate = [logging.StreamHandler()], False
+    ours.handlers[0].setFormatter(_ConsoleFormatter())
     ours.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
         with logging_redirect_tqdm([ours]):

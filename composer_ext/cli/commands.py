@@ -16,6 +16,7 @@ from composer_ext.config.load import load, load_for_eval
 from composer_ext.config.unused import warnings_for
 from composer_ext.data.reading import first_records, sources, tasks
 from composer_ext.errors import ConfigError
+from composer_ext.files import for_terminal
 from composer_ext.report import tables
 from composer_ext.runs import names
 from composer_ext.runs.saved import SavedRun
@@ -24,6 +25,10 @@ log = logging.getLogger(__name__)
 
 _MOST_CANDIDATES = 10
 LIBRARIES = ("composer", "llmfoundry", "streaming", "huggingface_hub")
+
+
+def _show(text: str) -> None:
+    print(for_terminal(text))
 
 
 def _is_first_rank() -> bool:
@@ -57,8 +62,8 @@ def train(arguments: Namespace) -> None:
     finished = recipes.train(job)
     if _is_first_rank():
         folder = job.config.folder.rstrip("/")
-        print(f"\n{tables.results_tables(finished.as_json())}\n")
-        print(f"The report is in {folder}/report.html\nThe model is in {folder}/{names.RESULT}")
+        _show(f"\n{tables.results_tables(finished.as_json())}\n")
+        _show(f"The report is in {folder}/report.html\nThe model is in {folder}/{names.RESULT}")
 
 
 def check(arguments: Namespace) -> None:
@@ -82,22 +87,22 @@ def check(arguments: Namespace) -> None:
             "shapes": [{"role": role, **model.as_dict()} for role, model in models],
             "domains": [domain.name for domain in job.domains],
         }
-        print(json.dumps(result, indent=2))
+        _show(json.dumps(result, indent=2))
         return
-    print(f"The recipe is valid on {arguments.world_size} rank(s).")
+    _show(f"The recipe is valid on {arguments.world_size} rank(s).")
     has_candidates = job.pruning is not None and len(job.pruning.targets) > 1
     for role, model in models[: 1 + _MOST_CANDIDATES]:
         label = "candidate" if role == "target" and has_candidates else role
-        print(f"{label}: {model.describe()}")
+        _show(f"{label}: {model.describe()}")
     if len(models) > 1 + _MOST_CANDIDATES:
-        print(f"and {len(models) - 1 - _MOST_CANDIDATES} more, which --json lists")
-    print(f"domains: {', '.join(domain.name for domain in job.domains) or 'those of train_loader'}")
+        _show(f"and {len(models) - 1 - _MOST_CANDIDATES} more, which --json lists")
+    _show(f"domains: {', '.join(domain.name for domain in job.domains) or 'those of train_loader'}")
     _print_list("fsdp_config", [f"{key}: {value}" for key, value in (job.fsdp.config or {}).items()], if_empty="null")
     _print_list("changes", [str(change) for change in job.fsdp.changes], if_empty="none")
 
 
 def _print_list(title: str, lines: list[str], if_empty: str) -> None:
-    print("\n  ".join([f"{title}:", *lines]) if lines else f"{title}: {if_empty}")
+    _show("\n  ".join([f"{title}:", *lines]) if lines else f"{title}: {if_empty}")
 
 
 def prepare(arguments: Namespace) -> None:
@@ -106,7 +111,7 @@ def prepare(arguments: Namespace) -> None:
     from composer_ext.cli import preview
 
     prepared = preview.prepare(job, arguments.show)
-    print(json.dumps(prepared, indent=2) if arguments.json else preview.as_text(prepared))
+    _show(json.dumps(prepared, indent=2) if arguments.json else preview.as_text(prepared))
 
 
 def plan(arguments: Namespace) -> None:
@@ -119,17 +124,17 @@ def plan(arguments: Namespace) -> None:
     written, fastest = planner.as_written(), planner.fastest()
     if arguments.json:
         choice = fastest.describe() if fastest.fits else None
-        print(json.dumps({"as_written": written.describe(), "choice": choice, "advice": planner.advice()}, indent=2))
+        _show(json.dumps({"as_written": written.describe(), "choice": choice, "advice": planner.advice()}, indent=2))
         return
     device = "GPU" if planner.on_gpu else "CPU"
-    print(
+    _show(
         f"On {job.world_size} {device} rank(s) in {planner.precision}, in microbatches of {written.microbatch_size}:\n"
     )
-    print(f"{written.table()}\n")
+    _show(f"{written.table()}\n")
     if written.fits:
-        print("\n".join(filter(None, ["This fits as it is.", written.time_note])))
+        _show("\n".join(filter(None, ["This fits as it is.", written.time_note])))
         return
-    print(f"This needs {'; '.join(written.shortfalls())}.\n{planner.advice()}\n\n{fastest.table()}")
+    _show(f"This needs {'; '.join(written.shortfalls())}.\n{planner.advice()}\n\n{fastest.table()}")
 
 
 def verify(arguments: Namespace) -> None:
@@ -138,7 +143,7 @@ def verify(arguments: Namespace) -> None:
 
     path = reader.locate(arguments.checkpoint)
     reader.verify(path)
-    print(f"{path}: a whole {manifest.format_of(path)} checkpoint.")
+    _show(f"{path}: a whole {manifest.format_of(path)} checkpoint.")
 
 
 def export(arguments: Namespace) -> None:
@@ -153,7 +158,7 @@ def export(arguments: Namespace) -> None:
     path = reader.locate(arguments.checkpoint)
     reader.verify(path)
     write(path, out, arguments.adapter)
-    print(f"The model is in {arguments.out}")
+    _show(f"The model is in {arguments.out}")
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -175,9 +180,9 @@ def evaluate(arguments: Namespace) -> None:
     for result in results:
         result["perplexity"] = {domain: tables.perplexity(loss) for domain, loss in result["loss"].items()}
     if _is_first_rank() and arguments.json:
-        print(json.dumps(json.loads(json.dumps(results), parse_constant=lambda not_finite: None), indent=2))
+        _show(json.dumps(json.loads(json.dumps(results), parse_constant=lambda not_finite: None), indent=2))
     elif _is_first_rank():
-        print(
+        _show(
             "\n\n".join(
                 [tables.comparison_table(results), *tables.comparisons({each["model"]: each for each in results})]
             )
@@ -197,7 +202,7 @@ def sample(arguments: Namespace) -> None:
 
     sampling.write_samples(job, path, arguments.documents)
     if _is_first_rank():
-        print(f"The text is in {path}")
+        _show(f"The text is in {path}")
 
 
 def report(arguments: Namespace) -> None:
@@ -212,4 +217,4 @@ def report(arguments: Namespace) -> None:
         folder.pull(name)
     page.write_report(folder.root, folder.location, record.as_json())
     folder.push(history.REPORT)
-    print(f"The report is in {folder.root / history.REPORT}")
+    _show(f"The report is in {folder.root / history.REPORT}")

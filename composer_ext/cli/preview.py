@@ -10,7 +10,6 @@ from composer_ext.config.job import Job
 from composer_ext.data.tokenizing import statistics
 from composer_ext.data.tokenizing.examples import Example
 from composer_ext.errors import ConfigError
-from composer_ext.files import printable
 from composer_ext.loading import data_notes
 from composer_ext.loading.data import Data
 from composer_ext.report.tables import table
@@ -70,21 +69,10 @@ def as_text(prepared: dict[str, Any]) -> str:
         lines.append("")
     for number, sample in enumerate(prepared["samples"], 1):
         text = "".join(map(_marked, sample["parts"]))
-        lines += [
-            f"Sample {number}, from {sample['domain']}. What is in {_OPEN} {_CLOSE} is trained on.",
-            _harmless(text),
-            "",
-        ]
-    return printable("\n".join(lines).rstrip())
+        lines += [f"Sample {number}, from {sample['domain']}. What is in {_OPEN} {_CLOSE} is trained on.", text, ""]
+    return "\n".join(lines).rstrip()
 
 
 def _marked(part: dict[str, Any]) -> str:
     heading = "\nRejected in place of the last answer:\n" if part.get("rejected") else ""
     return heading + (_OPEN + part["text"] + _CLOSE if part["trained"] else part["text"])
-
-
-def _harmless(text: str) -> str:
-    """Spell out control characters, which would be commands to the terminal."""
-    return "".join(
-        repr(char)[1:-1] if char not in "\n\t" and (char < " " or "\x7f" <= char <= "\x9f") else char for char in text
-    )

@@ -1,6 +1,7 @@
 """Where a start takes up the run, given what earlier starts left. All ranks must call each function."""
 
 import logging
+import shlex
 
 from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError
@@ -73,8 +74,8 @@ def refuse_to_start_over(job: Job, saved: SavedRun, folder: RunFolder) -> None:
         raise ConfigError(
             f"save_folder: the run in {folder.location} finished at {record.finished} and {wanted}, but its "
             "checkpoints are gone. Training would begin again at batch 0 and replace the result.\n"
-            f"To train on from the result, use a new save_folder with {hub.MODEL_KEY}={result}, and a recipe that does "
-            f"not prune. To begin again here, move {result} away."
+            f"To train on from the result, use a new save_folder with {hub.MODEL_KEY}={shlex.quote(result)}, and a "
+            f"recipe that does not prune. To begin again here, move {result} away."
         )
     if record.finished is not None or "max_duration" in record.applied:
         log.warning("The earlier start left no checkpoint in %s, so training begins at batch 0.", folder.location)
