@@ -2,6 +2,7 @@
 # Run a recipe under Slurm, and save before the job ends:  sbatch scripts/slurm.sh prune save_folder=/shared/prune
 # Submit it again to resume. `scancel --batch --signal=USR1 JOB` makes it save and stop.
 #SBATCH --nodes=2 --ntasks-per-node=1 --gpus-per-node=8
+#SBATCH --exclusive --mem=0  # All of each node's cores and memory. Slurm's default can be one core for all its ranks.
 #SBATCH --signal=B:USR1@900
 
 export FIRST_NODE PID_FILE RANKS_PER_NODE=${RANKS_PER_NODE:-${SLURM_GPUS_PER_NODE##*:}} PORT=${PORT:-29500}

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MODEL_KEY = "model.pretrained_model_name_or_path"
+_NETWORK = f"Check HTTPS_PROXY, and name your network's certificates in {stack.HUB_CERTIFICATES}."
 _LISTS_OF_LAYERS = ("mlp_only_layers", "moe_layers")  # They hold layers' numbers, and not an entry for each layer.
 
 
@@ -80,7 +81,7 @@ def _download(name: str, file: str, key: str, revision: str | None) -> Path:
             answer = getattr(error.__cause__, "response", None)
         asked = name if revision is None else f"{name} at {revision}"
         if answer is None:
-            problem = f"{asked} is not a folder or in the cache, and huggingface.co cannot be reached."
+            problem = f"{asked} is not a folder or in the cache, and huggingface.co cannot be reached.\n{_NETWORK}"
         else:
             problem = (
                 f"{asked} is not a folder, and huggingface.co does not serve it (HTTP {answer.status_code}).\n"
@@ -93,7 +94,7 @@ def _download(name: str, file: str, key: str, revision: str | None) -> Path:
             return Path(hf_hub_download(name, file, revision=revision, local_files_only=True))
         problem = (
             f"{name} is not a folder or in the cache, and the connection to huggingface.co failed: "
-            f"{first_line(error):.300}\nCheck HTTPS_PROXY, and name your network's certificates in REQUESTS_CA_BUNDLE."
+            f"{first_line(error):.300}\n{_NETWORK}"
         )
     raise ConfigError(f"{key}: {problem}")
 

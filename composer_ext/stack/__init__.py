@@ -26,6 +26,7 @@ DTYPE = "dtype" if IS_CURRENT else "torch_dtype"  # The config's attribute, and 
 # transformers 5 would fetch kernels from the hub, and undo any replaced `forward` at each `train()` and `eval()`.
 NO_HUB_KERNELS = {"use_kernels": False} if IS_CURRENT else {}
 HUB_LOGIN = "hf auth login" if IS_CURRENT else "huggingface-cli login"
+HUB_CERTIFICATES = "SSL_CERT_FILE" if IS_CURRENT else "REQUESTS_CA_BUNDLE"  # The hub's client is httpx, or requests.
 
 _PACKAGES = {"llmfoundry": "llm-foundry", "streaming": "mosaicml-streaming"}  # Those of the extra `foundry`.
 
