@@ -2,8 +2,11 @@
 
 import io
 import os
+import re
 import signal
 import weakref
+import zipfile
+from contextlib import ExitStack
 from unittest.mock import Mock, patch
 
 import pytest
@@ -222,3 +225,35 @@ def test_torch_save_keeps_what_it_saved():
         del tensor
         kept[save] = len(storages)
     assert kept == {torch.save: 1, compat.torch_save: 0}
+
+
+def train_with_frozen_embeddings(is_cured):
+    """They are all that the root unit holds."""
+
+    def frozen(**options):
+        model = tiny_model(**options).requires_grad_(False)
+        model.model.layers.requires_grad_()
+        return model
+
+    with patch("tests.support.trainers.tiny_model", frozen), ExitStack() as stock:
+        if not is_cured:
+            stock.enter_context(patch("composer_ext.parallel.compat.fsdp._keep_frozen_weights_registered"))
+        return train_each(
+            *({"fsdp": fsdp, "optimizer": "sgd"} for fsdp in (None, resolve_fsdp_config(FULL_SHARD, 1).config))
+        )
+
+
+def test_a_frozen_unit_under_no_shard():
+    assert re.search("as_params=True|Cannot writeback", failure(1, train_with_frozen_embeddings, False))
+    [(plain, wrapped)] = on_ranks(1, train_with_frozen_embeddings, True)
+    assert largest_difference(plain, wrapped) < 1e-6
+
+
+def test_an_archive_that_passes_for_torchscript(tmp_path):
+    torch.save({"a": 1}, path := tmp_path / "file.pt")
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("file/constants.pkl", b"")
+    with pytest.raises(UserWarning, match="TorchScript"):
+        torch.load(path, weights_only=False)
+    with compat.without_torchscript():
+        assert torch.load(path, weights_only=False) == {"a": 1}

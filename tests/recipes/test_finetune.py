@@ -119,3 +119,15 @@ def test_a_tokenizer_that_outgrew_the_model_is_refused(examples, tmp_path):
         1, said_by, tiny("finetune", save_model(tmp_path / "a", vocab_size=200), examples, tmp_path / "run")
     )
     assert code == 2 and "tokenizer.name: it has 300 tokens" in output
+
+
+@pytest.mark.parametrize("recipe", ["continue_pretrain", "distill"])
+def test_lora_trains_the_same_under_a_recipes_own_fsdp_config(recipe, source, corpus, tmp_path):
+    settings = ["model.peft_config.r=2", "optimizer.lr=1e-2"]
+    if recipe == "distill":
+        settings += [f"distill.teacher={source}", "distill.weight=0.5"]
+    wrapped = tiny(recipe, source, corpus, tmp_path / "wrapped", *settings)
+    plain = tiny(recipe, source, corpus, tmp_path / "plain", *settings, "fsdp_config=null")
+    on_ranks(1, run_all, wrapped, plain)
+    assert_trained(tmp_path / "wrapped", source)
+    assert largest_difference(weights(tmp_path / "wrapped"), weights(tmp_path / "plain")) < 1e-5

@@ -34,6 +34,7 @@ def fsdp_wrapping(on_cpu: bool) -> Iterator[None]:
         # Composer uses the one name both to construct and in isinstance().
         def __call__(cls, *args: Any, **kwargs: Any) -> FullyShardedDataParallel:
             root = FullyShardedDataParallel(*args, **kwargs)
+            _keep_frozen_weights_registered(root)
             if root.cpu_offload.offload_params:
                 _accumulate_offloaded_gradients(root)
                 if on_cpu:
@@ -92,6 +93,22 @@ def wrap_anywhere() -> None:
                 vars(module._handle)["to_cpu"] = nullcontext
 
     State._apply_fsdp = apply_fsdp
+
+
+def _keep_frozen_weights_registered(root: FullyShardedDataParallel) -> None:
+    """For a backward pass, FSDP swaps a unit's weights for views. It swaps them back as it reshards the unit.
+
+    Under NO_SHARD it takes a wholly frozen unit, such as LoRA's embeddings, for resharded already, and the next step
+    crashes. Frozen weights need no views, unless they are computed in another dtype or on another device.
+    """
+
+    def use_views(stock: Any, flat: Any, as_params: bool) -> None:
+        stock(as_params or (not flat.requires_grad and flat.data_ptr() == flat._local_shard.data_ptr()))
+
+    for module in FullyShardedDataParallel.fsdp_modules(root):
+        handle = module._handle
+        if handle and handle._use_orig_params and not (handle.uses_sharded_strategy or handle.flat_param.requires_grad):
+            handle._use_unsharded_views = functools.partial(use_views, handle._use_unsharded_views, handle.flat_param)
 
 
 def _offload_without_accelerator(root: FullyShardedDataParallel) -> None:
