@@ -8,9 +8,11 @@ import numpy as np
 from composer_ext import files
 from composer_ext.config.job import Job
 from composer_ext.data.tokenizing import encoding
+from composer_ext.errors import ConfigError
 from composer_ext.generation import sampler
 from composer_ext.loading.data import load_tokenizer
 from composer_ext.loading.frozen import FrozenModels
+from composer_ext.models import hub
 from composer_ext.parallel import collectives
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.resumable.row_store import Row, RowStore
@@ -36,11 +38,14 @@ def write_samples(job: Job, path: Path, documents: int) -> None:
         return [{"text": tokenizer.decode(ids, skip_special_tokens=True)} for ids in drawn]
 
     unfinished = path.with_name(f".{path.name}.unfinished")
-    store = RowStore(unfinished / files.fingerprint([config.source, job.commit_of(config.source), config.max_seq_len]))
+    version = job.commit_of(config.source) or collectives.on_first_rank(lambda: hub.checksum_of_folder(config.source))
+    store = RowStore(unfinished / files.fingerprint([config.source, version, config.max_seq_len]))
     missing = store.missing(documents)
     store.fill([missing[first : first + _BATCH] for first in range(0, len(missing), _BATCH)], sample, "Sampling")
 
     def finish() -> None:
+        if path.exists():
+            raise ConfigError(f"{path}: this was made meanwhile. Move it and run again, which samples nothing twice.")
         rows = (store.rows[number] for number in range(documents))
         files.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows if row["text"]))
         files.remove(unfinished)

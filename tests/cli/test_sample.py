@@ -6,6 +6,8 @@ import pytest
 
 from composer_ext.generation import sampler
 from composer_ext.report.history import read_lines
+from composer_ext.training import sampling
+from tests.support.models import save_model
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny
 
@@ -49,3 +51,30 @@ def test_only_a_new_jsonl_file_is_written(source, tmp_path, name):
     code, said = said_by(command(source, tmp_path / name))
     assert (code, said) == (2, f"{tmp_path / name}: name a new file that ends in .jsonl.\n")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_documents_of_a_model_that_was_replaced_are_not_used(tmp_path):
+    source, resumed, fresh = save_model(tmp_path / "source"), tmp_path / "resumed.jsonl", tmp_path / "fresh.jsonl"
+    with patch.object(sampling.files, "remove"):  # As if it was killed at the very end.
+        run_all(command(source, resumed))
+    earlier = resumed.read_text()
+    resumed.unlink()
+    save_model(source, initializer_range=0.4)
+    run_all(command(source, resumed), command(source, fresh))
+    assert resumed.read_text() == fresh.read_text() != earlier
+
+
+def test_a_file_that_is_made_meanwhile_is_kept_and_so_is_the_work(source, tmp_path):
+    path, generate = tmp_path / "text.jsonl", sampler.generate
+
+    def generate_while_the_user_writes(*arguments, **options):
+        path.write_text("mine")
+        return generate(*arguments, **options)
+
+    with patch.object(sampler, "generate", generate_while_the_user_writes):
+        code, said = said_by(command(source, path))
+    assert (code, path.read_text()) == (2, "mine") and "made meanwhile" in said
+    path.unlink()
+    with patch.object(sampler, "generate", side_effect=AssertionError):
+        run_all(command(source, path))
+    assert len(read_lines(path)) > 60
