@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import warnings
 from argparse import Namespace
 from dataclasses import asdict
@@ -16,7 +17,7 @@ from composer_ext.config.load import load, load_for_eval
 from composer_ext.config.unused import warnings_for
 from composer_ext.data.reading import first_records, sources, tasks
 from composer_ext.errors import ConfigError
-from composer_ext.files import for_terminal
+from composer_ext.files import atomic, for_terminal
 from composer_ext.report import tables
 from composer_ext.runs import names
 from composer_ext.runs.saved import SavedRun
@@ -138,26 +139,36 @@ def plan(arguments: Namespace) -> None:
 
 
 def verify(arguments: Namespace) -> None:
-    """Check a checkpoint's files against their checksums."""
+    """Check a checkpoint's files, or a run's, against their checksums."""
     from composer_ext.checkpoint import manifest, reader
+    from composer_ext.runs.result import find
 
-    path = reader.locate(arguments.checkpoint)
-    reader.verify(path)
-    _show(f"{path}: a whole {manifest.format_of(path)} checkpoint.")
+    checkpoint, result = find(arguments.checkpoint)
+    if checkpoint:
+        reader.verify(checkpoint)
+        _show(f"{checkpoint}: a whole {manifest.format_of(checkpoint)} checkpoint.")
+    if result:
+        _show(f"{result}: the run's result, which is whole.")
 
 
 def export(arguments: Namespace) -> None:
-    """Convert a checkpoint of any format to a Hugging Face folder."""
+    """Write a run's result, or a checkpoint of any format, as a Hugging Face folder."""
     out = Path(arguments.out).expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{arguments.out}: this exists already. Name a new or empty folder.")
 
     from composer_ext.checkpoint import reader
     from composer_ext.export.checkpoints import export as write
+    from composer_ext.runs.result import find
 
-    path = reader.locate(arguments.checkpoint)
-    reader.verify(path)
-    write(path, out, arguments.adapter)
+    checkpoint, result = find(arguments.checkpoint)
+    if result and not arguments.adapter:
+        with atomic(out) as scratch:
+            shutil.copytree(result, scratch)
+    else:
+        checkpoint = checkpoint or reader.locate(arguments.checkpoint)
+        reader.verify(checkpoint)
+        write(checkpoint, out, arguments.adapter)
     _show(f"The model is in {arguments.out}")
 
 

@@ -19,13 +19,13 @@ from composer_ext.checkpoint import reader
 from composer_ext.checkpoint.saver import SafeCheckpointSaver
 from composer_ext.checkpoint.tree import materialize
 from composer_ext.report.history import read_lines
+from composer_ext.runs.result import find
 from composer_ext.storage import checked
 from tests.support.models import largest_difference
 from tests.support.ranks import in_folder, on_ranks
 from tests.support.recipes import loaded_batches, run_all, said_by, summary, weights
 
 slow = pytest.mark.slow
-FOLDER_OF_CHECKPOINT = {"spin": "spin/round-2", "dpo": "dpo/round-1"}
 
 
 def unpack(name, folder):
@@ -41,7 +41,7 @@ def trained_weights(run):
     """Today a cut is the result if training did it harm. Then the trained weights are only in the checkpoint."""
     if not summary(run).get("result_is_cut"):
         return weights(run)
-    run_all(["export", str(run), str(run / "trained")])
+    run_all(["export", str(run / "latest-rank0.pt"), str(run / "trained")])
     return load_file(run / "trained" / "model.safetensors")
 
 
@@ -88,7 +88,7 @@ def test_each_checkpoint_exports_the_weights_that_its_release_exported(archive, 
     assert len(exports) >= 4
     for expected in exports:
         out = tmp_path / "today" / expected.stem
-        run_all(["export", str(tmp_path / FOLDER_OF_CHECKPOINT.get(expected.stem, expected.stem)), str(out)])
+        run_all(["export", str(tmp_path / expected.stem), str(out)])
         assert largest_difference(load_file(out / "model.safetensors"), load_file(expected)) == 0
 
 
@@ -121,7 +121,7 @@ def elements(tree):
 def test_a_version_1_run_whose_tokens_have_changed_loads_whole_and_goes_on(run, tmp_path):
     """The tokenizer has a BOS, and half of the chats have a false label, which that release trained on."""
     unpack("v1-other-tokens", tmp_path)
-    stored = materialize(reader.read(reader.locate(str(tmp_path / FOLDER_OF_CHECKPOINT.get(run, run))))["state"])
+    stored = materialize(reader.read(find(str(tmp_path / run)).checkpoint)["state"])
     [loaded] = on_ranks(1, in_folder, tmp_path, saving_what_it_loaded, ["train", f"{run}/config.yaml"])
 
     def moments(state):

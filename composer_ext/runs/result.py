@@ -1,0 +1,39 @@
+"""What a run's folder stands for on the command line: the result that it reported, or else its newest checkpoint."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from composer_ext.checkpoint import reader
+from composer_ext.checkpoint.location import open_folder
+from composer_ext.errors import CheckpointError
+from composer_ext.export.huggingface import problem_of_form
+from composer_ext.runs import names
+from composer_ext.runs.record import RunRecord
+from composer_ext.storage import checksums
+
+
+class Found(NamedTuple):
+    checkpoint: Path | None
+    result: Path | None = None  # Only where no checkpoint holds it: a cut, or a run whose checkpoints were deleted.
+
+
+def find(location: str) -> Found:
+    """`location` may be a checkpoint too. A result is verified, and a checkpoint is not yet."""
+    run = open_folder(location)
+    copies = (RunRecord.parse(run.read(name) or b"", location) for name in (names.RECORD, names.RECORD_COPY))
+    record = next(filter(None, copies), None)
+    if record is None:
+        return Found(reader.locate(location))
+    is_finished = record.finished is not None and not record.running
+    folders = [run]
+    if record.rounds is not None:  # A round has a folder before it has an entry.
+        numbers = [record.best_round] if is_finished and record.best_round else range(len(record.rounds), 0, -1)
+        folders = [run.subfolder(names.of_round(number)) for number in numbers]
+    checkpoint = next((reader.locate(folder.location) for folder in folders if folder.checkpoints()), None)
+    if not is_finished or (checkpoint and not record.result_is_cut and record.gates is None):
+        return Found(checkpoint or reader.locate(location))
+    result = run.pull(names.RESULT)
+    is_unchecked = (record.version == 1 or record.has_unchecked_models) and not (result / checksums.NAME).exists()
+    if problem := problem_of_form(result) if is_unchecked else checksums.problem(result):
+        raise CheckpointError(f"{problem}\nTo make the result again, train with {location}/{names.CONFIG}.")
+    return Found(checkpoint, result)
