@@ -91,3 +91,15 @@ def test_a_class_of_the_users_own_loads_once_they_vouch_for_it():
         unpickling.torch_load(saved(UsersOwn(3)))
     with torch.serialization.safe_globals([UsersOwn]):
         assert unpickling.torch_load(saved(UsersOwn(3))) == UsersOwn(3)
+
+
+@pytest.mark.foundry
+def test_the_objects_that_llm_foundrys_optimizers_and_callbacks_save_load():
+    from llmfoundry.callbacks.curriculum_learning_callback import CurriculumLearningState
+    from llmfoundry.callbacks.dataset_swap_callback import DatasetSwapStateDict
+    from llmfoundry.optim.outlier_detection import OutlierDetector
+
+    (detector := OutlierDetector()).insert_observation(2.0)
+    schedule = [{"duration": Time.from_timestring("3ba")}]
+    for state in (detector, CurriculumLearningState(schedule, 1), DatasetSwapStateDict(1, [{}])):
+        assert vars(unpickling.torch_load(saved(state))) == vars(state)

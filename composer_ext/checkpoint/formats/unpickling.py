@@ -33,7 +33,10 @@ _ALLOWED = {
     "torch.nn.parameter": "Parameter",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint.metadata": r"\w*Metadata|MetadataIndex|StorageMeta|TensorProperties|_MEM_\w+",
-    "composer.core.time": "Time|TimeUnit",
+    "composer.core.time": "Time|TimeUnit|Timestamp",
+    "llmfoundry.optim.outlier_detection": "OutlierDetector",
+    "llmfoundry.callbacks.curriculum_learning_callback": "CurriculumLearningState",
+    "llmfoundry.callbacks.dataset_swap_callback": "DatasetSwapStateDict",
 }
 
 
