@@ -3,6 +3,7 @@
 import difflib
 import errno
 import re
+import ssl
 from collections.abc import Iterable, Iterator
 
 
@@ -94,7 +95,7 @@ def disk_problem(error: BaseException) -> str | None:
     for cause in causes(error):
         from_rust = re.search(r"\(os error (\d+)\)", str(cause))  # tokenizers and safetensors give only text.
         number = int(from_rust[1]) if from_rust else getattr(cause, "errno", None)
-        if number in _DISK_PROBLEMS:
+        if number in _DISK_PROBLEMS and not isinstance(cause, ssl.SSLError):  # Its numbers are OpenSSL's.
             file = getattr(cause, "filename", None)
             return f"{file}: {_DISK_PROBLEMS[number]}" if file else _DISK_PROBLEMS[number]
     return None
