@@ -164,7 +164,7 @@ def export(arguments: Namespace) -> None:
     checkpoint, result = find(arguments.checkpoint)
     if result and not arguments.adapter:
         with atomic(out) as scratch:
-            shutil.copytree(result, scratch)
+            shutil.copytree(result, scratch)  # No links: a write to the export must not reach the run's own.
     else:
         checkpoint = checkpoint or reader.locate(arguments.checkpoint)
         reader.verify(checkpoint)

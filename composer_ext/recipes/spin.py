@@ -143,10 +143,8 @@ class SelfPlay:
         )
         batches = batches.limited_to(config.train_subset_num_batches)
         model = trainable_model(run.plan, run.runtime, run.data, self._model_path(number - 1))
-        policy, spec = (
-            Policy(model, run.data.tokenizer, run.runtime, self.settings),
-            microbatches.data_spec(batches, paired=True),
-        )
+        policy = Policy(model, run.data.tokenizer, run.runtime, self.settings)
+        spec = microbatches.data_spec(batches, paired=True)
         return build_trainer(run.plan, run.runtime, run.folder, policy, spec, round_number=number)
 
     def _held_out_pairs(self) -> Pairs:

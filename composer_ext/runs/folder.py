@@ -36,6 +36,12 @@ def claimed(storage: Folder) -> Iterator[None]:
             storage.unlock()
 
 
+def problem_of_model(path: Path, may_be_unchecked: bool) -> str | None:
+    if may_be_unchecked and not (path / checksums.NAME).exists():
+        return huggingface.problem_of_form(path)
+    return checksums.problem(path)
+
+
 class RunFolder:
     """All ranks must call each method, and rank 0 does the writing."""
 
@@ -115,11 +121,7 @@ class RunFolder:
         path = reader.pull(self.storage, name)
 
         def problem() -> str | None:
-            if not path.exists():
-                return ""
-            if self.has_unchecked_models and not (path / checksums.NAME).exists():
-                return huggingface.problem_of_form(path)
-            return checksums.problem(path)
+            return problem_of_model(path, self.has_unchecked_models) if path.exists() else ""
 
         # A file system is shared, but each machine has its own copy from an object store.
         by_rank = collectives.gather(collectives.once_per_machine(problem, inputs=path))

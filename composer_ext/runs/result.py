@@ -6,10 +6,9 @@ from typing import NamedTuple
 from composer_ext.checkpoint import reader
 from composer_ext.checkpoint.location import open_folder
 from composer_ext.errors import CheckpointError
-from composer_ext.export.huggingface import problem_of_form
-from composer_ext.runs import names
+from composer_ext.runs import migrations, names
+from composer_ext.runs.folder import problem_of_model
 from composer_ext.runs.record import RunRecord
-from composer_ext.storage import checksums
 
 
 class Found(NamedTuple):
@@ -24,6 +23,7 @@ def find(location: str) -> Found:
     record = next(filter(None, copies), None)
     if record is None:
         return Found(reader.locate(location))
+    migrations.upgrade(record, run)
     is_finished = record.finished is not None and not record.running
     folders = [run]
     if record.rounds is not None:  # A round has a folder before it has an entry.
@@ -33,7 +33,6 @@ def find(location: str) -> Found:
     if not is_finished or (checkpoint and not record.result_is_cut and record.gates is None):
         return Found(checkpoint or reader.locate(location))
     result = run.pull(names.RESULT)
-    is_unchecked = (record.version == 1 or record.has_unchecked_models) and not (result / checksums.NAME).exists()
-    if problem := problem_of_form(result) if is_unchecked else checksums.problem(result):
+    if problem := problem_of_model(result, record.has_unchecked_models):
         raise CheckpointError(f"{problem}\nTo make the result again, train with {location}/{names.CONFIG}.")
     return Found(checkpoint, result)

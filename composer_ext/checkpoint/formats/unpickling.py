@@ -43,15 +43,16 @@ _ALLOWED = {
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         listed = any(re.fullmatch(modules, module) and re.fullmatch(names, name) for modules, names in _ALLOWED.items())
-        users_own = {
-            (kind.__module__, kind.__qualname__) for kind in torch.serialization.get_safe_globals() if callable(kind)
-        }
-        if not listed and (module, name) not in users_own:
+        if not listed and (module, name) not in _users_own():
             raise CheckpointError(
                 f"it names {module}.{name}, which could run code. If that is a class of your own, "
                 "pass it to torch.serialization.add_safe_globals first."
             )
         return super().find_class(module, name)
+
+
+def _users_own() -> set[tuple[str, str]]:
+    return {(kind.__module__, kind.__qualname__) for kind in torch.serialization.get_safe_globals() if callable(kind)}
 
 
 def load(file: BinaryIO, **options: Any) -> Any:
