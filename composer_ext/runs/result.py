@@ -32,6 +32,7 @@ def find(location: str) -> Found:
     checkpoint = next((reader.locate(folder.location) for folder in folders if folder.checkpoints()), None)
     if not is_finished or (checkpoint and not record.result_is_cut and record.gates is None):
         return Found(checkpoint or reader.locate(location))
+    migrations.refuse_broken_result(record, location)
     result = run.pull(names.RESULT)
     if problem := problem_of_model(result, record.has_unchecked_models):
         raise CheckpointError(f"{problem}\nTo make the result again, train with {location}/{names.CONFIG}.")

@@ -167,3 +167,15 @@ def test_a_finished_version_2_run_is_still_finished(tmp_path):
     [(code, output)] = on_ranks(1, in_folder, tmp_path, said_by, ["train", "finished/config.yaml"])
     assert code == 0 and "already finished" in output and "today's rules" not in output
     assert largest_difference(weights(tmp_path / "finished"), before) == 0
+
+
+def test_a_version_1_cut_is_exported_unless_its_run_diverged(tmp_path):
+    unpack("v1", tmp_path)
+    run = tmp_path / "local"
+    run_all(["export", str(run), str(tmp_path / "out")])
+    assert largest_difference(load_file(tmp_path / "out" / "model.safetensors"), weights(run)) == 0
+    record = summary(run)
+    record["models"]["cut"]["loss"] = dict.fromkeys(record["models"]["cut"]["loss"], float("nan"))
+    (run / "summary.json").write_text(json.dumps(record))
+    code, said = said_by(["export", str(run), str(tmp_path / "broken")])
+    assert code == 1 and "diverged" in said and not (tmp_path / "broken").exists()
