@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", metavar="OUT", help="a folder that is new or empty")
     export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, and do not merge it")
     add("eval", commands.evaluate, json=True).add_argument(
-        "items", metavar="MODEL", nargs="+", help="models, then overrides such as data_local=FOLDER"
+        "items", metavar="MODEL", nargs="+", help="models or runs, then overrides such as data_local=FOLDER"
     )
     sample = add("sample", commands.sample)
     sample.add_argument("model", metavar="MODEL")

@@ -43,7 +43,7 @@ def _checked(arguments: Namespace, world_size: int, with_remote_folder: bool = F
         return recipes.check(config, world_size, download=download)
     folder = open_folder(config.folder)
     saved = SavedRun.read(folder)
-    job = recipes.check(config, world_size, saved.commits, download)
+    job = recipes.check(config, world_size, saved.to_resume, download)
     saved.refuse_conflicts(job, folder)
     return job
 
@@ -173,12 +173,14 @@ def export(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    """Compare models on held-out data, domain by domain, and on tasks and prompts."""
+    """Compare models, or runs, on held-out data, domain by domain, and on tasks and prompts."""
     overrides = [item for item in arguments.items if re.match(r"[\w.]+=", item)]
     models = [item for item in arguments.items if item not in overrides]
     if not models:
         raise ConfigError("eval: name at least one model.")
-    jobs = [recipes.check(load_for_eval(name, overrides), 1) for name in models]
+    from composer_ext.cli import eval_jobs
+
+    jobs = eval_jobs.of(models, overrides)
     for entry in jobs[0].foundry_tasks:
         if reason := tasks.why_not_ours(entry):
             raise ConfigError(f"icl_tasks: {entry.get('label')}: {reason}, so it is scored only during training.")

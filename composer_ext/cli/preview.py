@@ -24,7 +24,7 @@ def prepare(job: Job, shown: int) -> dict[str, Any]:
         raise ConfigError("train_loader: prepare works on data_local. llm-foundry's loaders tokenize as they train.")
     data = Data(job)
     data_notes.log_counts(data.counts())
-    overlaps = data_notes.warn_of_overlap(data.domains)
+    data_notes.log_left_out(data.domains)
     domains = {}
     for domain in job.domains:
         tokenized = data.domains[domain.name]
@@ -32,7 +32,7 @@ def prepare(job: Job, shown: int) -> dict[str, Any]:
             "train": {"files": [source.name for source in domain.train], **statistics.sizes(tokenized.train)},
             "held_out": {"files": [source.name for source in domain.held_out], **statistics.sizes(tokenized.held_out)},
             "counts": dict(sum((Counter(file.counts) for file in tokenized.files), Counter())),
-            "held_out_also_trained": overlaps[domain.name],
+            "held_out_also_trained": tokenized.held_out_also_trained,
         }
     assert data.order is not None
     drawn = [data.order.draw(quietly=True) for _ in range(shown)]

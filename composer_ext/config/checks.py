@@ -20,7 +20,7 @@ from composer_ext.config.unused import unused_keys
 from composer_ext.data.reading import sources
 from composer_ext.errors import ConfigError, suggest
 from composer_ext.models import hub
-from composer_ext.models.architecture import Architecture
+from composer_ext.models.architecture import Architecture, Shape
 from composer_ext.models.families import FAMILIES
 from composer_ext.parallel.shim import Resolution, resolve
 from composer_ext.pruning.methods import METHODS
@@ -35,8 +35,15 @@ _UNSUPPORTED_FSDP = {
 }
 
 
-def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, str], download: bool) -> Job:
-    """`pinned` has the hub commits that a resumed run started with."""
+def check(
+    config: Config,
+    recipe: Recipe,
+    world_size: int,
+    pinned: Mapping[str, str],
+    download: bool,
+    chosen: Shape | None = None,
+) -> Job:
+    """`pinned` has the hub commits that a resumed run started with, and `chosen` any shape that it has settled on."""
     check_components(config)
     fsdp = resolve(config.fsdp_config, world_size)
     _check_fsdp(config, fsdp)
@@ -77,9 +84,8 @@ def check(config: Config, recipe: Recipe, world_size: int, pinned: Mapping[str, 
     if config.prune:
         source = Architecture.of(model_config)
         search = config.prune.search
-        pruning = Pruning(
-            config.prune, source, shapes_for(source, config.prune.wanted, search.keep, search.multiple_of)
-        )
+        targets = [chosen] if chosen else shapes_for(source, config.prune.wanted, search.keep, search.multiple_of)
+        pruning = Pruning(config.prune, source, targets)
     if hf_checkpointer.settings_of(config) and (recipe.has_rounds or (pruning and pruning.method.learned)):
         raise ConfigError(
             f"callbacks.{hf_checkpointer.NAME}: remove this callback: this recipe makes its models after it trains."

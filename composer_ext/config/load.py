@@ -44,8 +44,8 @@ def load(recipe: str, overrides: Sequence[str] = ()) -> Config:
     return _validated(*_read(recipe), overrides)
 
 
-def load_for_eval(model: str, overrides: Sequence[str]) -> Config:
-    """Return a config that measures `model` as the bundled recipes do."""
+def load_for_eval(model: str, overrides: Sequence[str], defaults: Mapping[str, Any] | None = None) -> Config:
+    """Return a config that measures `model` as the bundled recipes do, but for any other `defaults`."""
     for override in overrides:
         key, _, _ = override.partition("=")
         if not {key, key.split(".")[0]} & set(_EVAL_KEYS):
@@ -55,6 +55,8 @@ def load_for_eval(model: str, overrides: Sequence[str]) -> Config:
     for recipe in both:
         recipe.model.pretrained_model_name_or_path = interpolation.escaped(model)
         del recipe.eval_interval
+    for key, value in interpolation.escaped(dict(defaults or {})).items():
+        both[0][key], both[1][key] = value, None if value is None else str(value)
     return _validated(*both, overrides)
 
 

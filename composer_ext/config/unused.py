@@ -3,7 +3,7 @@
 from composer_ext.config.job import Job, Pruning
 from composer_ext.config.schema import Config
 from composer_ext.pruning.methods import METHODS
-from composer_ext.pruning.target import loading_warning
+from composer_ext.pruning.target import serving_warning
 
 
 def unused_keys(config: Config, pruning: Pruning | None) -> dict[str, str]:
@@ -45,9 +45,6 @@ def warnings_for(job: Job) -> list[str]:
         if job.config.is_given(key):
             by_reason.setdefault(reason, []).append(key)
     lines = [f"{', '.join(keys)}: ignored, since {reason}." for reason, keys in by_reason.items()]
-    if job.pruning is not None and "parameters" in (wanted := job.pruning.settings.wanted) and len(wanted) > 1:
-        keys = ", ".join(f"prune.target.{axis}" for axis in wanted if axis != "parameters")
-        lines.append(f"{keys}: ignored, since prune.target.parameters is set. prune.search.keep leaves an axis alone.")
-    if job.pruning is not None and (warning := loading_warning(job.pruning.source, job.pruning.targets[0])):
+    if job.pruning is not None and (warning := serving_warning(job.pruning.source, job.pruning.targets[0])):
         lines.append(warning)
     return lines

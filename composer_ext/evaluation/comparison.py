@@ -7,12 +7,14 @@ from transformers import PreTrainedModel
 
 from composer_ext.config.job import Job
 from composer_ext.data.batching.loaders import evenly_spaced
-from composer_ext.data.tokenizing import encoding, templating
+from composer_ext.data.tokenizing import encoding
 from composer_ext.data.tokenizing.examples import Example
+from composer_ext.data.tokenizing.templating import Template, say
 from composer_ext.errors import first_line
 from composer_ext.evaluation.accuracy import accuracy
 from composer_ext.evaluation.metrics import HeldOutComparison
 from composer_ext.generation import sampler
+from composer_ext.loading import data_notes
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.models.architecture import Architecture
@@ -59,7 +61,7 @@ class ModelComparison:
             return []
         limit = min(_ANSWER_TOKENS, longest - max(len(ids) for _, ids in prompts))
         try:
-            stops = self.data.closing_tokens if tokenizer.chat_template else {tokenizer.eos_token_id}
+            stops = self.data.closing_tokens
             with self.runtime.autocast():
                 ids, count = [ids for _, ids in prompts], len(prompts)
                 answers = sampler.generate(model, ids, [[0]] * count, [limit] * count, stops, temperature=0, top_p=1)
@@ -75,12 +77,12 @@ class ModelComparison:
         """Return each as it is shown, and as the model gets it."""
         tokenizer, prompts = self.data.tokenizer, []
         for text in self.job.config.eval_prompts:
-            formatted = templating.as_prompt(text, tokenizer) if tokenizer.chat_template else text
+            formatted = Template(tokenizer).prompt([say("user", text)]) if tokenizer.chat_template else text
             [ids] = encoding.encode([formatted], tokenizer, add_special_tokens=not tokenizer.chat_template)
             prompts.append((text, np.array(ids)))
         if prompts:
             return prompts
-        domains = list(self.data.domains.values())[:_PROMPTS]
+        domains = [domain for domain in self.data.domains.values() if domain.held_out][:_PROMPTS]
         for domain in domains:
             for index in evenly_spaced(len(domain.held_out), _PROMPTS // len(domains)):
                 sample = domain.held_out[index]
@@ -100,7 +102,10 @@ def of_jobs(jobs: list[Job]) -> list[tuple[MeasuredModel, float]]:
     for job in jobs:
         runtime = Runtime.start(job.precision, job.config.dist_timeout)
         comparison = ModelComparison(job, Data(job), runtime)
+        if not (job.tasks or job.config.eval_prompts or comparison.data.held_out):
+            comparison.data.require_held_out("eval")
         first = first or comparison
+        data_notes.log_left_out(comparison.data.domains)
         if comparison.data.identity() == first.data.identity():
             comparison.held_out.first = first.held_out.first
         results.append(comparison.of(FrozenModels(job, runtime).load(job.config.source)))

@@ -37,10 +37,12 @@ def export(checkpoint: Path, out: Path, adapter: bool = False, dtype: torch.dtyp
             skeleton = _skeleton(checkpoint, described["model"]["config"])
             shapes = {_PREFIX + name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
             saved = _lazy_weights(other_stack.as_held(state, shapes))
+            if _has_own_head(skeleton, saved):
+                skeleton = _skeleton(checkpoint, described["model"]["config"], untied=True)
             weights = lora.merged_weights(saved, settings) if settings else saved
             write_model(out, LazyModel(origin, skeleton, _in_dtype(weights, dtype), companions))
         elif settings is not None:
-            weights = lora.adapter_weights(_lazy_weights(state))
+            weights = lora.adapter_weights(_lazy_weights(state), settings)
             write_adapter(out, origin, settings, _in_dtype(weights, dtype), companions)
         else:
             raise CheckpointError(f"{checkpoint}: it holds no LoRA adapter. Leave out --adapter.")
@@ -55,6 +57,13 @@ def _lazy_weights(state: dict[str, Any]) -> dict[str, LazyTensor]:
     }
 
 
+def _has_own_head(skeleton: transformers.PreTrainedModel, saved: dict[str, LazyTensor]) -> bool:
+    """transformers 5 keeps a head apart that differs in the files, and leaves the config saying that it is tied."""
+    table = skeleton.get_input_embeddings().weight
+    tied = [name for name, weight in skeleton.state_dict(keep_vars=True).items() if weight is table and name in saved]
+    return len(tied) == 2 and not torch.equal(*(saved[name].produce() for name in tied))
+
+
 def _in_dtype(weights: dict[str, LazyTensor], dtype: torch.dtype | None) -> dict[str, LazyTensor]:
     return {
         name: weight._replace(dtype=dtype) if dtype and weight.dtype.is_floating_point else weight
@@ -62,9 +71,10 @@ def _in_dtype(weights: dict[str, LazyTensor], dtype: torch.dtype | None) -> dict
     }
 
 
-def _skeleton(checkpoint: Path, described: dict[str, Any]) -> transformers.PreTrainedModel:
+def _skeleton(checkpoint: Path, described: dict[str, Any], untied: bool = False) -> transformers.PreTrainedModel:
     """Build the model without weights, to learn which it needs and which are tied."""
     content = configs.as_meant(described["content"], "its model", str(checkpoint))
+    content = configs.untied(content) if untied else content
     if content["model_type"] == "mpt" and "ffn_config" in content:  # transformers' own MPT has no such key.
         stack.require_mpt(str(checkpoint))
         from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM

@@ -7,6 +7,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,9 +20,11 @@ from composer_ext.config.job import Job
 from composer_ext.data.batching import loaders, microbatches
 from composer_ext.data.batching.order import SampleOrder
 from composer_ext.data.tokenizing import domains, templating
+from composer_ext.data.tokenizing.closers import Closers
 from composer_ext.data.tokenizing.examples import Example
+from composer_ext.data.tokenizing.formatter import CLOSERS
 from composer_ext.data.tokenizing.samples import Samples
-from composer_ext.errors import ConfigError, first_line
+from composer_ext.errors import ConfigError, DataError, first_line
 from composer_ext.objectives.causal_lm import LanguageCrossEntropy
 from composer_ext.parallel import collectives
 from composer_ext.stack import tokenizers
@@ -48,6 +51,10 @@ def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
             f"tokenizer.name: it has {len(tokenizer)} tokens, but the model embeds {job.vocabulary}.\n"
             "Use the model's own tokenizer, or first save the model after resize_token_embeddings."
         )
+    tokenizer.other_files = {
+        **tokenizers.other_files(name, job.commit_of(name), tokenizer),
+        **(tokenizers.processor_files(config.source, job.commit_of(config.source)) if config.source else {}),
+    }
     return tokenizer
 
 
@@ -68,8 +75,8 @@ class Data:
             settings = config.max_seq_len, config.seed, self.reads_pairs
             return has_chats, domains.prepare(groups, self.tokenizer, *settings)
 
-        sources = [source.name for domain in job.domains for source in (*domain.train, *domain.held_out)]
-        self.has_chats, self.domains = collectives.once_per_machine(tokenize, inputs=(sources, files.cache_root()))
+        self.sources = [source.name for domain in job.domains for source in (*domain.train, *domain.held_out)]
+        self.has_chats, self.domains = collectives.once_per_machine(tokenize, inputs=(self.sources, files.cache_root()))
         if self.has_chats:  # For the ranks that did not tokenize.
             templating.ensure_template(self.tokenizer)
         self.order = self.new_order(config.seed) if self.domains else None
@@ -86,10 +93,27 @@ class Data:
                 totals.update(file.counts)
         return totals
 
+    @property
+    def closers(self) -> set[int]:
+        """The tokens that close the answers in the data."""
+        return {int(key.removeprefix(CLOSERS)) for key in self.counts() if key.startswith(CLOSERS)}
+
     @functools.cached_property
     def closing_tokens(self) -> set[int]:
-        """The tokens at which a generated answer ends: the one that closes a real answer, and the end of text."""
-        return {self.tokenizer.eos_token_id, templating.closing_token(self.tokenizer)}
+        """The tokens at which a generated answer ends: each that closes a real answer, and the end of text."""
+        closers = self.closers
+        if not closers and self.tokenizer.chat_template:
+            with suppress(Exception):  # A template can raise anything, and this data does not need it.
+                closers = {Closers(templating.Template(self.tokenizer)).of_plain_answer}
+        return {self.tokenizer.eos_token_id, *closers}
+
+    def require_held_out(self, needing: str) -> None:
+        for name, domain in self.domains.items():
+            if not domain.held_out:
+                raise DataError(
+                    f"data_local: {needing} needs held-out data, but all that domain {name} holds out is trained on "
+                    "too, or is too long.\nAdd other records, in a file named val*, or raise max_seq_len."
+                )
 
     def layout(self, microbatch_size: int) -> microbatches.Layout:
         config = self.config
@@ -100,11 +124,9 @@ class Data:
     def new_order(self, seed: int | str) -> SampleOrder:
         samples = {name: domain.train for name, domain in self.domains.items()}
         proportions = self.config.mixture.proportions
-        if isinstance(proportions, dict):
-            return SampleOrder(samples, proportions, seed)
-        if proportions == "size":
-            return SampleOrder(samples, {name: len(samples[name]) for name in samples}, seed)
-        return SampleOrder(samples, dict.fromkeys(samples, 1), seed)
+        if not isinstance(proportions, dict):
+            proportions = {name: len(samples[name]) if proportions == "size" else 1 for name in samples}
+        return SampleOrder(samples, proportions, seed, may_be_foreign=bool(self.config.load_path))
 
     def identity(self) -> Any:
         """Return something that changes when the data does, but not when it moves."""
@@ -177,6 +199,7 @@ class Data:
                 device_eval_microbatch_size=size,
             )
             for name, domain in self.domains.items()
+            if domain.held_out
         }
 
     def tasks(self) -> tuple[list[Evaluator], list[Callback]]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from composer_ext.data.reading.sources import Domain, Source
-from composer_ext.data.tokenizing import statistics
 from composer_ext.data.tokenizing.domains import TokenizedDomain
 from composer_ext.runs.record import ExampleCounts
 
@@ -18,8 +17,8 @@ _WARNINGS = {
     "empty_files": "%d file(s) had nothing to train on, and were skipped.",
     "marked_bad": "%d example(s) have a false label, and were left out.",
     "empty_answers": "%d answer(s) are empty, and are not trained on.",
-    "damaged_answers": "The chat template discards part of %d answer(s), such as their reasoning, which is then not "
-    "trained on. tokenizer.kwargs.chat_template can name another template.",
+    "empty_prompts": "%d answer(s) follow an empty prompt, or none, and are not trained on.",
+    "same_answers": "%d pair(s) have the same two answers within max_seq_len, and are not used as pairs.",
 }
 
 
@@ -36,15 +35,12 @@ def log_split(domains: Sequence[Domain], tokenized: Mapping[str, TokenizedDomain
         )
 
 
-def warn_of_overlap(tokenized: Mapping[str, TokenizedDomain]) -> dict[str, int]:
-    """Return, by domain, how many held-out documents are trained on too."""
-    overlaps = {name: statistics.held_out_also_trained(domain) for name, domain in tokenized.items()}
-    for name, count in overlaps.items():
-        if count:
-            log.warning(
-                "Domain %s: %d held-out document(s) also occur in training, which flatters its loss.", name, count
-            )
-    return overlaps
+def log_left_out(tokenized: Mapping[str, TokenizedDomain]) -> None:
+    for name, domain in tokenized.items():
+        if count := domain.held_out_also_trained:
+            log.info("Domain %s: %d held-out document(s) also occur in training, and are not scored.", name, count)
+        if not domain.held_out:
+            log.warning("Domain %s has nothing left to hold out, so it gets no loss. Add a file named val*.", name)
 
 
 def _names(sources: Sequence[Source]) -> str:

@@ -6,6 +6,7 @@ from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError
 from composer_ext.loading.models import read_model
 from composer_ext.models import hub
+from composer_ext.models.architecture import Architecture
 from composer_ext.parallel import collectives
 from composer_ext.tensors import pages
 from composer_ext.tensors.finite import is_finite
@@ -33,6 +34,13 @@ def fetch_models(job: Job, with_references: bool, check_weights: bool) -> None:
                 read_model(job, name, key)
 
     collectives.once_per_machine(fetch)
+    if job.pruning is not None and "parameters" in job.pruning.settings.wanted:
+        as_fetched = Architecture.of(hub.read_config(config.source, revision=job.commit_of(config.source)))
+        if as_fetched.parameters != job.pruning.source.parameters:
+            raise ConfigError(
+                f"{hub.MODEL_KEY}: its files hold an output layer that its config does not count.\n"
+                "Now that they are here, run the same command again."
+            )
 
 
 def _require_finite(job: Job, name: str, key: str) -> None:

@@ -30,6 +30,7 @@ class LoadOptions(NamedTuple):
     dtype: torch.dtype
     trainable: bool = False  # It then gets the adapters of `model.peft_config`.
     offload_folder: Path | None = None  # For trainable weights. Frozen ones stay in their own files.
+    token_rows: tuple[int, ...] = ()  # The tokens whose rows are trained beside the adapters.
     unrounded_dtype: torch.dtype | None = None  # For all but linear layers' weights, which autocast would not round.
 
 
@@ -55,7 +56,9 @@ def load_model(job: Job, name: str | Path, options: LoadOptions, key: str = hub.
     if options.trainable and settings.adapters:
         with torch.random.fork_rng(devices=[]), _seeming_to_be(model, options.dtype):
             torch.manual_seed(seed)  # The same on every rank.
-            lora.inject(model, {**settings.adapters, "revision": job.commit_of(str(model.name_or_path))})
+            lora.inject(
+                model, {**settings.adapters, "revision": job.commit_of(str(model.name_or_path))}, options.token_rows
+            )
     if options.weights == "offloaded":
         model.offloaded_weights = OffloadedWeights(model, Placement(options.device, options.dtype), dtypes)
     return model.train(options.trainable)
@@ -88,8 +91,9 @@ def _random_model(job: Job) -> PreTrainedModel:
     config = hub.load_config(
         source, settings.trust_remote_code, revision=job.commit_of(source), overrides=settings.config_overrides
     )
+    options = hub.with_exact_attention(config, settings.loading_options)
     with building("model"):
-        return AutoModelForCausalLM.from_config(config, **{stack.DTYPE: torch.float32}, **settings.loading_options)
+        return AutoModelForCausalLM.from_config(config, **{stack.DTYPE: torch.float32}, **options)
 
 
 def _unrounded(model: PreTrainedModel, dtype: torch.dtype | None) -> dict[Tensor, torch.dtype]:

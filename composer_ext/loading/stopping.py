@@ -1,16 +1,12 @@
 """A model that is tuned on chats must stop at the end of its answer."""
 
-import logging
 from collections.abc import Collection
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from composer_ext.data.tokenizing import templating
 from composer_ext.tensors import pages
-
-log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 4096
 _SAMPLED_ROWS = 1024
@@ -19,20 +15,23 @@ _NEAR = 0.05  # Of a usual row's size.
 
 def stop_at(model: PreTrainedModel, tokens: Collection[int]) -> None:
     """Add the tokens to those that end generation. A base model knows only the end of text."""
+    if missing := sorted(set(tokens) - set(_stops(model))):
+        model.generation_config.eos_token_id = _stops(model) + missing
+
+
+def _stops(model: PreTrainedModel) -> list[int]:
     known = model.generation_config.eos_token_id
-    known = [] if known is None else [known] if isinstance(known, int) else list(known)
-    if missing := sorted(set(tokens) - set(known)):
-        model.generation_config.eos_token_id = known + missing
+    return [] if known is None else [known] if isinstance(known, int) else list(known)
 
 
-def warn_if_lora_cannot_stop(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    token = templating.closing_token(tokenizer)
-    if _is_untrained(model.get_output_embeddings().weight.detach(), token):
-        log.warning(
-            "model.peft_config: answers end in %s, which this model never learned, and LoRA leaves the output layer "
-            "frozen. The result may never stop. Start from the family's chat model, or set model.peft_config=null.",
-            tokenizer.convert_ids_to_tokens(token),
-        )
+def unlearned_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, closers: Collection[int]) -> list[int]:
+    """Return the chat's own tokens if the model never learned to close an answer. Adapters alone cannot teach that."""
+    head = model.get_output_embeddings().weight.detach()
+    known = {tokenizer.eos_token_id, *_stops(model)}
+    if all(closer in known and not _is_untrained(head, closer) for closer in closers):
+        return []
+    added = tokenizer.added_tokens_decoder.items()
+    return sorted({*closers, *(id_ for id_, token in added if token.content in str(tokenizer.chat_template))})
 
 
 def _is_untrained(head: Tensor, token: int) -> bool:

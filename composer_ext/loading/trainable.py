@@ -1,6 +1,9 @@
 """The model to train: loaded from a Hugging Face folder, or built by llm-foundry."""
 
 import copy
+import json
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +11,40 @@ import torch
 from composer.utils import reproducibility
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from composer_ext.checkpoint import reader
 from composer_ext.config.components import building
 from composer_ext.config.job import Job
 from composer_ext.loading import stopping
 from composer_ext.loading.data import Data
-from composer_ext.loading.models import LoadOptions, load_model
-from composer_ext.models import hub
+from composer_ext.loading.models import LoadOptions, load_model, read_model
+from composer_ext.models import hub, token_rows
 from composer_ext.objectives.causal_lm import metadata_of
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.planning.plan import Plan
 from composer_ext.tensors.dtypes import DTYPES
 
+log = logging.getLogger(__name__)
 
-def trainable_model(plan: Plan, runtime: Runtime, data: Data, name: str | Path) -> PreTrainedModel:
+
+def rows_to_train(job: Job, data: Data) -> list[int]:
+    """Return the tokens whose rows are trained beside the adapters. A checkpoint to start from has its own."""
+    if not (job.config.model.adapters and data.has_chats):
+        return []
+    if job.config.load_path:
+        state = reader.read(reader.locate(job.config.load_path))["state"]
+        settings = json.loads(state.get("integrations", {}).get("huggingface", {}).get("lora") or "{}")
+        return next(iter((settings.get(token_rows.SETTING) or {}).values()), [])
+    tokens = stopping.unlearned_tokens(read_model(job, job.config.source), data.tokenizer, data.closers)
+    if tokens:
+        names = " ".join(data.tokenizer.convert_ids_to_tokens(tokens))
+        log.info("This model never learned to close an answer, so the rows of %s are trained too.", names)
+    return tokens
+
+
+def trainable_model(
+    plan: Plan, runtime: Runtime, data: Data, name: str | Path, rows: Sequence[int] = ()
+) -> PreTrainedModel:
+    """`rows` are those of `rows_to_train`."""
     job = plan.job
     options = LoadOptions(
         weights="sharded" if job.sharded else "offloaded" if job.streams_weights else "whole",
@@ -28,12 +52,11 @@ def trainable_model(plan: Plan, runtime: Runtime, data: Data, name: str | Path) 
         dtype=DTYPES[job.config.model.master_weights_dtype],
         trainable=True,
         offload_folder=plan.offload_folder,
+        token_rows=tuple(rows),
     )
     model = load_model(job, name, options)
     if data.has_chats:
         stopping.stop_at(model, data.closing_tokens)
-        if job.config.model.adapters:
-            stopping.warn_if_lora_cannot_stop(model, data.tokenizer)
     return model
 
 

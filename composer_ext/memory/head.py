@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext.memory.loss import Logits
+from composer_ext.models import token_rows
 from composer_ext.models.logits import Transform
 from composer_ext.parallel import compat
 
@@ -33,7 +34,10 @@ def _in_place_of_head(
     results: list[Tensor] = []
 
     def forward(hidden: Tensor) -> Tensor:
-        results.append(use(Logits(hidden.flatten(0, -2), head.weight, head.bias, transform)))
+        logits = Logits(hidden.flatten(0, -2), head.weight, head.bias, transform)
+        if rows := token_rows.of(model):
+            logits = logits._replace(added=rows.logits(logits.hidden), added_to=rows.ids)
+        results.append(use(logits))
         return _known_outputs(hidden.device)
 
     def put_result_in(_: nn.Module, __: Any, output: Any) -> None:

@@ -23,20 +23,27 @@ class Logits(NamedTuple):
     weight: Tensor | None = None  # [V, D]
     bias: Tensor | None = None  # [V]
     transform: Transform = IDENTITY
+    # Under LoRA: what the trained rows of K tokens add to their outputs, and those tokens.
+    added: Tensor | None = None  # [N, K]
+    added_to: Tensor | None = None  # [K]
 
     def to(self, dtype: torch.dtype) -> "Logits":
         if self.weight is None:
             return self
         bias = None if self.bias is None else self.bias.to(dtype)
-        return Logits(self.hidden.to(dtype), self.weight.to(dtype), bias, self.transform)
+        return self._replace(hidden=self.hidden.to(dtype), weight=self.weight.to(dtype), bias=bias)
 
     @property
     def vocabulary(self) -> int:
         return self.hidden.shape[1] if self.weight is None else len(self.weight)
 
     def rows(self, rows: Tensor) -> Tensor:
-        hidden = self.hidden[rows]
-        return hidden if self.weight is None else self.transform(F.linear(hidden, self.weight, self.bias))
+        if self.weight is None:
+            return self.hidden[rows]
+        outputs = F.linear(self.hidden[rows], self.weight, self.bias)
+        if self.added is not None and self.added_to is not None:
+            outputs.index_add_(1, self.added_to, self.added[rows].to(outputs.dtype))
+        return self.transform(outputs)
 
     def log_softmax_and_slope(self, rows: Tensor) -> tuple[Tensor, Tensor | float]:
         logits = self.rows(rows)
@@ -76,6 +83,8 @@ class _TokenLoss(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         transform: Transform,
+        added: Tensor | None,
+        added_to: Tensor | None,
         labels: Tensor,
         labelled: Tensor,
         teacher: Logits | None,
@@ -84,13 +93,13 @@ class _TokenLoss(torch.autograd.Function):
         wants_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
         dtype = _compute_dtype(hidden)
-        student = Logits(hidden, weight, bias, transform).to(dtype)
+        student = Logits(hidden, weight, bias, transform, added, added_to).to(dtype)
         if teacher is not None:
             teacher = teacher.to(dtype)
             shared = min(student.vocabulary, teacher.vocabulary)
             kl_is_of_p = shared == student.vocabulary and temperature == 1
         needed = [wants_gradient and needs_grad for needs_grad in ctx.needs_input_grad]
-        ctx.gradients = _zero_gradients((hidden, weight, bias), needed)
+        ctx.gradients = _zero_gradients((hidden, weight, bias, None, added), needed)
         cross_entropy, divergence = torch.zeros(2, device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunks(student, labelled):
@@ -121,8 +130,7 @@ class _TokenLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        d_hidden, d_weight, d_bias = (None if gradient is None else gradient.mul_(scale) for gradient in gradients)
-        return d_hidden, d_weight, d_bias, None, None, None, None, None, None, None
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 7
 
 
 def _softened(logits: Tensor, temperature: float) -> Tensor:
@@ -154,12 +162,14 @@ class _LogProbabilities(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         transform: Transform,
+        added: Tensor | None,
+        added_to: Tensor | None,
         labels: Tensor,
         labelled: Tensor,
     ) -> Tensor:
         ctx.dtype, ctx.transform = _compute_dtype(hidden), transform
-        ctx.save_for_backward(hidden, weight, bias, labels, labelled)
-        logits = Logits(hidden, weight, bias, ctx.transform).to(ctx.dtype)
+        ctx.save_for_backward(hidden, weight, bias, added, added_to, labels, labelled)
+        logits = Logits(hidden, weight, bias, ctx.transform, added, added_to).to(ctx.dtype)
         result = torch.zeros(len(labels), device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunks(logits, labelled):
@@ -170,9 +180,9 @@ class _LogProbabilities(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels, labelled = ctx.saved_tensors
-        logits = Logits(hidden, weight, bias, ctx.transform).to(ctx.dtype)
-        gradients = _zero_gradients((hidden, weight, bias), ctx.needs_input_grad)
+        hidden, weight, bias, added, added_to, labels, labelled = ctx.saved_tensors
+        logits = Logits(hidden, weight, bias, ctx.transform, added, added_to).to(ctx.dtype)
+        gradients = _zero_gradients((hidden, weight, bias, None, added), ctx.needs_input_grad)
         for rows in chunks(logits, labelled):
             # A log-probability's gradient is one_hot(label) - softmax(logits).
             chunk = logits.rows(rows)
@@ -208,11 +218,13 @@ def _zero_gradients(tensors: Sequence[Tensor | None], needed: Sequence[bool]) ->
 def _add_gradients(
     gradients: list[Tensor | None], logits: Logits, rows: Tensor, d_logits: Tensor, slope: Tensor | float
 ) -> None:
-    d_hidden, d_weight, d_bias = gradients
+    d_hidden, d_weight, d_bias, _, d_added = gradients
     if logits.transform != IDENTITY:
         d_logits.mul_(slope)
     if d_bias is not None:
         d_bias += d_logits.sum(0)
+    if d_added is not None:
+        d_added[rows] = d_logits[:, logits.added_to].to(d_added.dtype)
     if logits.weight is not None:
         d_logits = d_logits.to(logits.weight.dtype)
     if d_weight is not None:

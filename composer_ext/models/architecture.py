@@ -80,7 +80,7 @@ class Architecture:
             intermediate_size=size(experts.width if experts else "intermediate_size"),
             head_dim=config.get("head_dim") or hidden // heads,
             num_experts=size(experts.count) if experts else 1,
-            window_period=size(family.window_period) if isinstance(family.window_period, str) else family.window_period,
+            window_period=_period(family, config),
         )
         return cls(family, shape, config)
 
@@ -120,10 +120,6 @@ class Architecture:
     def width_step(self) -> int:
         """What the hidden size and the FFN must be multiples of. transformers 5 multiplies experts in 16-byte runs."""
         return 8 if self.family.experts else 1
-
-    @property
-    def loads_in_transformers_5(self) -> bool:
-        return not self.family.heads_divide_hidden or self.shape.hidden_size % self.shape.num_attention_heads == 0
 
     @property
     def kv_cache_bytes(self) -> int:
@@ -178,6 +174,14 @@ class Architecture:
         rows = len(sublayer.inputs) * family.mlp.rows_per_neuron * shape.intermediate_size
         mlp = linear(hidden, rows, family.mlp_bias) + linear(shape.intermediate_size, hidden, family.mlp_bias)
         return experts * mlp + (shape.num_experts * hidden if family.experts else 0)
+
+
+def _period(family: Family, config: Mapping[str, Any]) -> int:
+    """Where the config lists its layers' kinds in another pattern, no engine goes by their places."""
+    period = config[family.window_period] if isinstance(family.window_period, str) else family.window_period
+    kinds = (config.get("no_rope_layers") or config.get("layer_types") or [])[: config["num_hidden_layers"]]
+    by_place = {((place + 1) % period == 0, kind) for place, kind in enumerate(kinds)}
+    return int(period) if len(by_place) == len({is_last for is_last, _ in by_place}) == len(set(kinds)) else 1
 
 
 def _family_of(config: Mapping[str, Any]) -> Family:

@@ -96,7 +96,7 @@ class Family:
     norm: Norm = Norm()
     residual_scale: float | str = 1.0  # Each sublayer's output is multiplied by it.
     embedding_grows: bool = False  # The embedding is multiplied by the square root of the hidden size.
-    # Every so many layers, one attends to all, and the others to a window. A layer's place is all that says which.
+    # Every so many layers, one attends to all and not to a window, or has no RoPE. llama.cpp goes by its place alone.
     window_period: int | str = 1
 
     attention_in_bias: bool | str = "attention_bias"
@@ -108,6 +108,8 @@ class Family:
     derived_head_dim: bool | str = False  # The class ignores `head_dim` and takes hidden_size / heads.
     heads_divide_hidden: bool = False  # transformers 5 refuses a hidden_size that is no multiple of the heads.
     served_with_derived_head_dim: bool = False  # The class takes any `head_dim`, but llama.cpp or vLLM does not.
+    served_with_groups: bool = True  # llama.cpp takes fewer key-value heads than heads.
+    served_with_windows: bool = False  # llama.cpp aborts unless at least one layer attends to all.
     needs_float32: bool = False  # Its logits are too large for bfloat16, so `precision: auto` avoids that.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # For keys that config.json may omit.
     requires: Mapping[str, Any] = field(default_factory=dict)  # With other values, this entry does not describe it.
@@ -135,6 +137,7 @@ _GEMMA = Family(
     embedding_grows=True,
     mlp_bias=False,
     heads_divide_hidden=True,
+    served_with_windows=True,
     defaults={"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True, "sliding_window_pattern": 6},
 )
 _OLMO = Family(
@@ -194,16 +197,20 @@ FAMILIES = {
         served_with_derived_head_dim=True,
     ),
     "olmo2": _OLMO,
-    "olmo3": _OLMO,
-    "granite": Family(residual_scale="residual_multiplier", defaults={"residual_multiplier": 1.0}),
-    "smollm3": Family(served_with_derived_head_dim=True, defaults={"tie_word_embeddings": True}),
+    "olmo3": replace(_OLMO, window_period=4, served_with_windows=True),
+    "granite": Family(
+        residual_scale="residual_multiplier", served_with_derived_head_dim=True, defaults={"residual_multiplier": 1.0}
+    ),
+    "smollm3": Family(window_period=4, served_with_derived_head_dim=True, defaults={"tie_word_embeddings": True}),
     "mixtral": replace(_UNBIASED, sublayers=(Attention(), Experts(count="num_local_experts"))),
     "qwen3_moe": Family(
         sublayers=(Attention(head_norms="each"), Experts(width="moe_intermediate_size", renormalised="norm_topk_prob")),
         requires={"decoder_sparse_step": 1, "mlp_only_layers": []},
     ),
     "olmoe": Family(
-        sublayers=(Attention(head_norms="across"), Experts(renormalised="norm_topk_prob")), derived_head_dim=True
+        sublayers=(Attention(head_norms="across"), Experts(renormalised="norm_topk_prob")),
+        derived_head_dim=True,
+        served_with_groups=False,
     ),
     "granitemoe": Family(
         sublayers=(Attention(), Experts(count="num_local_experts")),

@@ -16,6 +16,7 @@ import xxhash
 
 from composer_ext import files, stack
 from composer_ext.errors import ConfigError, disk_problem, first_line
+from composer_ext.models import tying
 from composer_ext.stack import configs
 
 if TYPE_CHECKING:
@@ -100,8 +101,12 @@ def _download(name: str, file: str, key: str, revision: str | None) -> Path:
 
 
 def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None) -> dict[str, Any]:
-    """Return a model's config.json as the installed transformers must get it."""
-    return configs.as_meant(_stored_config(name, key, revision), name, key)
+    """Return a model's config.json as the installed transformers must get it, going by any weights that are here."""
+    config = configs.as_meant(_stored_config(name, key, revision), name, key)
+    may_be_tied = config.get("tie_word_embeddings") is not False or config.get("text_config")
+    if may_be_tied and tying.has_own_head(_weight_files(config_file(name, key, revision).parent)):
+        return configs.untied(config)
+    return config
 
 
 @functools.cache
@@ -197,11 +202,21 @@ def empty_model(config: Any, dtype: torch.dtype, **options: Any) -> PreTrainedMo
     import torch
     import transformers.modeling_utils  # It imports parts of torch that fail if they first load on the meta device.
 
+    options = with_exact_attention(config, options)
     try:
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config, **{stack.DTYPE: dtype}, **options)
     except (ValueError, ImportError) as error:
         raise ConfigError(f"{MODEL_KEY}: this is no causal model that can be built: {first_line(error)}") from error
+
+
+def with_exact_attention(config: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """SDPA leaves out Gemma 2's cap on attention scores, and transformers 4 chooses it all the same."""
+    if config.model_type != "gemma2" or not config.attn_logit_softcapping:
+        return dict(options)
+    if options.get("attn_implementation") == "sdpa":
+        raise ConfigError("model.attn_implementation: sdpa cannot cap this model's attention scores. Remove this key.")
+    return {**options, "attn_implementation": options.get("attn_implementation") or "eager"}
 
 
 def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
@@ -224,6 +239,7 @@ def load_model(
     options.setdefault("trust_remote_code", False)
     config = load_config(name, options["trust_remote_code"], key, options.get("revision"), overrides)
     setattr(config, stack.DTYPE, None)  # It can disagree with the files, and "auto" would believe it.
+    options, meant = with_exact_attention(config, options), read_config(str(name), key, options.get("revision"))
     try:
         with stack.without_loading_bar():
             model, found = AutoModelForCausalLM.from_pretrained(
@@ -240,6 +256,8 @@ def load_model(
         if "mismatch" not in str(error):
             raise
         raise ConfigError(f"{key}: the weights of {name} do not match its config: {error}") from error
+    if read_config(str(name), key, options.get("revision")) != meant:  # Its weights have only now been downloaded.
+        return load_model(name, key, overrides, **options)
     for kind in ("missing", "unexpected"):
         if names := found[f"{kind}_keys"]:
             problem = f"{name} has {len(names)} {kind} weights, such as {sorted(names)[0]}."

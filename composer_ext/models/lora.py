@@ -2,21 +2,22 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from composer_ext.errors import ConfigError, first_line
+from composer_ext.models import token_rows
 from composer_ext.tensors import rounding
 from composer_ext.tensors.streaming import LazyTensor
 
 _ADAPTER = "default"
 
 
-def inject(model: Any, settings: Mapping[str, Any]) -> None:
-    """Add adapters to `model` and freeze all else. `model.peft_config` then says what was added."""
+def inject(model: Any, settings: Mapping[str, Any], tokens: Sequence[int] = ()) -> None:
+    """Add adapters to `model`, and freeze all else but the rows of `tokens`."""
     import peft
 
     has_stacked_experts = any(name.endswith(".experts.down_proj") for name, _ in model.named_parameters())
@@ -36,6 +37,8 @@ def inject(model: Any, settings: Mapping[str, Any]) -> None:
         is_adapted = isinstance(module, peft.tuners.lora.LoraLayer)
         if is_adapted and (module in tables or not isinstance(module, peft.tuners.lora.Linear)):
             raise ConfigError("model.peft_config.target_modules: name only linear layers, and not the output layer.")
+    if tokens:
+        model.add_module(token_rows.NAME, token_rows.TokenRows(model, tokens))
 
 
 def describe(model: Any) -> dict[str, Any] | None:
@@ -44,18 +47,18 @@ def describe(model: Any) -> dict[str, Any] | None:
         return None
     settings = model.peft_config[_ADAPTER].to_dict()
     plain = {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
+    if rows := token_rows.of(model):
+        plain[token_rows.SETTING] = rows.setting
     name = str(model.name_or_path)
     base = Path(name).resolve() if Path(name).exists() else name
     return {**plain, "base_model_name_or_path": str(base), "peft_type": "LORA", "inference_mode": True}
 
 
-def adapter_weights(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+def adapter_weights(weights: Mapping[str, LazyTensor], settings: Mapping[str, Any]) -> dict[str, LazyTensor]:
     """Return the adapters' weights, under the names that `peft` saves them by."""
-    return {
-        f"base_model.model.{name.replace(f'.{_ADAPTER}.weight', '.weight')}": weight
-        for name, weight in weights.items()
-        if ".lora_" in name
-    }
+    own = {name.replace(f".{_ADAPTER}.weight", ".weight"): each for name, each in weights.items() if ".lora_" in name}
+    own.update(token_rows.adapter_weights(weights, settings))
+    return {f"base_model.model.{name}": weight for name, weight in own.items()}
 
 
 def merged_weights(weights: Mapping[str, LazyTensor], settings: Mapping[str, Any]) -> dict[str, LazyTensor]:
@@ -85,6 +88,6 @@ def merged_weights(weights: Mapping[str, LazyTensor], settings: Mapping[str, Any
         layer, adapted, kind = name.partition(".base_layer.")
         if adapted:
             result[f"{layer}.{kind}"] = merged(layer, weight) if kind == "weight" else weight
-        elif ".lora_" not in name:
+        elif ".lora_" not in name and not name.startswith(f"{token_rows.NAME}."):
             result[name] = weight
-    return result
+    return {**result, **token_rows.merged_tables(weights, settings)}

@@ -41,7 +41,7 @@ class ModelSpec:
         if job.built_by_foundry:
             model_config.update({key: value for key, value in overrides.items() if not isinstance(value, dict)})
         if options["attn_implementation"] == "flash_attention_2":
-            options["attn_implementation"] = "sdpa"  # On a CPU, it takes what flash attention takes on a GPU.
+            options["attn_implementation"] = None  # On a CPU, SDPA takes what flash attention takes on a GPU.
         return cls(model_config, options)
 
     @classmethod

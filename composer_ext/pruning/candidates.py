@@ -4,38 +4,44 @@ import bisect
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from composer_ext.errors import ConfigError
-from composer_ext.models.architecture import AXES, Architecture, Shape
+from composer_ext.models import serving
+from composer_ext.models.architecture import Architecture, Shape
 
 _KEY = "prune.target.parameters"
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 _FRACTIONS = (0.93, 0.87, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0)
+_OF_HEADS = ("group_size", "num_key_value_heads")
 _ALIGNED = ("hidden_size", "intermediate_size")
 LEAST_SHARE = 0.95  # Of the largest candidate's parameters, that any other has.
 # The sizes that vary on their own. The first that is free to takes up whatever the others leave of the budget.
 _SIZES = ("intermediate_size", "num_hidden_layers", "hidden_size", "group_size", "num_key_value_heads", "num_experts")
 
 
-def candidates(source: Architecture, parameters: object, keep: Collection[str], multiple_of: int | None) -> list[Shape]:
-    """Return the shapes just within the count. The first is the one that cuts least apart from the FFN."""
+def candidates(
+    source: Architecture, parameters: object, fixed: Mapping[str, int], multiple_of: int | None
+) -> list[Shape]:
+    """Return the shapes just within the count that have the `fixed` sizes. The first cuts least apart from the FFN."""
     budget = _count(parameters, source.parameters)
     if budget > source.parameters:
         raise ConfigError(f"{_KEY}: {budget:,} is more than the source's {source.parameters:,}.")
-    if budget == source.parameters:
+    if budget == source.parameters and replace(source.shape, **fixed) == source.shape:
         return [source.shape]
 
     def size(shape: Shape) -> int:
         return source.resized(shape).parameters
 
-    grid = _Grid(source, keep, multiple_of)
+    grid = _Grid(source, fixed, multiple_of)
     shapes = list(grid.largest_within(budget))
     if not shapes:
-        limits = " under prune.search" if keep or multiple_of else ""
-        least = min(map(size, grid.smallest()))
+        limits = " with the sizes in prune.target and prune.search" if fixed or multiple_of else ""
+        least = min(map(size, grid.smallest()), default=None)
+        if least is None:
+            raise ConfigError(f"{_KEY}: no shape that the engines serve goes{limits}. Name fewer sizes.")
         raise ConfigError(f"{_KEY}: {budget:,} is too few. This model cannot go below {least:,}{limits}.")
     closest = max(map(size, shapes))
     near_the_budget = [shape for shape in dict.fromkeys(shapes) if size(shape) >= LEAST_SHARE * closest]
@@ -63,9 +69,10 @@ def _distance(first: Shape, second: Shape, sizes: Sequence[str]) -> float:
 
 
 def _count(text: object, of_source: int) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d+)?) ?([KMB%]?)", re.sub("[_,]", "", str(text)).upper())
+    plain = re.sub(r"(?<=\d)[_,](?=\d{3}(?![\d%B]))", "", str(text).upper())  # Any other comma may be a decimal one.
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d+)?) ?([KMB%]?)", plain)
     if match is None or (not match[2] and float(match[1]) < 1):
-        raise ConfigError(f"{_KEY}: {text!r} is not a count or a share. Write it like 90M, 1.3B or 70%.")
+        raise ConfigError(f"{_KEY}: {text!r} is not a count or a share. Write it like 90M, 1.3B or 7.5%.")
     if match[2] == "%":
         return int(float(match[1]) * of_source / 100)
     return round(float(match[1]) * _UNITS[match[2]])
@@ -79,16 +86,20 @@ def _alignment(size: int) -> int:
 class _Grid:
     """One size, the `filling` one, takes every aligned value. The others take a few, and make an outline."""
 
-    def __init__(self, source: Architecture, keep: Collection[str], multiple_of: int | None) -> None:
-        self.source, self.keep = source, keep
+    def __init__(self, source: Architecture, fixed: Mapping[str, int], multiple_of: int | None) -> None:
+        self.source, self.fixed = source, fixed
         full, family = source.shape, source.family
         self.steps = {
             name: math.lcm(multiple_of or _alignment(getattr(full, name)), source.width_step) for name in _ALIGNED
         }
         heads_fill_hidden = full.hidden_size == full.num_attention_heads * full.head_dim
         self.derives_hidden = heads_fill_hidden and (source.derives_head_dim or family.served_with_derived_head_dim)
-        fixed = {*keep, *(["hidden_size"] if self.derives_hidden else []), *([] if family.experts else ["num_experts"])}
-        self.free = [name for name in _SIZES if name not in fixed]
+        bound = {
+            *fixed,
+            *(["hidden_size"] if self.derives_hidden else []),
+            *([] if family.experts else ["num_experts"]),
+        }
+        self.free = [name for name in _SIZES if name not in bound]
         self.filling = self.free[0]
 
     def largest_within(self, budget: int) -> Iterator[Shape]:
@@ -116,7 +127,9 @@ class _Grid:
 
     def _options(self, name: str) -> list[int]:
         size, step = getattr(self.source.shape, name), self.steps.get(name, 1)
-        if name == self.filling:
+        if name in self.fixed:
+            return [self.fixed[name]]
+        if name == self.filling or (name in _OF_HEADS and self.fixed.keys() & {"num_attention_heads", "hidden_size"}):
             return [*range(step, size, step), size]
         fractions = _FRACTIONS if name in self.free else ()
         return sorted({size, *(min(size, max(1, round(size * part / step)) * step) for part in fractions)})
@@ -135,12 +148,11 @@ class _Grid:
         return replace(self.source.shape, **{**sizes, "hidden_size": hidden, "num_attention_heads": heads})
 
     def _is_allowed(self, shape: Shape) -> bool:
-        changed = {axis for axis in AXES if getattr(shape, axis) != getattr(self.source.shape, axis)}
-        is_aligned = "hidden_size" not in changed or shape.hidden_size % self.steps["hidden_size"] == 0
-        loads = self.source.resized(shape).loads_in_transformers_5 or not self.source.loads_in_transformers_5
+        source = self.source
+        is_given = shape.hidden_size in (source.shape.hidden_size, self.fixed.get("hidden_size"))
         return (
-            changed.isdisjoint(self.keep)
-            and is_aligned
-            and loads
-            and shape.num_experts >= self.source.experts_per_token
+            all(getattr(shape, axis) == size for axis, size in self.fixed.items())
+            and (is_given or shape.hidden_size % self.steps["hidden_size"] == 0)
+            and not serving.new_problems(source, source.resized(shape))
+            and shape.num_experts >= source.experts_per_token
         )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from composer_ext.errors import ConfigError, suggest
+from composer_ext.models import serving
 from composer_ext.models.architecture import AXES, Architecture, Shape
 from composer_ext.pruning.candidates import candidates
 
@@ -14,38 +15,44 @@ _KEY = "prune.target"
 def shapes_for(
     source: Architecture, target: Mapping[str, Any], keep: Collection[str] = (), multiple_of: int | None = None
 ) -> list[Shape]:
-    """Return the one shape that `target` names or, if it gives `parameters`, all that the search may choose."""
+    """Return the one shape that `target` names or, with `parameters`, all that the search may choose."""
     for key in target:
         if key not in (*AXES, "parameters"):
             raise ConfigError(f"{_KEY}.{key}: unknown key. {suggest(key, (*AXES, 'parameters'))}")
-    if target.get("parameters") is not None:
-        return candidates(source, target["parameters"], keep, multiple_of)
-    return [_exact(source, {axis: target[axis] for axis in AXES if target.get(axis) is not None})]
-
-
-def loading_warning(source: Architecture, shape: Shape) -> str | None:
-    """If stock transformers 5 would refuse a model of this shape, say so, with the nearest that it loads."""
-    if source.resized(shape).loads_in_transformers_5:
-        return None
-    hidden, heads, groups = shape.hidden_size, shape.num_attention_heads, shape.num_key_value_heads
-    options = {
-        "num_attention_heads": [
-            n for n in range(groups, source.shape.num_attention_heads + 1, groups) if hidden % n == 0
-        ],
-        "hidden_size": list(range(heads, source.shape.hidden_size + 1, heads)),
-    }
-    nearest = [
-        f"{_KEY}.{axis}={min(sizes, key=lambda size: abs(size - getattr(shape, axis)))}"
-        for axis, sizes in options.items()
-        if sizes
-    ]
-    return (
-        f"{_KEY}: hidden size {hidden} is not a multiple of {heads} heads, so transformers 5 will refuse the result. "
-        f"The nearest that it loads: {', or '.join(nearest)}."
+    sizes = {axis: target[axis] for axis in AXES if target.get(axis) is not None}
+    if target.get("parameters") is None:
+        return [_exact(source, sizes)]
+    _check_each(source, sizes)
+    for axis in sizes.keys() & set(keep):
+        raise ConfigError(f"{_KEY}.{axis}: prune.search.keep leaves this size alone. Remove it from one of them.")
+    return candidates(
+        source, target["parameters"], {**{axis: getattr(source.shape, axis) for axis in keep}, **sizes}, multiple_of
     )
 
 
-def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
+def serving_warning(source: Architecture, shape: Shape) -> str | None:
+    """If an engine would refuse or miscompute a model of this shape, say so, with the nearest that they all serve."""
+    problems = serving.new_problems(source, source.resized(shape))
+    if not problems:
+        return None
+    nearest = []
+    for axis in ("num_attention_heads", "hidden_size", "num_hidden_layers"):
+        others = (replace(shape, **{axis: size}) for size in range(1, getattr(source.shape, axis) + 1))
+        sizes = [
+            getattr(other, axis)
+            for other in others
+            if other.num_attention_heads % other.num_key_value_heads == 0
+            and not serving.new_problems(source, source.resized(other))
+        ]
+        if sizes:
+            nearest.append(f"{_KEY}.{axis}={min(sizes, key=lambda size: abs(size - getattr(shape, axis)))}")
+    cure = (
+        f"The nearest that is served: {', or '.join(nearest)}." if nearest else f"{_KEY}.parameters finds one that is."
+    )
+    return f"{_KEY}: this shape cannot be served: {'; '.join(problems)}. {cure}"
+
+
+def _check_each(source: Architecture, sizes: dict[str, int]) -> None:
     if source.family.experts is None and sizes.get("num_experts", 1) != 1:
         raise ConfigError(f"{_KEY}.num_experts: this model has no experts. Remove this key.")
     for axis, size in sizes.items():
@@ -60,6 +67,14 @@ def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
                 f"{_KEY}.{axis}: transformers 5 cannot run experts unless this is a multiple of {source.width_step}.\n"
                 f"Use {_nearest(size, range(source.width_step, most + 1, source.width_step))}."
             )
+    if sizes.get("num_experts", source.shape.num_experts) < source.experts_per_token:
+        raise ConfigError(
+            f"{_KEY}.num_experts: each token goes to {source.experts_per_token} experts, so keep at least so many."
+        )
+
+
+def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
+    _check_each(source, sizes)
     if not source.family.grouped_queries:  # Every head has its own key and value.
         heads = sizes.get("num_attention_heads", sizes.get("num_key_value_heads", source.shape.num_attention_heads))
         sizes = {"num_attention_heads": heads, "num_key_value_heads": heads, **sizes}
@@ -68,10 +83,6 @@ def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
     shape = replace(source.shape, **sizes)
     heads, groups = shape.num_attention_heads, shape.num_key_value_heads
 
-    if shape.num_experts < source.experts_per_token:
-        raise ConfigError(
-            f"{_KEY}.num_experts: each token goes to {source.experts_per_token} experts, so keep at least so many."
-        )
     if not source.family.grouped_queries and heads != groups:
         raise ConfigError(
             f"{_KEY}.num_key_value_heads: this family has one for each attention head.\nUse {heads}, or null."

@@ -1,7 +1,6 @@
 """The table of recipes. It imports no torch, so that a config can be checked against it at once."""
 
 import importlib
-from collections.abc import Mapping
 
 from composer_ext.config import checks
 from composer_ext.config.job import Job
@@ -82,9 +81,10 @@ def recipe_for(config: Config) -> Recipe:
     return named[0] if named else CONTINUE_PRETRAIN
 
 
-def check(config: Config, world_size: int, pinned: Mapping[str, str] | None = None, download: bool = True) -> Job:
-    """`pinned` has the hub commits that a resumed run started with. Without `download`, remote data is only listed."""
-    return checks.check(config, recipe_for(config), world_size, pinned or {}, download)
+def check(config: Config, world_size: int, resumed: RunRecord | None = None, download: bool = True) -> Job:
+    """A `resumed` run keeps to its hub commits and its shape. Without `download`, remote data is only listed."""
+    commits, shape = (resumed.commits, resumed.shape) if resumed else ({}, None)
+    return checks.check(config, recipe_for(config), world_size, commits, download, shape)
 
 
 def train(job: Job) -> RunRecord:

@@ -142,7 +142,9 @@ class SelfPlay:
             order, config.global_train_batch_size, layout, pair_length, collate_pairs
         )
         batches = batches.limited_to(config.train_subset_num_batches)
-        model = trainable_model(run.plan, run.runtime, run.data, self._model_path(number - 1))
+        model = trainable_model(
+            run.plan, run.runtime, run.data, self._model_path(number - 1), run.record.token_rows or ()
+        )
         policy = Policy(model, run.data.tokenizer, run.runtime, self.settings)
         spec = microbatches.data_spec(batches, paired=True)
         return build_trainer(run.plan, run.runtime, run.folder, policy, spec, round_number=number)

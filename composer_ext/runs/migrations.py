@@ -1,14 +1,12 @@
 """Bring a run that an earlier release stored up to today's format and rules. It imports no torch.
 
-Version 1 of summary.json is that of release 08af28f, and version 2 that of 2ea0a17.
+Version 1 of summary.json is that of release 08af28f, and version 2 that of 2ea0a17. What depends on the data is in
+`loading/earlier_tokens.py`.
 """
 
-from __future__ import annotations
-
-import logging
 import math
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
@@ -16,12 +14,7 @@ from composer_ext.checkpoint.folder import Folder
 from composer_ext.errors import DivergedError
 from composer_ext.models import hub
 from composer_ext.runs import identity, names
-from composer_ext.runs.record import LOAD_KEYS, VERSION, RunRecord
-
-if TYPE_CHECKING:
-    from composer_ext.runs.folder import RunFolder
-
-log = logging.getLogger(__name__)
+from composer_ext.runs.record import LOAD_KEYS, VERSION, EarlierTokens, RunRecord
 
 # Settings that version 1 lacked, with the value that does what it did.
 _ADDED_KEYS: dict[str, Any] = {
@@ -65,11 +58,15 @@ def _from_version_1(record: RunRecord, folder: Folder) -> None:
 
 def _from_version_2(record: RunRecord) -> None:
     """Unless its `semantics` are 2, the run began under version 1, and has kept to that version's tokens."""
-    if (record.model_extra or {}).pop("semantics", 1) == 1:
+    semantics = (record.model_extra or {}).pop("semantics", 1)
+    if semantics == 1:
         sections = {key.partition(".")[0] for key, value in record.identity.items() if "." in key and value is not None}
         added = {key: value for key, value in _ADDED_KEYS.items() if key.partition(".")[0] in sections}
         record.identity = {**added, **record.identity}
-        record.version_1_tokens = record.identity.pop(identity.DATA, None)
+    if record.identity.get("model.peft_config.r"):
+        record.token_rows = []
+    if identity.DATA in record.identity:
+        record.earlier_tokens = EarlierTokens(version=semantics, digests=record.identity.pop(identity.DATA))
 
 
 def refuse_broken_result(record: RunRecord, location: str) -> None:
@@ -80,19 +77,3 @@ def refuse_broken_result(record: RunRecord, location: str) -> None:
                 f"The run in {location} diverged: the held-out loss of its model '{name}' is not finite.\n"
                 "Try a lower optimizer.lr in a new save_folder."
             )
-
-
-def adopt_todays_tokens(record: RunRecord, folder: RunFolder, digests: Any, adds_bos: bool) -> None:
-    """Call this on all ranks before a run goes on. Version 1 read chats otherwise, and began no window with a BOS."""
-    if record.version_1_tokens is None:
-        return
-    log.warning("The run in %s began under release 08af28f, and goes on under today's rules.", folder.location)
-    if digests != record.version_1_tokens or adds_bos:
-        log.warning("Its data gives other tokens now, so its earlier held-out losses and pairs are not used.")
-        record.models = {}
-        for played in (record.rounds or {}).values():
-            played.loss = None
-        for name in (name for name in record.files if name.startswith("round-")):
-            for rows in ("answers", "pairs", "held-out-answers", "held-out-pairs"):  # They name examples by index.
-                folder.subfolder(name).set_aside(rows)
-    record.version_1_tokens = None

@@ -48,7 +48,8 @@ class ExampleCounts(_Entry):
     dropped: int
     marked_bad: int = 0
     empty_answers: int = 0
-    damaged_answers: int = 0  # The template discards some of their text.
+    empty_prompts: int = 0
+    same_answers: int = 0  # Pairs whose two answers do not differ.
 
 
 class FsdpRecord(_Entry):
@@ -105,6 +106,11 @@ class Round(_Entry):
         return self.loss is not None
 
 
+class EarlierTokens(_Entry):
+    version: int  # Whose rules made them.
+    digests: Any
+
+
 class RunRecord(_Entry):
     """A field that was never set is left out of the file. So assign to a field, and do not alter its default."""
 
@@ -117,7 +123,7 @@ class RunRecord(_Entry):
     applied: dict[str, Any] = {}
     files: list[str] = []  # The names in the folder that are this run's to write.
     has_unchecked_models: bool = False  # It began under version 1, whose models have no checksums.
-    version_1_tokens: Any = None  # The digests of the data as that version read it, until the run next trains.
+    earlier_tokens: EarlierTokens | None = None  # Until a run of an earlier release next trains.
 
     # Of the latest start.
     running: bool = False
@@ -129,6 +135,7 @@ class RunRecord(_Entry):
     finished: str | int | None = None  # The goal that was last reached, such as `80ba`.
 
     learning_rate: float | None = None  # What `optimizer.lr: auto` found.
+    token_rows: list[int] | None = None  # Under LoRA, the tokens whose rows are trained too.
 
     # Of the data.
     examples: ExampleCounts | None = None

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from composer_ext.checkpoint import reader
+from composer_ext.checkpoint.folder import Folder
 from composer_ext.checkpoint.location import open_folder
 from composer_ext.errors import CheckpointError
 from composer_ext.runs import migrations, names
@@ -32,8 +33,13 @@ def find(location: str) -> Found:
     checkpoint = next((reader.locate(folder.location) for folder in folders if folder.checkpoints()), None)
     if not is_finished or (checkpoint and not record.result_is_cut and record.gates is None):
         return Found(checkpoint or reader.locate(location))
-    migrations.refuse_broken_result(record, location)
+    return Found(checkpoint, verified_result(run, record))
+
+
+def verified_result(run: Folder, record: RunRecord) -> Path:
+    """Return the model of a finished run."""
+    migrations.refuse_broken_result(record, run.location)
     result = run.pull(names.RESULT)
     if problem := problem_of_model(result, record.has_unchecked_models):
-        raise CheckpointError(f"{problem}\nTo make the result again, train with {location}/{names.CONFIG}.")
-    return Found(checkpoint, result)
+        raise CheckpointError(f"{problem}\nTo make the result again, train with {run.location}/{names.CONFIG}.")
+    return result

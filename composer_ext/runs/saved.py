@@ -43,11 +43,6 @@ class SavedRun:
             return self.record
         return None
 
-    @property
-    def commits(self) -> dict[str, str]:
-        """The hub commits that a resumed run keeps to."""
-        return {} if self.to_resume is None else self.to_resume.commits
-
     def refuse_conflicts(self, job: Job, folder: Folder) -> None:
         """Refuse a job that would overwrite what is not its own, or go on with a run under other settings."""
         if self.record is None and (self.checkpoints or folder.has(names.RESULT)):

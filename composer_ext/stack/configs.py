@@ -30,7 +30,10 @@ def as_meant(config: Mapping[str, Any], name: str, key: str) -> dict[str, Any]:
         return config
     try:
         _require_known_type(config)
-        return _in_old_spelling(config)
+        sliding = _sliding_layers(config)  # Version 4 gives all layers one mask, with any window that is named.
+        if sliding and sliding < config["num_hidden_layers"]:
+            raise _OnlyIn5("window in only some layers")
+        return _in_old_spelling({**config, "sliding_window": None} if sliding == 0 else config)
     except _OnlyIn5 as error:
         raise ConfigError(
             f"{key}: the config of {name} has a {error} that transformers 4 cannot compute.\n{stack.USE_CURRENT}"
@@ -71,6 +74,11 @@ def overridden(config: Any, overrides: Mapping[str, Any], key: str) -> Any:
         )
 
 
+def untied(config: Mapping[str, Any]) -> dict[str, Any]:
+    inner = {"text_config": untied(config["text_config"])} if config.get("text_config") else {}
+    return {**config, **inner, "tie_word_embeddings": False}
+
+
 def write(config: Any, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(as_dict(config), indent=2, sort_keys=True) + "\n")
 
@@ -98,6 +106,16 @@ def _require_known_type(config: Mapping[str, Any]) -> None:
 
         if config.get("model_type") not in CONFIG_MAPPING:
             raise _OnlyIn5(f"model_type, {config.get('model_type')},")
+
+
+def _sliding_layers(config: Mapping[str, Any]) -> int | None:
+    """Return how many layers of a Qwen slide a window, going by the keys that version 4 writes."""
+    if config.get("model_type") not in ("qwen2", "qwen3", "qwen2_moe") or config.get("layer_types"):
+        return None
+    if not (config.get("use_sliding_window") and config.get("sliding_window", 4096)):
+        return 0
+    depth, first = config["num_hidden_layers"], config.get("max_window_layers", 28)
+    return len(range(0, min(first, depth), 2) if config["model_type"] == "qwen2_moe" else range(first, depth))
 
 
 def _without_stale_rope(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Make a tokenizer's files mean the same to transformers 4 and 5."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,13 @@ from composer_ext.stack.configs import any_hidden_size
 _SETTINGS = "tokenizer_config.json"
 _BY_ITS_FILE = "PreTrainedTokenizerFast"  # The class with which both versions go by tokenizer.json alone.
 _CHANGING_RULES = ("add_prefix_space", "legacy", "from_slow")
+# Converters and other loaders read these, and transformers may not write them again.
+_VOCABULARIES = (
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "qwen.tiktoken", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"),
+)
+_OF_PROCESSORS = tuple(f"{kind}_config.json" for kind in ("processor", "preprocessor", "video_preprocessor"))
+_TEMPLATE, _OLD_TEMPLATE, _SPECIAL_TOKENS = "chat_template.jinja", "chat_template.json", "special_tokens_map.json"
 _MODEL_INPUTS = ["input_ids", "attention_mask"]  # Version 4's default adds token_type_ids, which causal models refuse.
 
 
@@ -49,10 +57,44 @@ def _restore_rules(tokenizer: Any, name: str, revision: str | None) -> None:
         setattr(tokenizer.backend_tokenizer, rule, getattr(stored, rule))
 
 
+def other_files(name: str, revision: str | None, tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
+    """Return those that `name` has beside tokenizer.json. What `tokenizer.kwargs` outdates is made anew."""
+    found = _read(name, revision, (*_VOCABULARIES, _TEMPLATE, _OLD_TEMPLATE, _SPECIAL_TOKENS))
+    template = tokenizer.chat_template if isinstance(tokenizer.chat_template, str) else None
+    if found.pop(_TEMPLATE, None) and template:
+        found[_TEMPLATE] = template.encode()
+    if _OLD_TEMPLATE in found:
+        template = template or json.loads(found[_OLD_TEMPLATE])["chat_template"]
+        tokenizer.chat_template = tokenizer.chat_template or template  # A processor may have the only one.
+        if json.loads(found[_OLD_TEMPLATE]).get("chat_template") != template:
+            found[_OLD_TEMPLATE] = json.dumps({"chat_template": template}).encode()
+    stored = json.loads(found.get(_SPECIAL_TOKENS, "{}"))
+    texts = {key: token["content"] if isinstance(token, dict) else token for key, token in stored.items()}
+    current = {key: str(token) for key, token in tokenizer.special_tokens_map.items() if key.endswith("_token")}
+    if changed := {key: token for key, token in current.items() if texts.get(key, token) != token}:
+        found[_SPECIAL_TOKENS] = json.dumps({**stored, **changed}, indent=2).encode()
+    return found
+
+
+def processor_files(name: str, revision: str | None) -> dict[str, bytes]:
+    return _read(name, revision, _OF_PROCESSORS)
+
+
+def _read(name: str, revision: str | None, files: Iterable[str]) -> dict[str, bytes]:
+    found = {}
+    for file in files:
+        with suppress(OSError):  # It has no such file.
+            found[file] = Path(cached_file(name, file, revision=revision)).read_bytes()
+    return found
+
+
 def save(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Write files with no subfolder, from which both versions make the same tokens."""
     tokenizer.save_pretrained(folder, **({"save_jinja_files": False} if stack.IS_CURRENT else {}))
     _respell(folder, model_input_names=list(tokenizer.model_input_names), padding_side=tokenizer.padding_side)
+    for name, contents in getattr(tokenizer, "other_files", {}).items():
+        if not (folder / name).exists():
+            (folder / name).write_bytes(contents)
 
 
 def respell_if_from_version_5(folder: Path) -> None:

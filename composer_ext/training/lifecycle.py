@@ -13,18 +13,18 @@ from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.config.unused import warnings_for
-from composer_ext.data.tokenizing.encoding import leading_bos
 from composer_ext.errors import ComposerExtError, first_line
-from composer_ext.loading import data_notes, inputs
+from composer_ext.loading import data_notes, earlier_tokens, inputs
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
+from composer_ext.loading.trainable import rows_to_train
 from composer_ext.parallel import collectives
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.planning.budget import choose_plan, warn_of_small_disk
 from composer_ext.planning.plan import WEIGHTS_DTYPE
 from composer_ext.planning.search import next_step
 from composer_ext.report import history, page
-from composer_ext.runs import config_file, identity, migrations, names, resuming
+from composer_ext.runs import config_file, identity, names, resuming
 from composer_ext.runs.folder import RunFolder, claimed
 from composer_ext.runs.record import FsdpRecord, MemoryRecord, PlanRecord, RunRecord
 from composer_ext.runs.saved import SavedRun
@@ -75,7 +75,9 @@ def _configure_cuda(config: Config) -> None:
 
 
 def _confirm_finished(job: Job, folder: RunFolder, record: RunRecord) -> None:
-    identity.require_same(record.identity, {identity.DATA: Data(job).identity()}, folder.location)
+    data = Data(job)
+    earlier_tokens.refuse_other_data(record, data, folder.location)
+    identity.require_same(dict(record.identity), {identity.DATA: data.identity()}, folder.location)
     stored = collectives.on_first_rank(lambda: folder.storage.read(names.CONFIG))
     # A run of version 1 wrote no checksum in it.
     if stored is None or not (record.has_unchecked_models or config_file.is_unedited(stored)):
@@ -90,12 +92,13 @@ def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord,
     if not folder.storage.is_remote:
         collectives.on_first_rank(lambda: warn_of_small_disk(plan, folder.root))
     data = Data(plan.job)
-    adds_bos = bool(data.domains) and not data.has_chats and leading_bos(data.tokenizer) is not None
-    migrations.adopt_todays_tokens(record, folder, data.identity(), adds_bos)
+    earlier_tokens.adopt_todays_tokens(record, folder, data)
     identity.require_same(record.identity, {identity.DATA: data.identity()}, folder.location)
-    if not resumed:
-        collectives.on_first_rank(lambda: data_notes.warn_of_overlap(data.domains))
+    if given.recipe.has_rounds or given.config.mixture.dynamic:
+        data.require_held_out(given.recipe.name if given.recipe.has_rounds else "mixture.dynamic")
     inputs.fetch_models(plan.job, with_references=record.reference_losses is None, check_weights=not resumed)
+    if given.config.model.adapters and record.token_rows is None:
+        record.token_rows = rows_to_train(plan.job, data)
     return Run(given, plan, runtime, data, FrozenModels(plan.job, runtime), folder, record)
 
 
@@ -103,6 +106,7 @@ def _record_start(run: Run) -> None:
     job, record = run.job, run.record
     counts = run.data.counts()
     data_notes.log_split(job.domains, run.data.domains)
+    data_notes.log_left_out(run.data.domains)
     data_notes.log_counts(counts)
     if run.data.has_chats:
         record.examples = data_notes.example_counts(counts)

@@ -174,7 +174,7 @@ def _advice(run: Run) -> str:
 def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -> Any:
     if run.job.built_by_foundry:
         return foundry_model(run.job, run.runtime, run.data.tokenizer)
-    model = trainable_model(run.plan, run.runtime, run.data, model_path)
+    model = trainable_model(run.plan, run.runtime, run.data, model_path, run.record.token_rows or ())
     if run.config.packs:
         require_packable(model, run.config.max_seq_len)
     return CausalLM(model, run.data.tokenizer, run.runtime, teacher, with_tasks=bool(run.job.foundry_tasks))

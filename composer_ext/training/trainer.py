@@ -91,7 +91,7 @@ def build_trainer(
         schedulers=builders.scheduler(config),
         algorithms=[*algorithms, *builders.algorithms(config)],
         eval_dataloader=list(evaluators) or None,
-        eval_interval=_at_the_end if config.eval_interval == "1dur" else config.eval_interval,
+        eval_interval=(_at_the_end if config.eval_interval == "1dur" else config.eval_interval) if evaluators else 0,
         eval_subset_num_batches=config.eval_subset_num_batches,
         callbacks=all_callbacks,
         loggers=[metrics_file, *builders.loggers(config)],

@@ -22,7 +22,9 @@ def test_prepare_needs_no_weights_and_counts_what_the_files_hold(tokenizer, tmp_
     (source / "model.safetensors").unlink()
     texts = documents("pets", 40)
     write_jsonl(tmp_path / "data" / "pets" / "a.jsonl", texts)
-    write_jsonl(tmp_path / "data" / "pets" / "dev.jsonl", [*texts[:2], *documents("sums", 3)])
+    write_jsonl(
+        tmp_path / "data" / "pets" / "dev.jsonl", [*texts[:2], *documents("sums", 3), *documents("pets", 3, seed=1)]
+    )
     write_jsonl(tmp_path / "data" / "sums" / "a.jsonl", documents("sums", 40))
     arguments = command("prepare", "prune", source, tmp_path / "data", tmp_path / "run")
 
@@ -33,8 +35,8 @@ def test_prepare_needs_no_weights_and_counts_what_the_files_hold(tokenizer, tmp_
     expected = {"documents": 40, "tokens": sum(lengths), "sequences": sum(lengths) // 16, "longest": max(lengths)}
     assert expected.items() <= pets["train"].items() and pets["held_out"]["files"][0].endswith("dev.jsonl")
     assert (sums["train"]["documents"], sums["held_out"]["documents"], sums["held_out"]["files"]) == (38, 2, [])
-    assert (pets["held_out_also_trained"], sums["held_out_also_trained"]) == (2, 0)
-    assert "Domain pets: 2 held-out document(s) also occur in training" in output.err
+    assert (pets["held_out_also_trained"], sums["held_out_also_trained"]) == (5, 0)
+    assert "Domain pets: 5 held-out document(s) also occur in training" in output.err
 
     with patch.object(token_file, "write", side_effect=AssertionError("The tokens are not in the cache.")):
         assert main([*arguments, "--show", "1"]) == 0

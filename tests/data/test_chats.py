@@ -23,14 +23,14 @@ RICH = """
 {{- message.role + ': ' }}
 {%- if message.reasoning_content and loop.index0 > last.question %}({{ message.reasoning_content }}){% endif %}
 {{- message.content }}
-{%- for call in message.tool_calls or [] %}{{ call.function.name + call.function.arguments | tojson }}{% endfor %}
+{%- for call in message.tool_calls or [] %}{{ '#' + call.function.name + call.function.arguments | tojson }}{% endfor %}
 {{- '<eos>' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ 'assistant: ' }}{% endif %}"""
 FUNCTION = {"name": "add", "parameters": {"type": "object"}}
 CALL = {"name": "add", "arguments": {"a": 1}}
 WITH_A_CALL = (
-    'tools: add\nsystem: Be brief.<eos>user: Sum?<eos>assistant: [add{"a": 1}<eos>]'
+    'tools: add\nsystem: Be brief.<eos>user: Sum?<eos>assistant: [#add{"a": 1}<eos>]'
     "tool: 3<eos>assistant: [It is 3.<eos>]"
 )
 
@@ -221,15 +221,6 @@ def test_a_conversation_that_makes_two_examples_is_held_out_whole(rich, tmp_path
     assert held_out and trained.isdisjoint(held_out) and len(domain.train) + len(domain.held_out) == 120
 
 
-def test_a_template_that_ends_its_prompt_in_think_and_discards_reasoning(rich, tmp_path):
-    rich.chat_template = RICH.replace("'assistant: '", "'assistant: <think>'").replace(
-        "message.content }}", "message.content.split('</think>')[-1] }}"
-    )
-    rows = read({"messages": turns("a", "<b>", "c", "<think>r</think>d")}, rich, tmp_path)
-    assert marked(rows[0], rich) == "user: a<eos>assistant: [<b><eos>]user: c<eos>assistant: [d<eos>]"
-    assert file_of(rows).counts["damaged_answers"] == 1
-
-
 def test_a_run_says_what_became_of_the_data_and_its_model_stops(tmp_path):
     tokenizer, model = tiny_tokenizer(), tiny_model(vocab_size=310)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<end>"]})
@@ -242,7 +233,7 @@ def test_a_run_says_what_became_of_the_data_and_its_model_stops(tmp_path):
         part.save_pretrained(source)
     odd = [{"messages": turns("a", "wrong"), "label": False}, {"messages": turns("a", "", "c", "d"), "id": 1}]
     write_records(tmp_path / "chats" / "mine.jsonl", [*({**record, "id": 2} for record in questions(20)), *odd])
-    write_records(tmp_path / "chats" / "chat_test.jsonl", questions(3))
+    write_records(tmp_path / "chats" / "chat_test.jsonl", questions(3, seed=1))
     (tmp_path / "chats" / "more.jsonl").touch()
 
     command = tiny(
@@ -255,7 +246,7 @@ def test_a_run_says_what_became_of_the_data_and_its_model_stops(tmp_path):
         "1 file(s) had nothing to train on",
         "1 example(s) have a false label",
         "These fields of the records are not used: id.",
-        "answers end in <end>, which this model never learned",
+        "never learned to close an answer, so the rows of <end> are trained too",
     ):
         assert output.count(line) == 1, line
     assert summary(tmp_path / "run")["examples"] == {

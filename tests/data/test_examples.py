@@ -70,7 +70,7 @@ def test_a_template_gets_the_same_date_on_any_day(date, tokenizer, tmp_path, mon
     monkeypatch.setattr(tokenizer, "chat_template", "{{ " + date + " }}" + templating.PLAIN_TEMPLATE)
     example = prepared(write_records(tmp_path / "a.jsonl", [{"messages": turns(*"ab")}] * 2), tokenizer).train[0]
     assert tokenizer.decode(example.ids).startswith("26 Jul 2024#")
-    assert templating.as_prompt("a", tokenizer).startswith("26 Jul 2024#")
+    assert templating.Template(tokenizer).prompt(turns("a")).startswith("26 Jul 2024#")
 
 
 def test_truncated_and_dropped_examples_are_counted(tokenizer, tmp_path):
@@ -78,8 +78,8 @@ def test_truncated_and_dropped_examples_are_counted(tokenizer, tmp_path):
     domain = prepared(
         write_records(tmp_path / "a.jsonl", [{"prompt": p, "response": r} for p, r in pairs]), tokenizer, 40
     )
-    assert file_of(domain.train).counts == {"read": 5, "truncated": 1, "dropped": 3, "empty_answers": 2}
-    assert max(len(rows[0].ids) for rows in (domain.train, domain.held_out)) == 40
+    assert file_of(domain.train).counts == {"read": 5, "truncated": 1, "dropped": 3, "empty_answers": 2, "closers/0": 3}
+    assert max(len(rows[index].ids) for rows in (domain.train, domain.held_out) for index in range(len(rows))) == 40
 
 
 def test_the_split_holds_each_example_once(tokenizer, tmp_path):

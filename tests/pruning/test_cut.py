@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from composer_ext import prune
 from composer_ext.calibration.text import Calibration
 from composer_ext.config.load import load
+from composer_ext.models import serving
 from composer_ext.models.architecture import Architecture
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.models.families import FAMILIES, Family, Norm
@@ -21,7 +22,7 @@ from composer_ext.pruning.methods.one_shot import prune_source
 from composer_ext.pruning.refit import descent
 from composer_ext.pruning.refit.state import PruningState
 from composer_ext.pruning.selection import Units, select, top_layers
-from composer_ext.pruning.target import loading_warning, shapes_for
+from composer_ext.pruning.target import shapes_for
 from composer_ext.stack import configs
 from tests.support.models import KNOWN_FAMILIES, largest_difference, tiny_model, token_ids
 
@@ -92,7 +93,11 @@ def test_the_cut_model_computes_what_the_masked_one_does(family, changes, target
     with gating.gated(parts, lambda: selection.gates(parts.shape, values)):
         masked = model(ids).logits
     smaller = cut(model, selection, values)
-    with configs.any_hidden_size() if loading_warning(parts.architecture, shape) else nullcontext():
+    with (
+        configs.any_hidden_size()
+        if "multiple" in serving.problems(parts.architecture.resized(shape))
+        else nullcontext()
+    ):
         smaller.save_pretrained(tmp_path)
         loaded, problems = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(problems.values())
@@ -166,7 +171,7 @@ def test_a_parameter_count_is_met_from_just_below(family):
     budget = int(0.7 * model.num_parameters())
     assert (
         (LEAST_SHARE if FAMILIES[family].experts or family == "phi" else 0.97) * budget
-        < prune(model, {"parameters": f"{budget / 1000}k", "hidden_size": 1}, token_ids()).num_parameters()
+        < prune(model, {"parameters": f"{budget / 1000}k"}, token_ids()).num_parameters()
         <= budget
     )
 

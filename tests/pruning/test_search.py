@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 from unittest.mock import patch
 
 import pytest
@@ -11,13 +12,15 @@ import torch.nn.functional as F
 from composer_ext import prune, recipes
 from composer_ext.calibration.text import Calibration
 from composer_ext.config.load import load
+from composer_ext.models import serving
 from composer_ext.models.architecture import AXES, Architecture, Shape
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.pruning.calibration import for_searching
 from composer_ext.pruning.methods import activation, search
 from composer_ext.pruning.refit import descent
 from composer_ext.pruning.refit import model as refit
-from composer_ext.pruning.target import shapes_for
+from composer_ext.pruning.selection import Units, select
+from composer_ext.pruning.target import serving_warning, shapes_for
 from tests.support.models import tiny_model, token_ids
 
 
@@ -51,7 +54,7 @@ def test_every_candidate_is_within_the_budget_aligned_and_leaves_kept_axes_alone
         assert all(getattr(shape, axis) == getattr(source.shape, axis) for axis in keep)
         assert shape.intermediate_size % step == 0
         assert shape.hidden_size % min(step, multiple_of or 128) == 0 or shape.hidden_size == source.shape.hidden_size
-        assert source.resized(shape).loads_in_transformers_5
+        assert not serving.problems(source.resized(shape))
         assert name not in ("qwen2", "pythia") or shape.hidden_size == shape.num_attention_heads * shape.head_dim
 
 
@@ -59,8 +62,9 @@ def test_every_candidate_is_within_the_budget_aligned_and_leaves_kept_axes_alone
     ("parameters", "keep", "message"),
     [
         ("120%", [], "more than the source's"),
-        ("0.7", [], "Write it like 90M, 1.3B or 70%"),
-        ("50%", ["intermediate_size", "num_hidden_layers", "hidden_size"], "cannot go below .* under prune.search"),
+        ("0.7", [], "Write it like 90M, 1.3B or 7.5%"),
+        *((text, [], "is not a count or a share") for text in ("7,5%", "1,3B", "90,5M", "7,500%")),
+        ("50%", ["intermediate_size", "num_hidden_layers", "hidden_size"], "cannot go below .* and prune.search"),
     ],
 )
 def test_a_count_that_cannot_be_met_is_refused(parameters, keep, message):
@@ -78,6 +82,56 @@ def test_an_axis_that_is_not_named_keeps_its_size_and_no_target_keeps_68_percent
     shares = [unnamed.source.resized(shape).parameters / unnamed.source.parameters for shape in unnamed.targets]
     assert 0.64 < min(shares) <= max(shares) <= 0.68
     assert {shape.num_hidden_layers for shape in pruning("prune.search.keep=num_hidden_layers").targets} == {3}
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"num_hidden_layers": 25}, {"intermediate_size": 1000}, {"num_attention_heads": 6}, {"hidden_size": 504}]
+)
+def test_a_size_beside_the_count_is_kept_to(sizes):
+    source = SOURCES["smol"]
+    shapes = shapes_for(source, {"parameters": "90,000,000", **sizes})
+    assert all(sizes.items() <= shape.as_dict().items() for shape in shapes)
+    assert 0.97 * 90e6 < max(source.resized(shape).parameters for shape in shapes) <= 90e6
+
+
+def described(kind, hidden, layers, heads, groups, neurons, **more):
+    return Architecture.of({**architecture(kind, hidden, layers, heads, groups, neurons, 100_000).config, **more})
+
+
+GEMMA_27B = described("gemma3_text", 5376, 62, 32, 16, 21504, head_dim=128, query_pre_attn_scalar=168)
+GEMMA_1B = described("gemma3_text", 1152, 26, 4, 1, 6912, query_pre_attn_scalar=256)
+
+
+@pytest.mark.parametrize("share", ["80%", "50%", "25%"])
+def test_the_search_keeps_to_what_llama_cpp_computes_rightly(share):
+    for shape in shapes_for(GEMMA_27B, {"parameters": share}):
+        assert (shape.num_hidden_layers, shape.hidden_size // shape.num_attention_heads) == (62, 168)
+    assert min(shape.num_hidden_layers for shape in shapes_for(GEMMA_1B, {"parameters": share})) >= 6
+
+
+@pytest.mark.parametrize(
+    ("source", "sizes", "words"),
+    [
+        (GEMMA_27B, {"num_hidden_layers": 50}, "the scale of its attention.*num_hidden_layers=62"),
+        (GEMMA_1B, {"num_hidden_layers": 5}, "a layer that attends to all.*num_hidden_layers=6"),
+        (SOURCES["qwen2"], {"num_attention_heads": 24}, "128 for each of its 24 heads.*hidden_size=3072"),
+    ],
+)
+def test_a_named_shape_that_is_not_served_is_said_to_be(source, sizes, words):
+    [shape] = shapes_for(source, sizes)
+    assert re.search(words, serving_warning(source, shape))
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "kinds"),
+    [("smollm3", "no_rope_layers", [1, 0]), ("olmo3", "layer_types", ["sliding_attention", "full_attention"])],
+)
+def test_every_fourth_layer_keeps_a_place_of_its_kind(kind, key, kinds):
+    source = described(kind, 64, 16, 4, 4, 64, **{key: [*kinds[:1] * 3, kinds[1]] * 4})
+    scores = Units.full(source.shape, 0.0)
+    scores.layers = torch.rand(16, generator=torch.Generator().manual_seed(0))
+    kept = select(scores, source.shape, shapes_for(source, {"num_hidden_layers": 9})[0]).layers
+    assert [layer % 4 == 3 for layer in kept.tolist()] == [place % 4 == 3 for place in range(9)]
 
 
 def test_naming_only_the_kv_heads_drops_whole_groups_if_it_must():

@@ -82,4 +82,4 @@ def test_pairs_that_lack_one_answer_are_dropped_and_counted(tokenizer, tmp_path)
     lacking = [{**PAIRS[0], "rejected": ""}, {**PAIRS[0], "chosen": " "}, {**PAIRS[0], "prompt": "1 + " * 99}]
     domain = first_domain(write_records(tmp_path / "a.jsonl", [*PAIRS, *lacking]), tokenizer, 64, 0, "pairs")
     assert file_of(domain.train).counts["dropped"] == 3
-    assert all(len(domain.train[index].rejected) for index in range(95))
+    assert all(len(domain.train[index].rejected) for index in range(len(domain.train)))

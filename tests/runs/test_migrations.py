@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from composer_ext.checkpoint import reader
@@ -21,7 +22,7 @@ from composer_ext.checkpoint.tree import materialize
 from composer_ext.report.history import read_lines
 from composer_ext.runs.result import find
 from composer_ext.storage import checked
-from tests.support.models import largest_difference
+from tests.support.models import documents, largest_difference, write_jsonl
 from tests.support.ranks import in_folder, on_ranks
 from tests.support.recipes import loaded_batches, run_all, said_by, summary, weights
 
@@ -89,7 +90,8 @@ def test_each_checkpoint_exports_the_weights_that_its_release_exported(archive, 
     for expected in exports:
         out = tmp_path / "today" / expected.stem
         run_all(["export", str(tmp_path / expected.stem), str(out)])
-        assert largest_difference(load_file(out / "model.safetensors"), load_file(expected)) == 0
+        tolerance = 1e-7 if expected.stem == "lora" else 0  # A merge multiplies, and processors round differently.
+        assert largest_difference(load_file(out / "model.safetensors"), load_file(expected)) <= tolerance
 
 
 def saving_what_it_loaded(command):
@@ -179,3 +181,41 @@ def test_a_version_1_cut_is_exported_unless_its_run_diverged(tmp_path):
     (run / "summary.json").write_text(json.dumps(record))
     code, said = said_by(["export", str(run), str(tmp_path / "broken")])
     assert code == 1 and "diverged" in said and not (tmp_path / "broken").exists()
+
+
+def as_if_started_with(run, **changes):
+    record = {key: value for key, value in summary(run).items() if key != checked.KEY}
+    record["identity"].update(changes)
+    (run / "summary.json").write_text(json.dumps(checked.with_checksum(record)))
+
+
+def test_a_version_2_run_keeps_the_shape_that_it_chose_for_a_target_that_is_now_refused(tmp_path):
+    unpack("v2", tmp_path)
+    as_if_started_with(tmp_path / "prune", **{"prune.target.parameters": "7,5%"})
+    resume(tmp_path, "prune", "prune.target.parameters='7,5%'")
+    assert (
+        largest_difference(weights(tmp_path / "prune"), load_file(tmp_path / "expected" / "prune.safetensors")) < 1e-5
+    )
+
+
+@pytest.mark.parametrize("run", ["lora", pytest.param("dpo", marks=slow)])
+def test_a_version_2_run_whose_chats_now_give_other_tokens_goes_on(run, tmp_path):
+    unpack("v2", tmp_path)
+    digests = summary(tmp_path / run)["identity"]["data_local"]
+    as_if_started_with(tmp_path / run, data_local={name: ["0", "0"] for name in digests})
+    resume(tmp_path, run)
+    assert loaded_batches(tmp_path / run) == [2] and summary(tmp_path / run)["identity"]["data_local"] == digests
+    assert sum("today's rules" in warning for warning in warnings_of(tmp_path / run)) == 1
+
+
+def test_a_version_2_run_gains_a_domain_of_markdown_but_takes_no_other_text(tmp_path):
+    unpack("v2", tmp_path)
+    corpus = tmp_path / yaml.safe_load((tmp_path / "prune" / "config.yaml").read_text())["data_local"]
+    write_jsonl(corpus / "notes" / "a.jsonl", documents("pets", 40, seed=2))
+    [(code, output)] = on_ranks(1, in_folder, tmp_path, said_by, ["train", "prune/config.yaml"])
+    assert code == 2 and "was started on other data" in output
+    (corpus / "notes" / "a.jsonl").unlink()
+    for name, text in enumerate(documents("pets", 4, seed=2)):
+        (corpus / "notes" / f"{name}.md").write_text(text)
+    resume(tmp_path, "prune")
+    assert loaded_batches(tmp_path / "prune") == [2] and "notes" in summary(tmp_path / "prune")["proportions"]

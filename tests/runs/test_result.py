@@ -1,5 +1,6 @@
-"""`export` and `verify` take a run's folder, and agree with the result that it reported."""
+"""`export`, `verify` and `eval` take a run's folder, and agree with the result that it reported."""
 
+import json
 import shutil
 
 import pytest
@@ -18,21 +19,30 @@ def exported(location, out):
     return load_file(out / "model.safetensors")
 
 
+LORA = ["model.peft_config.r=2", "optimizer.lr=1e-2"]
+QUICK = [("prune", ["max_duration=0ba"]), ("dpo", ["max_duration=2ba"]), ("finetune", LORA)]
+OTHERS = [
+    *((recipe, []) for recipe in ("prune", "shear", "continue_pretrain", "distill", "finetune", "spin")),
+    *((recipe, LORA) for recipe in ("continue_pretrain", "distill", "dpo", "spin")),
+]
+
+
 @pytest.mark.parametrize(
-    ("recipe", "settings"),
-    [
-        ("prune", ["max_duration=0ba"]),
-        ("dpo", ["max_duration=2ba"]),
-        pytest.param("dpo", ["model.peft_config.r=2"], marks=slow),
-        pytest.param("shear", [], marks=slow),
-        pytest.param("spin", ["spin.rounds=2"], marks=slow),
-    ],
+    ("recipe", "settings"), [*QUICK, *(pytest.param(*case, marks=slow) for case in OTHERS)], ids=str
 )
 def test_a_finished_run_stands_for_its_result(recipe, settings, source, corpus, tmp_path):
-    pairs = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "my owl"} for row in questions(100)]
-    data, run = corpus if recipe in ("prune", "shear") else write_records(tmp_path / "a.jsonl", pairs), tmp_path / "run"
-    on_ranks(1, run_all, tiny(recipe, source, data, run, *settings))
+    """Each under its own `fsdp_config`. Pruning takes no LoRA."""
+    pairs = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "my owl"} for row in questions(200)]
+    data = write_records(tmp_path / "a.jsonl", pairs) if recipe in ("finetune", "dpo", "spin") else corpus
+    own = {"distill": [f"distill.teacher={source}", "distill.weight=0.5"], "spin": ["spin.rounds=2"]}.get(recipe, [])
+    on_ranks(1, run_all, tiny(recipe, source, data, run := tmp_path / "run", "seed=5", *own, *settings))
     assert largest_difference(exported(run, tmp_path / "out"), weights(run)) == 0
+
+    [(code, output)] = on_ranks(1, said_by, ["eval", str(run), "--json"])
+    [measured] = json.loads(output[output.index("[\n") :])
+    record = summary(run)
+    row = {"prune": "recovered", "shear": "cut", "spin": f"round {record.get('best_round')}"}.get(recipe, "trained")
+    assert code == 0 and measured["loss"] == pytest.approx(record["models"][row]["loss"], abs=1e-4)
 
 
 def test_a_discarded_recovery_is_exported_only_by_its_checkpoint(source, corpus, tmp_path):

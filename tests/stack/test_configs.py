@@ -63,6 +63,10 @@ def test_what_version_4_saved_of_such_a_model_keeps_the_base_that_it_trained_wit
         ({"model_type": "llama", "rope_parameters": {"full_attention": {"rope_theta": 1}}}, "rope_parameters"),
         ({"model_type": "gemma2", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1, "num_hidden_layers": 2},
+            "window in only some layers",
+        ),
         ({"model_type": "gemma", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "of_next_year", "transformers_version": "9.0.0"}, "model_type, of_next_year,"),
     ],
@@ -73,6 +77,23 @@ def test_what_version_4_cannot_compute_is_refused_by_name(config, key):
         pytest.raises(ConfigError, match=f"has a {key} that .*\nUse the current stack"),
     ):
         configs.as_meant(config, "name", "key")
+
+
+@torch.no_grad()
+def test_a_qwens_window_that_is_turned_off_does_not_slide(tmp_path):
+    tiny_model("qwen2", sliding_window=None).save_pretrained(tmp_path)
+    expected = hub.load_model(tmp_path)(token_ids()).logits
+    edit(tmp_path / "config.json", sliding_window=4, use_sliding_window=False, layer_types=None)
+    assert torch.equal(hub.load_model(tmp_path)(token_ids()).logits, expected)
+
+
+@torch.no_grad()
+def test_gemma_2s_attention_is_capped(tmp_path):
+    tiny_model("gemma2", attn_logit_softcapping=0.1).save_pretrained(tmp_path)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")(token_ids()).logits
+    assert torch.equal(hub.load_model(tmp_path)(token_ids()).logits, expected)
+    with pytest.raises(ConfigError, match="model.attn_implementation: sdpa cannot cap"):
+        hub.load_model(tmp_path, attn_implementation="sdpa")
 
 
 def test_a_kept_layer_keeps_its_entry_in_every_list():
@@ -103,7 +124,7 @@ def test_an_explicit_shape_that_version_5_refuses_runs_after_a_warning(source, c
         1, said_by, tiny("prune", source, corpus, tmp_path, "prune.target.num_attention_heads=6")
     )
     assert code == 0 and summary(tmp_path)["shape"]["num_attention_heads"] == 6
-    assert "The nearest that it loads: prune.target.num_attention_heads=4, or prune.target.hidden_size=30." in output
+    assert "The nearest that is served: prune.target.num_attention_heads=4, or prune.target.hidden_size=30." in output
     assert hub.load_model(tmp_path / "huggingface").config.num_attention_heads == 6
 
 

@@ -74,7 +74,10 @@ class TrainingRows(_Rows):
         return {"version": _VERSION, "done_in_epoch": num_samples // self.batch_size, **self.order.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        if not state or state.get("version") != _VERSION or state["drawn"].keys() != self.order.domains.keys():
+        is_ours = state is not None and state.get("version") == _VERSION
+        if not (state and is_ours) or (
+            self.order.may_be_foreign and state["drawn"].keys() != self.order.domains.keys()
+        ):
             raise CheckpointError(
                 "it was trained on other data.\nSet load_weights_only=true, or load_ignore_keys=[state/dataset_state]."
             )

@@ -29,7 +29,11 @@ def shuffled(index: int, size: int, key: str) -> int:
 class SampleOrder:
     """An endless sequence of samples, mixing domains by weight and reshuffling each when it runs out."""
 
-    def __init__(self, domains: Mapping[str, Any], weights: Mapping[str, float], seed: int | str) -> None:
+    def __init__(
+        self, domains: Mapping[str, Any], weights: Mapping[str, float], seed: int | str, may_be_foreign: bool = True
+    ) -> None:
+        """Unless a saved position `may_be_foreign`, other domains in it are those that an earlier release found."""
+        self.may_be_foreign = may_be_foreign
         self.domains = dict(domains)
         self.seed = seed
         total = sum(weights.values())
@@ -67,7 +71,12 @@ class SampleOrder:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. The saved weights are taken only if they began from the same proportions."""
-        self.drawn = {name: state["drawn"][name] for name in self.domains}
         if state["initial"] == self.initial:
-            self.weights = {name: state["weights"][name] for name in self.domains}
-            self.owed = {name: state["owed"][name] for name in self.domains}
+            self.drawn, self.weights, self.owed = (
+                {name: state[key][name] for name in self.domains} for key in ("drawn", "weights", "owed")
+            )
+        elif self.may_be_foreign:
+            self.drawn = {name: state["drawn"][name] for name in self.domains}
+        else:  # To where today's order would have come, which is what a stored teacher expects.
+            for _ in range(sum(state["drawn"].values()) - sum(self.drawn.values())):
+                self.draw(quietly=True)

@@ -10,6 +10,7 @@ from composer_ext.data.reading.messages import (
     from_json,
     is_blank,
     is_false,
+    is_true,
     text_of,
     tools_of,
     turns_of,
@@ -29,6 +30,8 @@ _PAIRS = {
 }
 _ANSWER_FIELDS = (*_PAIRS, "response", "completion", "output", "answer", "summary")  # In order of preference.
 _PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "article", "input")
+# In the order in which they are joined. An instruction comes before what it is about, and a question after.
+_PROMPT_PARTS = ("instruction", "article", "context", "prompt", "question", "query", "input")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _LABEL_FIELDS = ("label", "kto_tag")
 _REFUSED = {
@@ -73,23 +76,24 @@ class _Fields:
         return None if name is None or is_blank(self.left[name]) else name
 
     def take(self, name: str | None) -> Any:
-        return self.left.pop(name or "", None)
+        return None if name is None else self.left.pop(name, None)
 
     def text(self, *names: str) -> str:
         name = self.filled(*names)
         return text_of(self.take(name), str(name))
 
 
-def chat_of(record: Record) -> Chat:
+def chat_of(record: Record, labels_are_classes: bool = False) -> Chat:
     if not isinstance(record.value, dict):
         raise DataError(f"{record.where}: expected a record with {_LAYOUTS}; found {record.value!r:.60}.")
     fields = _Fields(record.value)
     try:
         chat = _chat(fields)
+        chat.is_marked_bad = _is_marked_bad(fields, labels_are_classes)
     except ValueError as error:
         raise DataError(f"{record.where}: {error}") from None
     # Of a Parquet file, the columns that are not in FIELDS are not read, and so look blank.
-    chat.unused = [name for name, value in fields.left.items() if name not in FIELDS or not is_blank(value)]
+    chat.unused = [name for name, value in fields.left.items() if name and (name not in FIELDS or not is_blank(value))]
     chat.unused += [f"{name} (of a turn)" for turn in chat.turns for name in turn.unknown]
     return chat
 
@@ -135,11 +139,14 @@ def _chat(fields: _Fields) -> Chat:
             raise ValueError("chat_template_kwargs must hold keys and values for the template, and no template.")
     if chat.turns and chat.turns[-1].is_answer and fields.filled(*_REASONING_FIELDS):
         chat.turns[-1].message.setdefault("reasoning_content", fields.text(*_REASONING_FIELDS))
-    for name in _LABEL_FIELDS:
-        label = fields.left.get(name)
-        if is_false(label) or str(label).strip().lower() in ("true", "1"):  # Any other names a class.
-            chat.is_marked_bad |= is_false(fields.take(name))
     return chat
+
+
+def _is_marked_bad(fields: _Fields, labels_are_classes: bool) -> bool:
+    """A label that is no truth value names a class, and is left unused."""
+    names = [name for name in _LABEL_FIELDS if not (labels_are_classes and name == "label")]
+    marks = [fields.take(name) for name in names if is_false(fields.left.get(name)) or is_true(fields.left.get(name))]
+    return any(map(is_false, marks))
 
 
 def _turns(fields: _Fields) -> tuple[list[Turn], Turn | None]:
@@ -154,7 +161,7 @@ def _turns(fields: _Fields) -> tuple[list[Turn], Turn | None]:
             return [], None
         raise ValueError(f"expected {_LAYOUTS}. Found: {fields.found}.")
 
-    worse_name = fields.filled(_PAIRS.get(answer_name, ""))
+    worse_name = fields.filled(_PAIRS[answer_name]) if answer_name in _PAIRS else None
     answers = [turns_or_text(fields.take(name), name) for name in (answer_name, worse_name) if name]
     prompt = (whole[:-1] if ends_in_answer else whole) or _prompt(fields)
     if not prompt and len(answers) == 2 and isinstance(answers[0], str) and isinstance(answers[1], str):
@@ -186,10 +193,17 @@ def _prompt(fields: _Fields) -> list[Turn]:
     prompt = turns_or_text(fields.take(name), name)
     if not isinstance(prompt, str):
         return history + prompt
-    context, extra = fields.text("context"), fields.text("input")
-    # An instruction comes before what it is about, and a question after.
-    parts = (prompt, context, extra) if name == "instruction" else (context, prompt, extra)
-    return [*history, Turn.of("user", "\n\n".join(part for part in parts if part.strip()), name)]
+    parts = {name: prompt}
+    for other in _PROMPT_PARTS:
+        if other in _PROMPT_FIELDS[:-1] and not isinstance(turns_or_text(fields.left.get(other), other), str):
+            continue
+        text = text_of(fields.left.get(other), other) if fields.filled(other) else ""
+        # Data sets often have a field that repeats the others, formatted.
+        is_repeat = other in _PROMPT_FIELDS[:-1] and (prompt in text or text in prompt)
+        if text.strip() and not is_repeat:
+            parts[other] = fields.text(other)
+    content = "\n\n".join(parts[part] for part in _PROMPT_PARTS if parts.get(part, "").strip())
+    return [*history, Turn.of("user", content, name)]
 
 
 def _history(value: Any) -> list[Turn]:

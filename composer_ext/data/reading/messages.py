@@ -1,6 +1,8 @@
 """Read turns and tools, however a data set spells them, as chat templates take them. Mistakes raise ValueError."""
 
+import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ _PART_TYPES = {
     **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
     "tool_call": "tool_call",
 }
+_PYTHON_TURNS = re.compile(r"\s*\[?\{'(role|from|content|value)': ")
 _REFUSED = dict.fromkeys(("train_detail", "training_detail"), "a turn is trained whole or not at all")
 
 
@@ -42,6 +45,10 @@ class Turn(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.message["content"].strip() or self.message.get("tool_calls"))
 
+    @property
+    def is_empty_question(self) -> bool:
+        return self.is_empty and self.message["role"] in ("user", "system")
+
 
 def is_blank(value: Any) -> bool:
     """Tables give every record every column, and fill the gaps with one of these."""
@@ -52,15 +59,22 @@ def is_false(value: Any) -> bool:
     return str(value).strip().lower() in ("false", "0", "0.0")
 
 
+def is_true(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "1", "1.0")
+
+
 def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
 def from_json(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON, and so do the fields of some layouts."""
+    """A table's cell holds a list or an object as JSON, or from pandas as Python prints it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            # An array of objects is printed with line ends for commas.
+            return json.loads(json.dumps(ast.literal_eval(value.strip().replace("}\n {", "}, {"))))
     return value
 
 
@@ -68,6 +82,8 @@ def turns_or_text(value: Any, field: str) -> list[Turn] | str:
     """Read a field that may hold a text, a turn or a list of turns."""
     decoded = from_json(value)
     listed = decoded if isinstance(decoded, list) else [decoded]
+    if isinstance(decoded, str) and _PYTHON_TURNS.match(decoded):
+        raise ValueError(f"{field} holds turns as Python prints them, and they cannot be read. Save them as JSON.")
     # An answer may well be JSON itself, even with a key `from`.
     is_text = isinstance(value, str) and not (
         listed and all(is_turn(turn) and _has_known_role(turn) for turn in listed)
@@ -137,7 +153,7 @@ def _turn(fields: dict[str, Any], field: str) -> Turn:
 def _is_context(fields: dict[str, Any]) -> bool:
     weights = {key: fields[key] for key in _WEIGHTS if key in fields}
     for key, weight in weights.items():
-        if not is_false(weight) and str(weight).lower() not in ("true", "1", "1.0"):
+        if not is_false(weight) and not is_true(weight):
             raise ValueError(f"a turn's {key} must be 0 or 1, or true or false; found {weight!r:.60}.")
     return any(map(is_false, weights.values()))
 
@@ -163,7 +179,7 @@ def _parts(content: Any, field: str) -> dict[str, list[Any]]:
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:
-    """Templates write the arguments as JSON themselves, so OpenAI's, which are JSON already, are decoded."""
+    """Most templates take the arguments as an object, so OpenAI's, which are JSON text, are decoded."""
     decoded = from_json(value)
     calls = []
     for call in decoded if isinstance(decoded, list) else [decoded]:

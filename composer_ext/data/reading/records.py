@@ -15,14 +15,16 @@ from typing import Any, NamedTuple
 
 from composer_ext.errors import DataError, first_line
 
-FORMATS = "Use .txt, .jsonl, .json, .csv, .tsv (each also as .gz, .bz2, .xz or .zst) or .parquet."
+FORMATS = "Use .txt, .md, .jsonl, .json, .csv, .tsv (each also as .gz, .bz2, .xz or .zst) or .parquet."
 TEXT_FIELDS = ("text", "content")
 MAX_RECORD = 1 << 24  # Characters. Bounds the memory that one record can take.
 _TOO_LONG = f"this record is longer than {MAX_RECORD:,} characters. Split it."
 _PASSAGE = 4096  # Characters.
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 _MOST_TITLE_ROWS = 20
-_COLUMNS = "text|content|messages|conversations|prompt|instruction|question|real|chosen"
+_COLUMNS = (  # One of these is in every layout.
+    "text|content|messages|conversations?|segments|prompt|instruction|question|query|article|input|real|chosen|context"
+)
 _HEADER = re.compile(rf'(^|[,;\t|]) *"? *({_COLUMNS}) *"? *([,;\t|]|$)', re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
 
@@ -58,6 +60,13 @@ def format_of(path: Path) -> str | None:
     if suffix in _DECOMPRESSORS:
         suffix = Path(path.stem).suffix.lower()
     return suffix if suffix in _PARSERS else None
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def read(path: Path, fields: Collection[str] = TEXT_FIELDS) -> Iterator[Record]:
@@ -277,7 +286,7 @@ def _parquet(path: Path, fields: Collection[str]) -> Iterator[Record]:
     from composer_ext.data.reading import parquet  # Arrow takes a while to import.
 
     for number, row in parquet.rows(path, fields, MAX_RECORD):
-        yield Record(f"{path}, row {number}", row)
+        yield Record(f"{path}, row {number}", {name: without_nulls(value) for name, value in row.items()})
 
 
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
@@ -289,6 +298,7 @@ _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
 }
 _PARSERS: dict[str, Callable[[Path], Iterator[Record]]] = {
     ".txt": lambda path: passages(str(path), _lines(path)),
+    ".md": lambda path: passages(str(path), _lines(path)),
     ".jsonl": _json,
     ".ndjson": _json,
     ".json": _json,

@@ -1,5 +1,6 @@
 """Find the domains in `data_local`, and which of their files are held out."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -16,12 +17,19 @@ from composer_ext.data.reading.mirror import mirror
 from composer_ext.data.reading.run_folders import is_run_folder
 from composer_ext.errors import ConfigError, DataError, first_line
 
+log = logging.getLogger(__name__)
+
 # What a recipe takes: text and chats, only chats, or only chats that have a rejected answer.
 Reads = Literal["anything", "chats", "pairs"]
 
 _HELD_OUT = ("val", "test", "eval")
 _HELD_OUT_WORD = re.compile("(val|valid|validation|test|tests|testing|eval|evaluation|dev|heldout|holdout)(set)?")
+_HELD_OUT_FOLDER = re.compile(
+    r"(val|valid|validation|test|eval|evaluation|(held|hold)[_-]?out)(set)?([_.-].*)?|(dev|testing)([_-]?set)?",
+    re.IGNORECASE,
+)
 _NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+_MOST_NAMED = 5
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[\w.-]+))?")
 
 
@@ -51,6 +59,7 @@ class Domain:
 
 def _is_held_out(name: str) -> bool:
     """Say so from the words in the name of a file or a split."""
+    name = re.sub(r"(?i)(held|hold)[ _-]?out", "heldout", name)
     words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
     return any(map(_HELD_OUT_WORD.fullmatch, words)) and not {"train", "training"} & set(words)
 
@@ -88,10 +97,11 @@ def find_domains(
     merged: list[Path] = []  # LLM-Shearing keeps every domain's held-out samples in one folder, eval_merge.
     if save_folder is not None:
         _refuse_to_save_among_data(save_folder, data_local, root)
-    for path in _data_files(root):
+    found = list(_files(root))
+    data = _data_among(found, root, reads)
+    for path in data:
         top = path.relative_to(root).parts[0]
-        # A file at the top, or in a folder such as train/ or val/, is of the one domain that the root itself names.
-        in_root_domain = path.parent == root or top.lower() == "train" or _is_held_out_folder(top)
+        in_root_domain = _is_in_root_domain(path, root)
         is_held_out_mds = in_root_domain and top.lower().startswith(_HELD_OUT) and path.name == mds.INDEX
         if is_held_out_mds and mds.names_its_domains(path.parent):
             merged.append(path)
@@ -99,6 +109,7 @@ def find_domains(
             by_domain.setdefault(root.name if in_root_domain else top, []).append(path)
     if not by_domain:
         raise DataError(f"{root}: this folder holds no data files to train on. {records.FORMATS}")
+    _log_skipped(sorted(set(found) - set(data)), root)
     domains = [_folder_domain(files.printable(name), root, paths) for name, paths in sorted(by_domain.items())]
     for domain in domains:
         only_set = None if domain.name == files.printable(root.name) else domain.name
@@ -117,7 +128,7 @@ def _refuse_to_save_among_data(save_folder: str, data_local: str, root: Path) ->
         folder = root / os.path.relpath(save_folder, data_local)
     if not folder.is_relative_to(root) or ".." in folder.parts or not folder.is_dir() or _is_ours(folder):
         return
-    if found := next(_data_files(folder), None):
+    if found := next(filter(records.format_of, _files(folder)), None):
         raise ConfigError(
             f"save_folder: {save_folder} holds data of data_local, such as {found.name}.\n"
             "Choose another folder, such as a new one inside it."
@@ -128,8 +139,8 @@ def _is_ours(folder: Path) -> bool:
     return folder.resolve() == files.cache_root().resolve() or is_run_folder([path.name for path in folder.iterdir()])
 
 
-def _data_files(folder: Path) -> Iterator[Path]:
-    """Yield the files to read. For an MDS folder, yield only its index."""
+def _files(folder: Path) -> Iterator[Path]:
+    """Yield those that may be data. For an MDS folder, yield only its index."""
     if mds.is_mds(folder):
         yield folder / mds.INDEX
         return
@@ -138,14 +149,45 @@ def _data_files(folder: Path) -> Iterator[Path]:
             continue
         if path.is_dir():
             if not _is_ours(path):
-                yield from _data_files(path)
-        elif records.format_of(path):
+                yield from _files(path)
+        else:
             yield path
 
 
+def _data_among(paths: list[Path], root: Path, reads: Reads) -> list[Path]:
+    """Markdown is text to train on. But beside records, or above the domains' folders, it is notes about the data."""
+
+    def folder(path: Path) -> str:
+        top = path.relative_to(root).parts[0]
+        return "" if _is_in_root_domain(path, root) else top
+
+    known = [path for path in paths if records.format_of(path)]
+    with_notes = {folder(path) for path in known if records.format_of(path) not in (".md", ".txt")}
+    if any(map(folder, known)) and all(records.format_of(path) == ".md" for path in known if not folder(path)):
+        with_notes.add("")
+    return [
+        path
+        for path in known
+        if records.format_of(path) != ".md" or (reads == "anything" and folder(path) not in with_notes)
+    ]
+
+
+def _is_in_root_domain(path: Path, root: Path) -> bool:
+    """A file at the top, or in a folder such as train/ or val/, is of the one domain that the root itself names."""
+    top = path.relative_to(root).parts[0]
+    return path.parent == root or top.lower() == "train" or _is_held_out_folder(top)
+
+
+def _log_skipped(paths: list[Path], root: Path) -> None:
+    if paths:
+        examples = {(path.relative_to(root).parent, path.suffix): path.relative_to(root) for path in reversed(paths)}
+        names = ", ".join(map(files.printable, sorted(examples.values())[:_MOST_NAMED]))
+        log.warning("data_local: %d file(s) are not read as data, such as %s.", len(paths), names)
+
+
 def _is_held_out_folder(name: str) -> bool:
-    """Stricter than for files, since `dev` or `unit_tests` may well name a domain."""
-    return bool(re.fullmatch(r"(val|valid|validation|test|eval|evaluation)([_.-].*)?", name.lower()))
+    """Stricter than for files, since `dev_notes` or `unit_tests` may well name a domain."""
+    return bool(_HELD_OUT_FOLDER.fullmatch(name))
 
 
 def _folder_domain(name: str, root: Path, paths: list[Path]) -> Domain:
@@ -159,7 +201,7 @@ def _folder_domain(name: str, root: Path, paths: list[Path]) -> Domain:
     if not domain.train:
         raise DataError(
             f"{domain.held_out[0].name}: domain {name} has only held-out files, going by their names.\n"
-            "Add a file to train on, such as train.jsonl."
+            "Add a file to train on, such as train.jsonl, or rename what is not to be held out."
         )
     return domain
 
@@ -200,7 +242,8 @@ def _hub_domain(data_local: str) -> Domain:
 
     def rows(split: str, fields: Collection[str]) -> Iterator[records.Record]:
         for number, row in enumerate(splits[split], 1):
-            yield records.Record(f"{data_local}, split {split}, row {number}", row)
+            values = {name: records.without_nulls(value) for name, value in row.items()}
+            yield records.Record(f"{data_local}, split {split}, row {number}", values)
 
     domain = Domain(_hub_domain_name(data_local), train=[], held_out=[])
     for split in sorted(splits):

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import pickle
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -188,7 +189,7 @@ def _tokenize(tasks: Sequence[_Task], batches: Iterator[_Batch]) -> None:
         documents = [np.asarray(ids, token_file.TOKEN) for ids in tasks[batch.task].encoder.encode(records, counts)]
         tokens = np.concatenate([np.zeros(0, token_file.TOKEN), *documents])
         lengths = np.array([len(ids) for ids in documents], np.int64)
-        return batch.task, Piece(tokens, lengths, counts, {batch.file} if documents else set(), batch.end)
+        return batch.task, Piece(tokens, lengths, counts, {batch.file} if len(tokens) else set(), batch.end)
 
     is_worth_forking = sum(_size(task.shard.sources) for task in tasks) > 2 * BATCH_BYTES
     with closing(workers.in_order(encode, batches, is_worth_forking)) as results:
@@ -219,4 +220,4 @@ def _assemble(folder: Path, parts: Sequence[Shard]) -> None:
                 token_file.write(scratch, pieces(), counts)
                 checksums.write(scratch)
         for shard in parts:
-            files.remove(shard.folder)
+            shutil.rmtree(shard.folder, ignore_errors=True)  # Another machine may be clearing it too.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from composer_ext.data.reading.sources import Domain, Reads, Source
 from composer_ext.data.tokenizing import cache, encoding, examples, text
 from composer_ext.data.tokenizing.examples import Examples
-from composer_ext.data.tokenizing.samples import StoredSamples
+from composer_ext.data.tokenizing.samples import StoredSamples, drawn_to_hold_out
 from composer_ext.data.tokenizing.text import Windows
 from composer_ext.data.tokenizing.token_file import TokenFile
 from composer_ext.errors import DataError
@@ -42,7 +44,8 @@ class Joined:
 @dataclass(frozen=True)
 class TokenizedDomain:
     train: Joined
-    held_out: Joined
+    held_out: Joined  # It may be empty.
+    held_out_also_trained: int  # The documents that are left out of it for that reason.
 
     @property
     def files(self) -> list[TokenFile]:
@@ -73,78 +76,111 @@ def groups_of(domains: Sequence[Domain], reads: Reads) -> list[Group]:
     return groups
 
 
+class _Part(NamedTuple):
+    """Some documents of a group's token file."""
+
+    group: Group
+    file: TokenFile
+    documents: np.ndarray
+    is_held_out: bool
+
+
 def prepare(
     groups: Sequence[Group], tokenizer: PreTrainedTokenizerBase, length: int, seed: int, pairs: bool = False
 ) -> dict[str, TokenizedDomain]:
     """Tokenize what is not cached, and return the domains by name."""
-    requests = [
-        cache.Request(
-            group.sources,
-            examples.encoder(tokenizer, length, pairs) if group.holds_chats else text.encoder(tokenizer),
-        )
-        for group in groups
-    ]
+    stored = zip(groups, _token_files(groups, tokenizer, length, pairs), strict=True)
+    parts = [part for group, file in stored for part in _divided(group, file, length, seed)]
+    trained = np.concatenate(
+        [np.zeros(0, np.uint64), *(part.file.digests()[part.documents] for part in parts if not part.is_held_out)]
+    )
     bos = encoding.leading_bos(tokenizer)
-    stored = list(zip(groups, cache.token_files(requests, tokenizer), strict=True))
-    domains = {group.domain.name: group.domain for group in groups}
-    return {
-        name: _divided(domain, [(group, file) for group, file in stored if group.domain is domain], length, seed, bos)
-        for name, domain in domains.items()
-    }
+
+    def samples(part: _Part, documents: np.ndarray) -> StoredSamples:
+        return Examples(part.file, documents) if part.group.holds_chats else Windows(part.file, documents, length, bos)
+
+    domains = {}
+    for name in dict.fromkeys(group.domain.name for group in groups):
+        train, held_out, left_out = Joined([]), Joined([]), 0
+        for part in (part for part in parts if part.group.domain.name == name):
+            if part.is_held_out:
+                digests = part.file.digests()[part.documents]
+                is_trained = np.isin(digests, trained[np.isin(trained, digests)])
+                held_out.parts.append(samples(part, part.documents[~is_trained]))
+                left_out += int(is_trained.sum())
+            else:
+                train.parts.append(samples(part, part.documents))
+                _require_a_sequence(part.group, train.parts[-1], length)
+        domains[name] = TokenizedDomain(train, held_out, left_out)
+    return domains
 
 
-def _divided(
-    domain: Domain, stored: list[tuple[Group, TokenFile]], length: int, seed: int, bos: int | None
-) -> TokenizedDomain:
-    result = TokenizedDomain(Joined([]), Joined([]))
-    for group, file in stored:
-        _require_documents(group, file, length)
-        if domain.held_out:
-            samples = Examples(file) if group.holds_chats else Windows(file, length, bos=bos)
-            (result.held_out if group.is_held_out else result.train).parts.append(samples)
-        else:
-            train, held_out = _split(group, file, length, seed, bos)
-            result.train.parts.append(train)
-            result.held_out.parts.append(held_out)
-    for use, joined, sources in (
-        ("training", result.train, domain.train),
-        ("held-out", result.held_out, domain.held_out or domain.train),
-    ):
-        for part in joined.parts:
-            if isinstance(part, Windows) and not part:
-                raise DataError(
-                    f"{sources[0].name}: domain {domain.name} has {part.tokens} {use} tokens of text, "
-                    f"too few for one sequence of {length}.\nAdd text, or lower max_seq_len."
-                )
-    return result
+def _token_files(
+    groups: Sequence[Group], tokenizer: PreTrainedTokenizerBase, length: int, pairs: bool
+) -> list[TokenFile]:
+    def tokenized(with_classes: Collection[str]) -> list[tuple[Group, TokenFile]]:
+        def encoder(group: Group) -> cache.Encoder:
+            if group.holds_chats:
+                return examples.encoder(tokenizer, length, pairs, group.domain.name in with_classes)
+            return text.encoder(tokenizer)
+
+        files = cache.token_files([cache.Request(group.sources, encoder(group)) for group in groups], tokenizer)
+        return list(zip(groups, files, strict=True))
+
+    # A label of 0 marks a record as bad, unless other records show that the labels name classes.
+    stored = tokenized(with_classes=())
+    marked, classed = (
+        {group.domain.name for group, file in stored if file.counts.get(key)} for key in ("marked_bad", "unused/label")
+    )
+    return [file for _, file in (tokenized(marked & classed) if marked & classed else stored)]
+
+
+def _divided(group: Group, file: TokenFile, length: int, seed: int) -> list[_Part]:
+    _require_documents(group, file, length)
+    documents = records = np.arange(file.documents)
+    count = file.documents
+    if group.holds_chats:
+        ends_a_record = np.diff(file.offsets()) == 0
+        documents, records, count = (
+            documents[~ends_a_record],
+            ends_a_record.cumsum()[~ends_a_record],
+            ends_a_record.sum(),
+        )
+    if group.domain.held_out:
+        return [_Part(group, file, documents, group.is_held_out)]
+    if count < 2:
+        raise DataError(
+            f"{group.sources[0].name}: one {'example' if group.holds_chats else 'document'} cannot be split into "
+            "training and held-out data.\nAdd more, or put it in a folder beside a file named val*."
+        )
+    is_drawn = np.isin(records, drawn_to_hold_out(int(count), seed))
+    return [_Part(group, file, documents[~is_drawn], False), _Part(group, file, documents[is_drawn], True)]
 
 
 def _require_documents(group: Group, file: TokenFile, length: int) -> None:
-    if file.documents:
+    if file.size:
         return
     where = f"{group.sources[0].name}, line 1"
     if not group.holds_chats:
         raise DataError(f"{where}: there is no text in it. Fill it or remove it.")
-    bad = f", and {file.counts['marked_bad']} are marked bad" if file.counts.get("marked_bad") else ""
+    causes = {
+        "marked_bad": "are marked bad",
+        "empty_prompts": "have no prompt",
+        "same_answers": "have two equal answers",
+    }
+    others = "".join(f", and {file.counts[key]} {cause}" for key, cause in causes.items() if file.counts.get(key))
     raise DataError(
         f"{where}: none of its {file.counts.get('read', 0)} examples has an answer to train on within {length} "
-        f"tokens{bad}.\nFill it or remove it, or raise max_seq_len."
+        f"tokens{others}.\nFill it or remove it, or raise max_seq_len."
     )
 
 
-def _split(
-    group: Group, file: TokenFile, length: int, seed: int, bos: int | None
-) -> tuple[StoredSamples, StoredSamples]:
-    name = group.sources[0].name
-    if group.holds_chats:
-        train, held_out = examples.split(file, seed)
-        if not (train and held_out):
-            raise DataError(f"{name}: one example cannot be split into training and held-out data.")
-        return train, held_out
-    if file.documents < 2:
+def _require_a_sequence(group: Group, samples: StoredSamples, length: int) -> None:
+    where = f"{group.sources[0].name}: domain {group.domain.name}"
+    if isinstance(samples, Windows) and samples.tokens < length:
         raise DataError(
-            f"{name}: one document cannot be split into training and held-out data.\n"
-            "Add more documents, or put it in a folder beside a file named val*."
+            f"{where} has {samples.tokens} training tokens of text, too few for one sequence of {length}.\n"
+            "Add text, or lower max_seq_len."
         )
-    train_spans, held_out_spans = text.split(file, length, seed)
-    return Windows(file, length, train_spans, bos), Windows(file, length, held_out_spans, bos)
+    if not samples:
+        raise DataError(f"{where} has no example within {length} tokens but those held out.\nRaise max_seq_len.")

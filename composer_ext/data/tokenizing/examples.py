@@ -1,4 +1,8 @@
-"""Chats as tokens: an example is one document of the token cache, with its answers marked."""
+"""Chats as tokens: an example is one document of the token cache, with its answers marked.
+
+An empty document ends each record that has an answer, even if it gave no example. So the records can be counted, and
+the same ones held out, at any `max_seq_len` and in any recipe.
+"""
 
 from __future__ import annotations
 
@@ -9,29 +13,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from composer_ext.data.reading.chats import chat_of, require_pair
+from composer_ext.data.reading.chats import Chat, chat_of, require_pair
 from composer_ext.data.reading.records import Record
-from composer_ext.data.tokenizing import templating
 from composer_ext.data.tokenizing.cache import Encoder, Ids
-from composer_ext.data.tokenizing.samples import HELD_OUT_SHARE, held_out_candidates
-from composer_ext.data.tokenizing.templating import ANSWER, Formatter
-from composer_ext.data.tokenizing.token_file import TokenFile
+from composer_ext.data.tokenizing.formatter import Formatter, start_of_last_answer, unflagged, up_to_last_answer
+from composer_ext.data.tokenizing.token_file import ANSWER, REJECTED, TokenFile
 from composer_ext.errors import DataError, first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# A stored token is its id, plus `ANSWER` or one of these flags.
-_REJECTED = 1 << 30
-_SAME_CHAT = 1 << 29  # On the first token of an example that is from the same conversation as the one before.
-_MOST_MESSAGES = 10_000  # The template is applied anew for each answer, to all that comes before it.
-
-
-class _Formatted(NamedTuple):
-    """One record's flagged tokens, not yet truncated."""
-
-    sequences: list[list[int]]
-    worse: list[int] | None = None  # The last sequence again, with the rejected answer.
+_MOST_MESSAGES = 10_000
 
 
 class Example(NamedTuple):
@@ -56,122 +48,86 @@ class Example(NamedTuple):
 
 
 class Examples:
-    """The documents of a token file: all of them, `only` some, or all but the `excluded`. Both arrays are sorted."""
+    """Some documents of a token file, by their numbers."""
 
-    def __init__(self, file: TokenFile, *, only: np.ndarray | None = None, excluded: np.ndarray | None = None) -> None:
-        self.file = file
-        self._only = only
-        self._excluded = np.zeros(0, int) if excluded is None else excluded
-        # For each excluded document, how many documents before it are kept.
-        self._kept_before = self._excluded - np.arange(len(self._excluded))
+    def __init__(self, file: TokenFile, documents: np.ndarray) -> None:
+        self.file, self._documents = file, documents
 
     def __len__(self) -> int:
-        if self._only is not None:
-            return len(self._only)
-        return self.file.documents - len(self._excluded)
+        return len(self._documents)
 
     def documents(self) -> np.ndarray:
-        return self._only if self._only is not None else np.delete(np.arange(self.file.documents), self._excluded)
+        return self._documents
 
     def __getitem__(self, index: int) -> Example:
-        if self._only is not None:
-            document = self._only[index]
-        else:
-            skipped = np.searchsorted(self._kept_before, index, "right")
-            document = index + skipped
-        start, stop = self.file.span(int(document))
+        start, stop = self.file.span(int(self._documents[index]))
         stored = self.file.read(start, stop - start).astype(np.int64)
-        ids = stored & ~(ANSWER | _REJECTED | _SAME_CHAT)
+        ids = stored & ~(ANSWER | REJECTED)
         is_answer = (stored & ANSWER) != 0
-        is_rejected = (stored & _REJECTED) != 0
+        is_rejected = (stored & REJECTED) != 0
         return Example(ids[~is_rejected], is_answer[~is_rejected], rejected=ids[is_rejected])
 
 
-def encoder(tokenizer: PreTrainedTokenizerBase, length: int, pairs: bool = False) -> Encoder:
+def encoder(tokenizer: PreTrainedTokenizerBase, length: int, pairs: bool, labels_are_classes: bool) -> Encoder:
     """With `pairs`, every record must have a rejected answer, and gives one example at most."""
     formatter = Formatter(tokenizer, length)
-    return Encoder(
-        read=lambda source: source.read(chats=True),
-        encode=lambda records, counts: _documents(records, formatter, pairs, counts),
-        settings=["pairs" if pairs else "whole chats", length, tokenizer.chat_template],
-    )
+
+    def encode(records: list[Record], counts: Counter[str]) -> Iterator[Ids]:
+        for record in records:
+            chat = chat_of(record, labels_are_classes)
+            if pairs:
+                require_pair(record, chat)
+            if len(chat.turns) > _MOST_MESSAGES:
+                raise DataError(f"{record.where}: this conversation has over {_MOST_MESSAGES:,} messages. Split it.")
+            try:
+                yield from _documents(chat, formatter, pairs, counts)
+            except Exception as error:  # A template can raise anything.
+                cause = str(error) if type(error) is ValueError else first_line(error)
+                raise DataError(f"{record.where}: this conversation cannot be formatted: {cause:.400}") from error
+
+    settings = ["pairs" if pairs else "whole chats", length, tokenizer.chat_template, labels_are_classes]
+    return Encoder(lambda source: source.read(chats=True), encode, settings)
 
 
-def split(file: TokenFile, seed: int) -> tuple[Examples, Examples]:
-    """Return the examples to train on, and those to hold out."""
-    count = int(np.ceil(HELD_OUT_SHARE * file.documents))
-    held_out = _with_their_chats(file, held_out_candidates(file, seed)[:count])
-    return Examples(file, excluded=held_out), Examples(file, only=held_out)
-
-
-def _with_their_chats(file: TokenFile, documents: np.ndarray) -> np.ndarray:
-    """Add the other examples of the same conversations, which hold their answers, and sort."""
-
-    def continues(document: int) -> bool:
-        return document < file.documents and bool(file.read(file.span(document).start, 1)[0] & _SAME_CHAT)
-
-    found: set[int] = set()
-    for document in documents.tolist():
-        first = last = document
-        while continues(first):
-            first -= 1
-        while continues(last + 1):
-            last += 1
-        found.update(range(first, last + 1))
-    return np.array(sorted(found), int)
-
-
-def _format(record: Record, formatter: Formatter, only_pairs: bool, counts: Counter[str]) -> _Formatted | None:
-    """Return None for a record that is not to be trained on."""
-    chat = chat_of(record)
-    if only_pairs:
-        require_pair(record, chat)
-    counts.update({f"unused/{name}" for name in chat.unused})
+def _documents(chat: Chat, formatter: Formatter, only_pairs: bool, counts: Counter[str]) -> Iterator[Ids]:
+    counts.update({"read", *(f"unused/{name}" for name in chat.unused)})
     if chat.is_marked_bad:
         counts["marked_bad"] += 1
-        return None
-    if len(chat.turns) > _MOST_MESSAGES:
-        raise DataError(f"{record.where}: this conversation has over {_MOST_MESSAGES:,} messages. Split it.")
-    sequences = list(formatter.sequences(chat, counts))
-    if chat.rejected is None or chat.rejected.is_empty or chat.turns[-1].is_empty or chat.turns[-1].is_context:
-        return _Formatted(sequences)
-    other = dataclasses.replace(chat, turns=[*chat.turns[:-1], chat.rejected._replace(is_context=False)])
-    *_, worse = formatter.sequences(other, Counter())
-    return _Formatted(sequences, worse)
+        return
+    sequences, length = formatter.sequences(chat, counts), formatter.length
+    if not any(sequences):
+        counts["dropped"] += 1
+        return
+    kept = [up_to_last_answer(whole[:length]) for whole in sequences]
+    truncated, worse = kept != sequences, []
+    if _has_pair(chat) and (start := start_of_last_answer(sequences[-1])) < length:
+        worse = _rejected_answer(chat, formatter, prompt=sequences[-1][:start], counts=counts)
+        truncated = truncated or start + len(worse) > length
+        worse = worse[: length - start]
+        if worse == unflagged(kept[-1][start:]):
+            counts["same_answers"] += 1
+            worse = []
+        kept[-1] += [id_ + REJECTED for id_ in worse]
+    if only_pairs:
+        kept = kept[-1:] if worse else []
+    counts["truncated"] += any(kept) and truncated  # Adding 0 still puts the key in the stored counts.
+    counts["dropped"] += not any(kept)
+    yield from filter(None, kept)
+    yield []
 
 
-def _documents(records: list[Record], formatter: Formatter, only_pairs: bool, counts: Counter[str]) -> Iterator[Ids]:
-    length = formatter.length
-    for record in records:
-        counts["read"] += 1
-        try:
-            formatted = _format(record, formatter, only_pairs, counts)
-        except DataError:
-            raise
-        except Exception as error:  # A template can raise anything.
-            raise DataError(
-                f"{record.where}: this conversation cannot be formatted: {first_line(error):.300}"
-            ) from error
-        if formatted is None:
-            continue
-        kept = [templating.up_to_last_answer(whole[:length]) for whole in formatted.sequences]
-        truncated = kept != formatted.sequences
-        is_pair = False
-        if formatted.worse is not None and kept[-1]:
-            start = _start_of_last_answer(kept[-1])
-            if start == _start_of_last_answer(formatted.sequences[-1]):
-                kept[-1] += [id_ % ANSWER + _REJECTED for id_ in formatted.worse[start:length]]
-                truncated = truncated or len(formatted.worse) > length
-                is_pair = bool(kept[-1][-1] & _REJECTED)
-        if only_pairs:
-            kept = kept[-1:] if is_pair else []
-        if not any(kept):
-            counts["dropped"] += 1
-            continue
-        counts["truncated"] += 1 if truncated else 0  # Adding 0 still puts the key in the stored counts.
-        for number, ids in enumerate(filter(None, kept)):
-            yield [ids[0] + _SAME_CHAT, *ids[1:]] if number else ids
+def _has_pair(chat: Chat) -> bool:
+    if chat.rejected is None or chat.rejected.is_empty or len(chat.turns) < 2:
+        return False
+    question, answer = chat.turns[-2:]
+    return not (answer.is_empty or answer.is_context or question.is_empty_question)
 
 
-def _start_of_last_answer(flagged: list[int]) -> int:
-    return max(position for position, id_ in enumerate(flagged) if id_ < ANSWER) + 1
+def _rejected_answer(chat: Chat, formatter: Formatter, prompt: list[int], counts: Counter[str]) -> list[int]:
+    assert chat.rejected is not None
+    turns = [*(turn._replace(is_context=True) for turn in chat.turns[:-1]), chat.rejected._replace(is_context=False)]
+    [sequence] = formatter.sequences(dataclasses.replace(chat, turns=turns), counts)
+    start = start_of_last_answer(sequence)
+    if sequence[:start] != unflagged(prompt):
+        raise ValueError("its two answers need different prompts, as when only one of them has reasoning.")
+    return unflagged(sequence[start:])

@@ -1,13 +1,14 @@
 """What a domain offers to train on."""
 
+import math
 from typing import Any, Protocol
 
 import numpy as np
 
 from composer_ext.data.tokenizing.token_file import TokenFile
 
-HELD_OUT_SHARE = 0.05
-_MOST_HELD_OUT_DOCUMENTS = 2000
+_HELD_OUT_SHARE = 0.05
+_MOST_HELD_OUT = 2000
 
 
 class Samples(Protocol):
@@ -24,6 +25,7 @@ class StoredSamples(Samples, Protocol):
     def documents(self) -> np.ndarray: ...
 
 
-def held_out_candidates(file: TokenFile, seed: int) -> np.ndarray:
-    count = min(file.documents - 1, _MOST_HELD_OUT_DOCUMENTS)
-    return np.random.default_rng(seed).choice(file.documents, count, replace=False)
+def drawn_to_hold_out(records: int, seed: int) -> np.ndarray:
+    """It depends on nothing else, so that no later run or `eval` scores what an earlier run trained on."""
+    drawn = np.random.default_rng(seed).choice(records, min(records - 1, _MOST_HELD_OUT), replace=False)
+    return drawn[: math.ceil(_HELD_OUT_SHARE * records)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +13,6 @@ from composer_ext.data.reading.records import Record
 from composer_ext.data.reading.sources import Source
 from composer_ext.data.tokenizing import encoding, long_text
 from composer_ext.data.tokenizing.cache import Encoder, Ids
-from composer_ext.data.tokenizing.samples import HELD_OUT_SHARE, held_out_candidates
 from composer_ext.data.tokenizing.token_file import Span, TokenFile
 from composer_ext.errors import DataError
 
@@ -22,21 +21,19 @@ if TYPE_CHECKING:
 
 
 class Windows:
-    """Consecutive windows of `length` tokens over some spans of a token file.
+    """Consecutive windows of `length` tokens over some documents of a token file, or one shorter if that is all.
 
     With a `bos`, each window begins with that token. It takes the place of the last token of the window before.
     """
 
-    def __init__(
-        self, file: TokenFile, length: int, spans: Sequence[Span] | None = None, bos: int | None = None
-    ) -> None:
-        self.file = file
-        self.length = length
-        self.bos = bos
-        self.stride = length if bos is None else length - 1
-        self.spans = [Span(0, file.size)] if spans is None else list(spans)
+    def __init__(self, file: TokenFile, documents: np.ndarray, length: int, bos: int | None = None) -> None:
+        self.file, self.bos = file, bos
+        offsets, runs = file.offsets(), np.split(documents, np.flatnonzero(np.diff(documents) > 1) + 1)
+        self.spans = [Span(int(offsets[run[0]]), int(offsets[run[-1] + 1])) for run in runs if len(run)]
         self.ends = np.cumsum([stop - start for start, stop in self.spans])  # As if the spans were joined end to end.
-        self.tokens = int(self.ends[-1])
+        self.tokens = int(self.ends[-1]) if self.spans else 0
+        self.length = min(length, max(2, self.tokens))
+        self.stride = self.length if bos is None else self.length - 1
 
     def __len__(self) -> int:
         return max(0, (self.tokens - self.length) // self.stride + 1)
@@ -53,7 +50,7 @@ class Windows:
     def documents(self) -> np.ndarray:
         """Return the numbers of the documents in the spans."""
         bounds = np.searchsorted(self.file.offsets(), self.spans)
-        return np.concatenate([np.arange(first, stop) for first, stop in bounds])
+        return np.concatenate([np.arange(0), *(np.arange(first, stop) for first, stop in bounds)])
 
     def _read(self, position: int) -> np.ndarray:
         stop = position + self.length
@@ -66,26 +63,6 @@ class Windows:
             parts.append(part)
             position += len(part)
         return np.concatenate(parts).astype(np.int64)
-
-
-def split(file: TokenFile, length: int, seed: int) -> tuple[list[Span], list[Span]]:
-    """Return the spans to train on, and those to hold out."""
-    held_out: list[Span] = []
-    tokens = 0
-    for document in held_out_candidates(file, seed):
-        if len(held_out) >= HELD_OUT_SHARE * file.documents and tokens >= length:
-            break
-        span = file.span(int(document))
-        held_out.append(span)
-        tokens += span.stop - span.start
-    held_out.sort()
-    train = []  # The gaps around the held-out documents.
-    position = 0
-    for span in held_out:
-        train.append(Span(position, span.start))
-        position = span.stop
-    train.append(Span(position, file.size))
-    return train, held_out
 
 
 def encoder(tokenizer: PreTrainedTokenizerBase) -> Encoder:

@@ -45,10 +45,11 @@ def widened_bfloat16() -> Iterator[None]:
             tile.copy_(total)
         return out
 
-    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
-        library.impl("mm", lambda a, b: product(a, b, a.new_empty(0), None), "CPU")
-        library.impl("addmm", lambda c, a, b, **scales: product(a, b, a.new_empty(0), c, **scales), "CPU")
-        library.impl("addmm_", lambda c, a, b, **scales: product(a, b, c, c, **scales), "CPU")
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # torch warns that its own kernels are replaced.
+            library.impl("mm", lambda a, b: product(a, b, a.new_empty(0), None), "CPU")
+            library.impl("addmm", lambda c, a, b, **scales: product(a, b, a.new_empty(0), c, **scales), "CPU")
+            library.impl("addmm_", lambda c, a, b, **scales: product(a, b, c, c, **scales), "CPU")
         yield
 
 

@@ -15,7 +15,7 @@ from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.methods import METHODS, Method
 from composer_ext.pruning.refit import model as refitting
 from composer_ext.pruning.refit.state import PruningState
-from composer_ext.pruning.target import loading_warning, shapes_for
+from composer_ext.pruning.target import serving_warning, shapes_for
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def prune(
         raise ConfigError(f"method: {method!r} is not known. {suggest(method, one_shot_methods)}")
     decoder = DecoderModules(model)
     shapes = shapes_for(decoder.architecture, target)
-    if warning := loading_warning(decoder.architecture, shapes[0]):
+    if warning := serving_warning(decoder.architecture, shapes[0]):
         log.warning("%s", warning)
     if calibration is None and (METHODS[method].needs_calibration or len(shapes) > 1):
         raise ConfigError("calibration: pass some token ids, on which the model's units can be compared.")

@@ -12,6 +12,7 @@ from composer_ext.calibration.text import Calibration
 from composer_ext.config.job import Pruning
 from composer_ext.export.huggingface import write_model
 from composer_ext.export.model import LazyModel, companion_files
+from composer_ext.loading import stopping
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.parallel import collectives
@@ -68,6 +69,8 @@ def write_cut(run: Run, name: str, cut: Cut) -> None:
 def lazy_model(run: Run, cut: Cut) -> LazyModel:
     """It is stored in the dtype that it trains in, so that it can be mapped."""
     skeleton, weights = cut.empty.model, cut.weights(DTYPES[run.config.model.master_weights_dtype])
+    if run.data.has_chats:
+        stopping.stop_at(skeleton, run.data.closing_tokens)
     return LazyModel("The cut model", skeleton, weights, companion_files(skeleton, run.data.tokenizer))
 
 

@@ -1,0 +1,61 @@
+"""What `composer-ext eval` measures. A run stands for its result, and lends the settings by which it held data out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from composer_ext import recipes
+from composer_ext.checkpoint.folder import Folder
+from composer_ext.checkpoint.location import open_folder
+from composer_ext.config import checks
+from composer_ext.config.job import Job
+from composer_ext.config.load import load, load_for_eval
+from composer_ext.config.schema import Config
+from composer_ext.errors import ConfigError
+from composer_ext.runs import names
+from composer_ext.runs.saved import SavedRun
+
+_LENT = (
+    *("data_local", "max_seq_len", "seed", "precision"),
+    *("eval_sequences", "eval_subset_num_batches", "device_eval_batch_size"),
+)
+
+
+def of(models: Sequence[str], overrides: Sequence[str]) -> list[Job]:
+    """The first run's settings apply to all models. A model that lies in a run's folder lends only the seed."""
+    runs = {name: folder for name in models if (folder := _run_at(name))}
+    around = [folder for name in models if Path(name).is_dir() and (folder := _run_at(str(Path(name).parent)))]
+    lent, recipe = {}, recipes.CONTINUE_PRETRAIN
+    if runs:
+        config = _config_of(next(iter(runs.values())))
+        lent = {key: config.lookup(key) for key in _LENT}
+        if not any(override.startswith("data_local=") for override in overrides):
+            if config.train_loader or config.eval_loader:
+                raise ConfigError("data_local: name the data, since eval does not take the run's own loaders.")
+            recipe = replace(recipe, reads=recipes.recipe_for(config).reads)
+    elif around:
+        lent = {"seed": _config_of(around[0]).seed}
+    paths = [_result_of(runs[name]) if name in runs else name for name in models]
+    return [checks.check(load_for_eval(path, overrides, lent), recipe, 1, {}, download=True) for path in paths]
+
+
+def _run_at(location: str) -> Folder | None:
+    if "://" not in location and not Path(location).expanduser().is_dir():
+        return None
+    folder = open_folder(location)
+    return folder if folder.has(names.RECORD) and folder.has(names.CONFIG) else None
+
+
+def _config_of(run: Folder) -> Config:
+    return load(str(run.pull(names.CONFIG)))
+
+
+def _result_of(run: Folder) -> str:
+    from composer_ext.runs.result import verified_result
+
+    record = SavedRun.read(run).record
+    if record is None or record.finished is None or record.running:
+        raise ConfigError(
+            f"{run.location}: this run is not finished.\nTo measure its newest checkpoint, export that first."
+        )
+    return str(verified_result(run, record))
