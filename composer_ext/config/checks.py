@@ -74,9 +74,10 @@ def check(
     )
     if longest and config.max_seq_len > longest:
         raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
+    untaught = []
     if config.teacher not in (None, config.source):
         teacher_config = read_config(str(config.teacher), "distill.teacher")
-        check_teacher(config, model_config, teacher_config, commits)
+        untaught = check_teacher(config, model_config, teacher_config, commits)
     for name in config.reference_models:
         read_config(name, "mixture.reference_models")
 
@@ -108,6 +109,7 @@ def check(
         tasks=tasks,
         foundry_tasks=foundry_tasks,
         vocabulary=None if config.model.is_mpt else model_config.get("vocab_size"),
+        untaught_tokens=untaught,
         commits=commits,
         unused=unused_keys(config, pruning),
     )

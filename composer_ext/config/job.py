@@ -40,6 +40,7 @@ class Job:
     tasks: list[Task]  # Those of `icl_tasks` that need no llm-foundry.
     foundry_tasks: list[dict[str, Any]]  # The entries that llm-foundry scores during training.
     vocabulary: int | None
+    untaught_tokens: list[int]  # The special tokens that the teacher knows as others, or not at all.
     commits: dict[str, str]  # Of each hub repository, by `Config.hub_request`.
     unused: dict[str, str]  # Keys and sections that have no effect, with the reason.
 

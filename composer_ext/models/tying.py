@@ -34,7 +34,8 @@ def _differ_in_safetensors(paths: list[Path]) -> bool:
             header = json.loads(file.read(min(size, 1 << 27)))
         for name, entry in header.items():
             if _HEAD.fullmatch(name) or _EMBEDDING.fullmatch(name):
-                places[name] = path, *(8 + size + offset for offset in entry["data_offsets"])
+                start, stop = entry["data_offsets"]
+                places[name] = path, 8 + size + start, 8 + size + stop
 
     def chunks(path: Path, start: int, stop: int) -> Iterator[bytes]:
         with path.open("rb") as file:

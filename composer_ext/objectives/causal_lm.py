@@ -55,6 +55,7 @@ class Teacher:
     weight: float
     hidden_weight: float = 0.0
     temperature: float = 1.0
+    untaught: Tensor | None = None  # Tokens that it does not know. Where one comes next, the label counts alone.
     channels: Tensor | None = None  # Those of its hidden channels that the student kept, if not all.
     hidden_scale: float = 1.0  # What the cut multiplied those by.
 
@@ -86,7 +87,14 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
 
     def losses(logits: Logits) -> Tensor:
         weight, temperature = (teacher.weight, teacher.temperature) if teacher else (0.0, 1.0)
-        total, cross_entropy = token_loss(logits, labels, teacher_logits, weight, batch.get("predicting"), temperature)
+        rows = batch.get("predicting")
+        total = cross_entropy = logits.hidden.new_zeros((), dtype=torch.float32)
+        if teacher is not None and teacher.untaught is not None:
+            is_untaught = torch.isin(labels, teacher.untaught)
+            rows = (labelled & ~is_untaught).nonzero()[:, 0]
+            total, cross_entropy = token_loss(logits, labels, labelled=is_untaught.nonzero()[:, 0])
+        taught, taught_cross_entropy = token_loss(logits, labels, teacher_logits, weight, rows, temperature)
+        total, cross_entropy = total + taught, cross_entropy + taught_cross_entropy
         if teacher is not None and teacher_logits is not None and teacher.hidden_weight:
             distances = _hidden_distances(logits, teacher_logits, teacher.channels, teacher.hidden_scale)
             total = total + teacher.hidden_weight * (distances * labelled).sum()

@@ -194,6 +194,7 @@ def _teacher(run: Run, channels: Sequence[int] | None, finds_rate: bool) -> Teac
         weight=config.distill.weight,
         hidden_weight=config.hidden_weight,
         temperature=config.distill.temperature,
+        untaught=torch.tensor(run.job.untaught_tokens, device=run.runtime.device) if run.job.untaught_tokens else None,
         channels=None if channels is None else torch.tensor(channels, device=run.runtime.device),
         hidden_scale=last_hidden_scale(pruning.source, len(channels)) if pruning and channels else 1.0,
     )

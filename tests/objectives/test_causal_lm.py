@@ -5,7 +5,7 @@ import torch
 
 from composer_ext.data.batching import microbatches
 from composer_ext.data.tokenizing.examples import Example
-from composer_ext.objectives.causal_lm import summed_losses
+from composer_ext.objectives.causal_lm import Teacher, summed_losses
 from tests.support.models import largest_difference, save_model, tiny_model, token_ids
 from tests.support.ranks import on_ranks
 from tests.support.recipes import assert_trained, run_all, tiny, weights
@@ -55,3 +55,11 @@ def test_a_mixture_of_experts_trains_with_lora_and_packing(examples, tmp_path):
     settings = ["model.peft_config.r=2", "finetune.packing=true", "optimizer.lr=1e-2"]
     on_ranks(1, run_all, tiny("finetune", source, examples, tmp_path / "run", *settings))
     assert_trained(tmp_path / "run", start=source)
+
+
+def test_a_token_that_the_teacher_does_not_know_is_learned_from_its_label():
+    model, ids = tiny_model(), token_ids()
+    ids[:, -1] = 0
+    batch = {"input_ids": ids, "labels": ids.where(ids == 0, -100)}
+    total, cross_entropy, _ = summed_losses(model, batch, Teacher(model, 1.0, untaught=torch.tensor([0])))
+    assert total == cross_entropy > 1 > 1e-5 > summed_losses(model, batch, Teacher(model, 1.0))[0]

@@ -75,7 +75,7 @@ def collate(samples: Sequence[Sequence[Example | np.ndarray]]) -> Batch:
     row without labels, which adds nothing to the loss.
     """
     rows = [[Example.from_sample(sample) for sample in row] for row in samples]
-    width = max((sum(len(example.ids) for example in row) for row in rows), default=2)
+    width = max((sum(len(example.ids) for example in row) for row in rows), default=0) or 2
     ids = torch.zeros(max(1, len(rows)), width, dtype=torch.long)
     labels = torch.full_like(ids, IGNORE)
     lengths = torch.zeros(len(ids), max(map(len, rows), default=1), dtype=torch.long)
