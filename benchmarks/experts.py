@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.common import run_recipe, show
 from composer_ext import recipes
-from composer_ext.calibration.layerwise import first_states, layer_arguments
+from composer_ext.calibration.layerwise import LayerArguments, first_states
 from composer_ext.calibration.text import Calibration
 from composer_ext.config.load import load
 from composer_ext.data.tokenizing.examples import Example
@@ -56,10 +56,10 @@ def scores_by_method(source, calibration, seeds):
 
 def last_states(model, selection, text):
     cut = Cut(model, selection)
-    states, arguments = first_states(model, text), layer_arguments(model, text)
+    states, arguments = first_states(model, text), LayerArguments(model, text)
     for position, index in enumerate(selection.layers):
         layer = cut.layer(position)
-        states = text.hold(layer.run(hidden, arguments[index]) for hidden in states)
+        states = text.hold(layer.run(*batch) for batch in zip(states, arguments[int(index)], strict=True))
     return states
 
 

@@ -67,17 +67,14 @@ def check(
 
     model_config = config.model.foundry_arguments if config.model.is_mpt else read_config(config.source, hub.MODEL_KEY)
     model_config = {**model_config, **(config.model.config_overrides or {})}
-    longest = (
-        model_config.get("max_position_embeddings")
-        or model_config.get("n_positions")
-        or model_config.get("max_seq_len")
-    )
+    text = model_config.get("text_config") or model_config
+    longest = text.get("max_position_embeddings") or text.get("n_positions") or text.get("max_seq_len")
     if longest and config.max_seq_len > longest:
         raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
     untaught = []
     if config.teacher not in (None, config.source):
         teacher_config = read_config(str(config.teacher), "distill.teacher")
-        untaught = check_teacher(config, model_config, teacher_config, commits)
+        untaught = check_teacher(config, text, teacher_config.get("text_config") or teacher_config, commits)
     for name in config.reference_models:
         read_config(name, "mixture.reference_models")
 
@@ -108,7 +105,7 @@ def check(
         domains=domains,
         tasks=tasks,
         foundry_tasks=foundry_tasks,
-        vocabulary=None if config.model.is_mpt else model_config.get("vocab_size"),
+        vocabulary=None if config.model.is_mpt else text.get("vocab_size"),
         untaught_tokens=untaught,
         commits=commits,
         unused=unused_keys(config, pruning),

@@ -43,6 +43,7 @@ class Job:
     untaught_tokens: list[int]  # The special tokens that the teacher knows as others, or not at all.
     commits: dict[str, str]  # Of each hub repository, by `Config.hub_request`.
     unused: dict[str, str]  # Keys and sections that have no effect, with the reason.
+    without_towers: bool = False  # Release 2ea0a17 loaded a wrapper so, and began this run.
 
     def commit_of(self, name: str) -> str | None:
         """Return the commit at which to load a hub model or tokenizer, or None for a folder."""

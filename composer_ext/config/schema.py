@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from composer_ext.machine import parse_size
-from composer_ext.models.architecture import AXES
+from composer_ext.models.family import AXES
 from composer_ext.pruning.methods import METHODS
 
 

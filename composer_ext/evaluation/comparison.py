@@ -17,6 +17,7 @@ from composer_ext.generation import sampler
 from composer_ext.loading import data_notes
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
+from composer_ext.models import wrappers
 from composer_ext.models.architecture import Architecture
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.runs.record import Answer, MeasuredModel
@@ -45,17 +46,15 @@ class ModelComparison:
             tasks[task.name] = accuracy(model, self.data.tokenizer, task, task.questions()[:most], length, self.runtime)
         figures = metrics._asdict()
         speed = round(figures.pop("tokens_per_second"), 1)
-        measured = MeasuredModel(
-            parameters=model.num_parameters(), **figures, tasks=tasks, answers=self._answers(model)
-        )
-        architecture = Architecture.if_known(model.config.to_dict())
+        measured = MeasuredModel(**wrappers.sizes(model), **figures, tasks=tasks, answers=self._answers(model))
+        architecture = Architecture.if_known(model.config.to_dict(), model)
         if architecture is not None and architecture.active_parameters:
             measured.active_parameters = architecture.active_parameters
         return measured, speed
 
     def _answers(self, model: PreTrainedModel) -> list[Answer]:
         tokenizer = self.data.tokenizer
-        longest = getattr(model.config, "max_position_embeddings", None) or 1 << 30
+        longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
         prompts = [(text, ids[-(longest - 1) :]) for text, ids in self._prompts()]
         if not prompts:
             return []

@@ -9,6 +9,7 @@ from composer import Evaluator
 from transformers import PreTrainedModel
 
 from composer_ext.errors import DivergedError
+from composer_ext.models import wrappers
 from composer_ext.objectives.causal_lm import summed_losses
 from composer_ext.parallel import collectives
 from composer_ext.parallel.runtime import Runtime
@@ -20,7 +21,7 @@ def measure(
     model: PreTrainedModel, evaluators: Mapping[str, Evaluator], runtime: Runtime, most_batches: int = -1
 ) -> MeasuredModel:
     """Return the model's size and its loss by domain, over `most_batches` of each domain or all of them."""
-    return MeasuredModel(parameters=model.num_parameters(), loss=_evaluate(model, evaluators, runtime, most_batches))
+    return MeasuredModel(**wrappers.sizes(model), loss=_evaluate(model, evaluators, runtime, most_batches))
 
 
 def require_finite_losses(model: str, losses: Mapping[str, float]) -> None:

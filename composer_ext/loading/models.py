@@ -11,13 +11,13 @@ from composer.utils import reproducibility
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from composer_ext import stack
 from composer_ext.config.components import building
 from composer_ext.config.job import Job
 from composer_ext.memory.weights import OffloadedWeights, move_out
-from composer_ext.models import hub, lora
+from composer_ext.models import hub, lora, wrappers
 from composer_ext.models.placement import Placement
 from composer_ext.parallel import collectives
 from composer_ext.tensors import pages
@@ -43,6 +43,7 @@ def load_model(job: Job, name: str | Path, options: LoadOptions, key: str = hub.
 
     if options.trainable:
         setattr(model.config, stack.DTYPE, options.dtype)
+        wrappers.freeze_towers(model, options.dtype)
     else:
         model.requires_grad_(False)
     dtypes = _unrounded(model, options.unrounded_dtype)
@@ -68,7 +69,9 @@ def read_model(job: Job, name: str | Path, key: str = hub.MODEL_KEY) -> PreTrain
     """The first step alone, to look at a model: its weights are mapped from its files, and in their dtype."""
     settings = job.config.model
     overrides = settings.config_overrides if str(name) == job.config.source and not job.built_by_foundry else None
-    return hub.load_model(name, key, overrides, revision=job.commit_of(str(name)), **settings.loading_options)
+    return hub.load_model(
+        name, key, overrides, job.without_towers, revision=job.commit_of(str(name)), **settings.loading_options
+    )
 
 
 def convert(weights: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype) -> None:
@@ -93,7 +96,7 @@ def _random_model(job: Job) -> PreTrainedModel:
     )
     options = hub.with_exact_attention(config, settings.loading_options)
     with building("model"):
-        return AutoModelForCausalLM.from_config(config, **{stack.DTYPE: torch.float32}, **options)
+        return hub.auto_class(config).from_config(config, **{stack.DTYPE: torch.float32}, **options)
 
 
 def _unrounded(model: PreTrainedModel, dtype: torch.dtype | None) -> dict[Tensor, torch.dtype]:

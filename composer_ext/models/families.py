@@ -1,132 +1,10 @@
-"""The model families that can be pruned. All that the other packages know about a family is its entry here."""
+"""The model families that have an entry. All that the other packages know about a family is its entry here."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-
-class Layout(Enum):
-    """How the projections into the attention, or into the MLP, are divided among weights."""
-
-    SEPARATE = auto()  # Each has its own weight.
-    STACKED = auto()  # One weight holds all queries, then all keys, then all values; or the gate, then the up rows.
-    INTERLEAVED = auto()  # One weight holds, for each key-value group in turn, its queries, its key and its value.
-
-
-@dataclass(frozen=True)
-class Norm:
-    """What the norms on the hidden states compute. The defaults are those of Llama's RMSNorm."""
-
-    centred: bool = False  # LayerNorm: it subtracts the mean, and has a bias.
-    offset: float = 0.0  # The output is scaled by `offset + weight`.
-    epsilon: str = "variance_epsilon"  # The attribute of the module that holds it.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sublayer:
-    """A module that reads a layer's hidden states, and whose output is added to them."""
-
-    path: str  # From the layer, as those of the norms are.
-    inputs: tuple[str, ...]  # From that module: the projections that read the hidden states.
-    output: str
-    norm: str | None  # Before it.
-    post_norm: str | None = None
-    parallel: bool | str = False  # It reads what the sublayer before it read, and not what that made of it.
-    layer_type: str | None = None  # If only some layers have it: what the config's `layer_types` calls those.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attention(Sublayer):
-    """Its axes are heads and key-value groups."""
-
-    path: str = "self_attn"
-    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    output: str = "o_proj"
-    norm: str | None = "input_layernorm"
-    layout: Layout = Layout.SEPARATE
-    # Its `q_norm` and `k_norm`, if it has them: one that each head takes in turn, or one over all at once.
-    head_norms: Literal["each", "across"] | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class MLP(Sublayer):
-    """Gated or plain. Its axis is neurons."""
-
-    path: str = "mlp"
-    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
-    output: str = "down_proj"
-    norm: str | None = "post_attention_layernorm"
-    layout: Literal[Layout.SEPARATE, Layout.STACKED] = Layout.SEPARATE
-
-    @property
-    def rows_per_neuron(self) -> int:
-        """In each of its `inputs`."""
-        return 2 if self.layout is Layout.STACKED else 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experts(MLP):
-    """A mixture of gated MLPs, whose axes are experts and neurons. `models/experts.py` finds their weights."""
-
-    count: str = "num_experts"  # The config key that says how many a layer has.
-    width: str = "intermediate_size"  # The one that says how many neurons each has.
-    renormalised: bool | str = True  # The chosen experts' weights are scaled to add up to 1.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Uncut(Sublayer):
-    """One with no axis of its own, such as a state-space block or a shared expert. It loses only hidden channels."""
-
-    parameters: Callable[[Mapping[str, Any]], int]  # Given the config, it counts them, without the norms.
-
-
-@dataclass(frozen=True)
-class Family:
-    """Where a family keeps each module, and how its weights are laid out. The defaults are Llama's.
-
-    A fact that may be a constant or a string is, as a string, the config key that states it.
-    """
-
-    # Paths from the model. What lies elsewhere, such as a vision tower, is copied whole.
-    embedding: str = "model.embed_tokens"
-    layers: str = "model.layers"
-    final_norm: str = "model.norm"
-    sublayers: tuple[Sublayer, ...] = (Attention(), MLP())  # In the order in which they run.
-    norm: Norm = Norm()
-    residual_scale: float | str = 1.0  # Each sublayer's output is multiplied by it.
-    embedding_grows: bool = False  # The embedding is multiplied by the square root of the hidden size.
-    # Every so many layers, one attends to all and not to a window, or has no RoPE. llama.cpp goes by its place alone.
-    window_period: int | str = 1
-
-    attention_in_bias: bool | str = "attention_bias"
-    attention_out_bias: bool | str = "attention_bias"
-    mlp_bias: bool | str = "mlp_bias"
-    head_bias: bool = False
-
-    grouped_queries: bool = True  # The class reads `num_key_value_heads`. If not, each head has its own key and value.
-    derived_head_dim: bool | str = False  # The class ignores `head_dim` and takes hidden_size / heads.
-    heads_divide_hidden: bool = False  # transformers 5 refuses a hidden_size that is no multiple of the heads.
-    served_with_derived_head_dim: bool = False  # The class takes any `head_dim`, but llama.cpp or vLLM does not.
-    served_with_groups: bool = True  # llama.cpp takes fewer key-value heads than heads.
-    served_with_windows: bool = False  # llama.cpp aborts unless at least one layer attends to all.
-    needs_float32: bool = False  # Its logits are too large for bfloat16, so `precision: auto` avoids that.
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # For keys that config.json may omit.
-    requires: Mapping[str, Any] = field(default_factory=dict)  # With other values, this entry does not describe it.
-
-    @property
-    def attention(self) -> Attention:
-        return next(sublayer for sublayer in self.sublayers if isinstance(sublayer, Attention))
-
-    @property
-    def mlp(self) -> MLP:
-        """The sublayer whose width is `intermediate_size`."""
-        return next(sublayer for sublayer in self.sublayers if isinstance(sublayer, MLP))
-
-    @property
-    def experts(self) -> Experts | None:
-        return self.mlp if isinstance(self.mlp, Experts) else None
-
+from composer_ext.models.family import MLP, Attention, Experts, Family, Layout, Norm, Uncut
 
 _UNBIASED = Family(attention_in_bias=False, attention_out_bias=False, mlp_bias=False)
 _GEMMA_ATTENTION = Attention(post_norm="post_attention_layernorm")
@@ -140,13 +18,57 @@ _GEMMA = Family(
     served_with_windows=True,
     defaults={"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True, "sliding_window_pattern": 6},
 )
+_DEPTH_AND_FFN = ("num_hidden_layers", "intermediate_size")
+_WITH_EXPERTS = (*_DEPTH_AND_FFN, "num_experts")
+_WITH_HEADS = (*_WITH_EXPERTS, "num_attention_heads", "num_key_value_heads")
+_WHOLE_ATTENTION = Uncut(path="self_attn", output="o_proj", norm="input_layernorm")
+_DENSE_LAYER = Uncut(path="mlp", output="down_proj", norm="post_attention_layernorm")  # Among layers of experts.
+_QWEN_EXPERTS = Experts(width="moe_intermediate_size", renormalised="norm_topk_prob")
+_GROUPED_EXPERTS = replace(_QWEN_EXPERTS, count="n_routed_experts", sigmoid=True, groups="n_group")
+_DEEPSEEK_EXPERTS = replace(_GROUPED_EXPERTS, shared="n_shared_experts")
+_QWEN_MIXERS = (Uncut(path="linear_attn", output="out_proj", norm="input_layernorm"), _WHOLE_ATTENTION)
+_QWEN_HYBRID = Family(axes=_WITH_EXPERTS, norm=Norm(offset=1.0), window_period=4, served_with_windows=True)
+_LFM_MIXERS = tuple(Uncut(path=path, output="out_proj", norm="operator_norm") for path in ("conv", "self_attn"))
+_LFM_MLP = MLP(path="feed_forward", inputs=("w1", "w3"), output="w2", norm="ffn_norm")
+_NEMOTRON_MIXERS = tuple(Uncut(path="mixer", output=output, norm="norm") for output in ("out_proj", "o_proj"))
+_NEMOTRON_MLP = MLP(path="mixer", inputs=("up_proj",), norm="norm")
+_GRANITE_MIXERS = (Uncut(path="mamba", output="out_proj", norm="input_layernorm"), _WHOLE_ATTENTION)
+_GRANITE_MLP = MLP(
+    path="shared_mlp",
+    inputs=("input_linear",),
+    output="output_linear",
+    layout=Layout.STACKED,
+    width="shared_intermediate_size",
+)
 _OLMO = Family(
     sublayers=(replace(_GEMMA_ATTENTION, norm=None, head_norms="across"), replace(_GEMMA_MLP, norm=None)),
     mlp_bias=False,
     served_with_derived_head_dim=True,
 )
 
-# By the `model_type` in config.json.
+
+def _whole(mlp: MLP, parallel: bool = False) -> Uncut:
+    return Uncut(path=mlp.path, output=mlp.output, norm=mlp.norm, parallel=parallel)
+
+
+def _with_dense_layers(family: Family, config: Mapping[str, Any]) -> Family:
+    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
+        return replace(family, sublayers=(*family.sublayers, _DENSE_LAYER), axes=_WITH_HEADS)
+    return family
+
+
+def _nemotron(family: Family, config: Mapping[str, Any]) -> Family:
+    if "E" in config.get("hybrid_override_pattern", "") or "moe" in (config.get("layers_block_type") or ()):
+        return family
+    return replace(family, sublayers=(*_NEMOTRON_MIXERS, _NEMOTRON_MLP), axes=_DEPTH_AND_FFN)
+
+
+def _granite_4(family: Family, config: Mapping[str, Any]) -> Family:
+    dense = replace(family, sublayers=(*_GRANITE_MIXERS, _GRANITE_MLP), axes=_DEPTH_AND_FFN)
+    return family if config.get("num_local_experts", 8) else dense
+
+
+# By the `model_type` in config.json, or in a wrapper's `text_config`.
 FAMILIES = {
     "llama": Family(heads_divide_hidden=True),
     "mistral": _UNBIASED,
@@ -203,10 +125,7 @@ FAMILIES = {
     ),
     "smollm3": Family(window_period=4, served_with_derived_head_dim=True, defaults={"tie_word_embeddings": True}),
     "mixtral": replace(_UNBIASED, sublayers=(Attention(), Experts(count="num_local_experts"))),
-    "qwen3_moe": Family(
-        sublayers=(Attention(head_norms="each"), Experts(width="moe_intermediate_size", renormalised="norm_topk_prob")),
-        requires={"decoder_sparse_step": 1, "mlp_only_layers": []},
-    ),
+    "qwen3_moe": Family(sublayers=(Attention(head_norms="each"), _QWEN_EXPERTS), variant=_with_dense_layers),
     "olmoe": Family(
         sublayers=(Attention(head_norms="across"), Experts(renormalised="norm_topk_prob")),
         derived_head_dim=True,
@@ -217,6 +136,67 @@ FAMILIES = {
         residual_scale="residual_multiplier",
         derived_head_dim=True,
         defaults={"residual_multiplier": 1.0},
+    ),
+    "ministral3": replace(_UNBIASED, defaults={"head_dim": 128}),
+    "qwen3_5_text": replace(_QWEN_HYBRID, sublayers=(*_QWEN_MIXERS, MLP()), axes=_DEPTH_AND_FFN),
+    "qwen3_5_moe_text": replace(_QWEN_HYBRID, sublayers=(*_QWEN_MIXERS, replace(_QWEN_EXPERTS, renormalised=True))),
+    "qwen3_next": replace(_QWEN_HYBRID, sublayers=(*_QWEN_MIXERS, _QWEN_EXPERTS, _DENSE_LAYER)),
+    "gemma4_text": Family(
+        sublayers=(replace(_WHOLE_ATTENTION, post_norm="post_attention_layernorm"), _GEMMA_MLP),
+        axes=_DEPTH_AND_FFN,
+        per_layer_tables=("model.embed_tokens_per_layer", "model.per_layer_model_projection"),
+        layer_scale="layer_scalar",
+        requires={"enable_moe_block": False},
+    ),
+    "qwen2_moe": Family(
+        sublayers=(Attention(), _QWEN_EXPERTS, _DENSE_LAYER),
+        axes=_WITH_HEADS,
+        attention_in_bias="qkv_bias",
+        attention_out_bias=False,
+        served_with_derived_head_dim=True,
+    ),
+    "deepseek_v3": Family(sublayers=(_WHOLE_ATTENTION, _DEEPSEEK_EXPERTS, _DENSE_LAYER), axes=_WITH_EXPERTS),
+    "glm4_moe": Family(
+        sublayers=(Attention(), _DEEPSEEK_EXPERTS, _DENSE_LAYER), axes=_WITH_HEADS, attention_out_bias=False
+    ),
+    "gpt_oss": Family(
+        sublayers=(_WHOLE_ATTENTION, Experts(count="num_local_experts")),
+        axes=_WITH_EXPERTS,
+        window_period=2,
+        mlp_bias=True,
+    ),
+    "lfm2": Family(
+        final_norm="model.embedding_norm",
+        sublayers=(*_LFM_MIXERS, _LFM_MLP),
+        axes=_DEPTH_AND_FFN,
+        after_cut={"block_auto_adjust_ff_dim": False},
+    ),
+    "lfm2_moe": Family(
+        final_norm="model.embedding_norm",
+        sublayers=(
+            *_LFM_MIXERS,
+            replace(_QWEN_EXPERTS, path="feed_forward", norm="ffn_norm", sigmoid=True),
+            _whole(_LFM_MLP),
+        ),
+        axes=_WITH_EXPERTS,
+    ),
+    "nemotron_h": Family(
+        embedding="model.embeddings",
+        final_norm="model.norm_f",
+        sublayers=(
+            *_NEMOTRON_MIXERS,
+            replace(_GROUPED_EXPERTS, path="mixer", inputs=("up_proj",), norm="norm"),
+            _whole(_NEMOTRON_MLP),
+        ),
+        axes=_WITH_EXPERTS,
+        variant=_nemotron,
+        requires={"moe_latent_size": None},
+    ),
+    "granitemoehybrid": Family(
+        sublayers=(*_GRANITE_MIXERS, Experts(count="num_local_experts"), _whole(_GRANITE_MLP, parallel=True)),
+        axes=_WITH_EXPERTS,
+        variant=_granite_4,
+        residual_scale="residual_multiplier",
     ),
 }
 
@@ -230,26 +210,7 @@ _OTHER_QUERY_AND_KEY_MODULES = {
 def query_and_key_modules() -> dict[str, Layout]:
     """Return the layout of each module that computes queries or keys, by the module's name in lower case."""
     layouts = dict(_OTHER_QUERY_AND_KEY_MODULES)
-    for family in FAMILIES.values():
-        for name in family.attention.inputs[:2]:  # A third would be the values.
-            layouts[name.lower()] = family.attention.layout
+    for sublayer in (each for family in FAMILIES.values() for each in family.sublayers if isinstance(each, Attention)):
+        for name in sublayer.inputs[:2]:  # A third would be the values.
+            layouts[name.lower()] = sublayer.layout
     return layouts
-
-
-class Head(NamedTuple):
-    role: Literal["query", "key", "value"]
-    number: int
-
-
-def fused_heads(layout: Layout, query_heads: int, key_value_heads: int) -> list[Head]:
-    """List the heads of a stacked or interleaved weight, in the order of its rows."""
-    queries = [Head("query", number) for number in range(query_heads)]
-    keys = [Head("key", number) for number in range(key_value_heads)]
-    values = [Head("value", number) for number in range(key_value_heads)]
-    if layout is Layout.STACKED:
-        return queries + keys + values
-    group_size = query_heads // key_value_heads
-    heads = []
-    for group in range(key_value_heads):
-        heads += [*queries[group * group_size : (group + 1) * group_size], keys[group], values[group]]
-    return heads

@@ -16,7 +16,7 @@ import xxhash
 
 from composer_ext import files, stack
 from composer_ext.errors import ConfigError, disk_problem, first_line
-from composer_ext.models import tying
+from composer_ext.models import quantized, tying
 from composer_ext.stack import configs
 
 if TYPE_CHECKING:
@@ -28,7 +28,13 @@ log = logging.getLogger(__name__)
 
 MODEL_KEY = "model.pretrained_model_name_or_path"
 _NETWORK = f"Check HTTPS_PROXY, and name your network's certificates in {stack.HUB_CERTIFICATES}."
-_LISTS_OF_LAYERS = ("mlp_only_layers", "moe_layers")  # They hold layers' numbers, and not an entry for each layer.
+_COUNTS_OF_FIRST_LAYERS = ("max_window_layers", "first_k_dense_replace", "num_dense_layers")
+_PREDICTION_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+_LISTS_OF_LAYERS = (
+    "mlp_only_layers",
+    "moe_layers",
+    "full_attn_idxs",
+)  # They hold layers' numbers, and not an entry for each layer.
 
 
 def send_no_login() -> None:
@@ -103,6 +109,7 @@ def _download(name: str, file: str, key: str, revision: str | None) -> Path:
 def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None) -> dict[str, Any]:
     """Return a model's config.json as the installed transformers must get it, going by any weights that are here."""
     config = configs.as_meant(_stored_config(name, key, revision), name, key)
+    quantized.require_readable(config, name, key)
     may_be_tied = config.get("tie_word_embeddings") is not False or config.get("text_config")
     if may_be_tied and tying.has_own_head(_weight_files(config_file(name, key, revision).parent)):
         return configs.untied(config)
@@ -117,7 +124,7 @@ def _warn_once(message: str) -> None:
 def _stored_config(name: str, key: str, revision: str | None) -> dict[str, Any]:
     path = config_file(name, key, revision)
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes(), object_hook=configs.with_infinities))
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{key}: {path} is not a JSON object: {error}") from None
 
@@ -186,26 +193,49 @@ def with_layers(config: Any, kept: Sequence[int]) -> Any:
     """Return a copy of a config that has only the `kept` layers, each with its own entry in every list by layer."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
+    depth, per_layer = text.num_hidden_layers, text.to_dict().get("per_layer_config")
+    if (step := getattr(text, "decoder_sparse_step", 1)) != 1:
+        text.mlp_only_layers = [layer for layer in range(depth) if (layer + 1) % step or layer in text.mlp_only_layers]
+        text.decoder_sparse_step = 1
     for key, value in list(vars(text).items()):
         if key in _LISTS_OF_LAYERS and value:
             setattr(text, key, [kept.index(layer) for layer in value if layer in kept])
-        elif "layer" in key and isinstance(value, list | tuple) and len(value) == text.num_hidden_layers:
+        elif "layer" in key and isinstance(value, list | tuple) and len(value) == depth:
             setattr(text, key, [value[layer] for layer in kept])
-    if getattr(text, "max_window_layers", None) is not None:  # Qwen: the layers from this one on slide a window.
-        text.max_window_layers = sum(layer < text.max_window_layers for layer in kept)
+    for key in (key for key in _COUNTS_OF_FIRST_LAYERS if getattr(text, key, None) is not None):
+        setattr(text, key, sum(layer < getattr(text, key) for layer in kept))
+    if shared := getattr(text, "num_kv_shared_layers", None):
+        text.num_kv_shared_layers = sum(layer >= depth - shared for layer in kept)
     text.num_hidden_layers = len(kept)
+    if per_layer:
+        text.per_layer_config = {kept.index(int(layer)): own for layer, own in per_layer.items() if int(layer) in kept}
     return config
+
+
+def auto_class(config: Any) -> Any:
+    """`AutoModelForCausalLM` would drop the towers of some wrappers, and refuse others."""
+    import transformers
+
+    is_language_model = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    if (
+        config.get_text_config() is config
+        or is_language_model
+        or type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return transformers.AutoModelForCausalLM
+    if not stack.IS_CURRENT:
+        raise ConfigError(f"{MODEL_KEY}: {config.model_type} is a multimodal wrapper.\n{stack.USE_CURRENT}")
+    return transformers.AutoModelForImageTextToText
 
 
 def empty_model(config: Any, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
     """Build a causal model on the meta device, where it takes no memory."""
     import torch
-    import transformers.modeling_utils  # It imports parts of torch that fail if they first load on the meta device.
 
     options = with_exact_attention(config, options)
     try:
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config, **{stack.DTYPE: dtype}, **options)
+            return auto_class(config).from_config(config, **{stack.DTYPE: dtype}, **options)
     except (ValueError, ImportError) as error:
         raise ConfigError(f"{MODEL_KEY}: this is no causal model that can be built: {first_line(error)}") from error
 
@@ -221,8 +251,9 @@ def with_exact_attention(config: Any, options: Mapping[str, Any]) -> dict[str, A
 
 def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
     """Return the transformer blocks, which are the units of sharding and of activation checkpointing."""
-    named = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
-    stacks = [list(module) for module in model.modules() if type(module).__name__ == "ModuleList"]
+    modules = list((model if model.config.get_text_config() is model.config else model.get_decoder()).modules())
+    named = [module for module in modules if type(module).__name__ in (model._no_split_modules or ())]
+    stacks = [list(module) for module in modules if type(module).__name__ == "ModuleList"]
     return named or max(stacks, key=len, default=[])
 
 
@@ -230,6 +261,7 @@ def load_model(
     name: str | Path,
     key: str = MODEL_KEY,
     overrides: Mapping[str, Any] | None = None,
+    without_towers: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
     """Load a causal model strictly, in the dtype of its files. Its weights are mapped from them, not copied."""
@@ -242,11 +274,11 @@ def load_model(
     options, meant = with_exact_attention(config, options), read_config(str(name), key, options.get("revision"))
     try:
         with stack.without_loading_bar():
-            model, found = AutoModelForCausalLM.from_pretrained(
+            model, found = (AutoModelForCausalLM if without_towers else auto_class(config)).from_pretrained(
                 name,
                 config=config,
                 output_loading_info=True,
-                **{stack.DTYPE: "auto"},
+                **{stack.DTYPE: "auto", **quantized.dequantizing(config)},
                 **stack.NO_HUB_KERNELS,
                 **options,
             )
@@ -257,11 +289,18 @@ def load_model(
             raise
         raise ConfigError(f"{key}: the weights of {name} do not match its config: {error}") from error
     if read_config(str(name), key, options.get("revision")) != meant:  # Its weights have only now been downloaded.
-        return load_model(name, key, overrides, **options)
+        return load_model(name, key, overrides, without_towers, **options)
     for kind in ("missing", "unexpected"):
         if names := found[f"{kind}_keys"]:
             problem = f"{name} has {len(names)} {kind} weights, such as {sorted(names)[0]}."
             if not overrides:
                 raise ConfigError(f"{key}: {problem}")
             _warn_once(f"With model.config_overrides, {problem}")
+    quantized.forget(model)
+    text = model.config.get_text_config()
+    for count in (count for count in _PREDICTION_LAYERS if getattr(text, count, None)):
+        setattr(text, count, 0)
+        _warn_once(
+            f"transformers does not load the layers of {name} that predict further tokens, so the result has none."
+        )
     return model

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from composer_ext.errors import ConfigError, first_line
-from composer_ext.models import token_rows
+from composer_ext.models import token_rows, wrappers
 from composer_ext.tensors import rounding
 from composer_ext.tensors.streaming import LazyTensor
 
@@ -28,6 +28,8 @@ def inject(model: Any, settings: Mapping[str, Any], tokens: Sequence[int] = ()) 
             name for name, module in model.named_modules() if type(module) is torch.nn.Linear and module is not head
         ]
         settings = {**settings, "target_modules": "|".join(map(re.escape, linear))}
+    if towers := [path for path in wrappers.tower_modules(model) if path.count(".") == 1]:
+        settings = {**settings, "exclude_modules": rf"({'|'.join(map(re.escape, towers))})(\..*)?"}
     try:
         peft.inject_adapter_in_model(peft.LoraConfig(**settings), model, _ADAPTER)
     except ValueError as error:

@@ -67,7 +67,7 @@ class Teacher:
 
 def inputs_of(model: Any, batch: Batch) -> dict[str, Any]:
     inputs = {key: batch[key] for key in ("input_ids", "attention_mask") if key in batch}
-    inputs.update(balancing.without_stock_term(model.config))
+    inputs.update(balancing.without_stock_term(model.config.get_text_config()))
     is_packed = "lengths" in batch and batch["lengths"].shape[1] > 1
     if is_packed:
         device = batch["input_ids"].device.type
@@ -105,7 +105,7 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
     with balancing.recording_routers(model) as router_logits:
         sums = at_head(model, inputs, losses)
     members = _members(batch)
-    imbalance = balancing.imbalance(router_logits, balancing.experts_per_token(model.config), members)
+    imbalance = balancing.imbalance(router_logits, balancing.experts_per_token(model.config.get_text_config()), members)
     term = balancing_weight * (imbalance * (members & labelled).sum(1)).sum()
     return sums + F.pad(term[None], (0, 2))
 
@@ -145,9 +145,11 @@ class CausalLM(HuggingFaceModel):
         with_tasks: bool = False,
     ) -> None:
         other_metrics = _task_metrics() if with_tasks else []
-        super().__init__(model, tokenizer, shift_labels=True, eval_metrics=[LanguageCrossEntropy(), *other_metrics])
+        # Given the tokenizer, Composer would look for `vocab_size` in a wrapper's own config.
+        super().__init__(model, None, shift_labels=True, eval_metrics=[LanguageCrossEntropy(), *other_metrics])
+        self.tokenizer = tokenizer
         self.runtime, self.teacher = runtime, teacher
-        self.balancing_weight = balancing.coefficient(model.config)
+        self.balancing_weight = balancing.coefficient(model.config.get_text_config())
         blocks = set(hub.blocks_of(model))
         model.fsdp_wrap_fn = model.activation_checkpointing_fn = blocks.__contains__
 

@@ -19,8 +19,8 @@ def require_packable(model: PreTrainedModel, row_length: int) -> None:
 
 @torch.no_grad()
 def _problem(model: PreTrainedModel, row_length: int) -> str | None:
-    window = getattr(model.config, "sliding_window", None)
-    if window and window < row_length and getattr(model.config, "use_sliding_window", True):
+    window = getattr(model.config.get_text_config(), "sliding_window", None)
+    if window and window < row_length and getattr(model.config.get_text_config(), "use_sliding_window", True):
         return "its sliding window would be lost"
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return "it takes no positions"

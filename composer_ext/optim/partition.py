@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from composer_ext.models.families import Layout, fused_heads, query_and_key_modules
+from composer_ext.models.families import query_and_key_modules
+from composer_ext.models.family import Layout, fused_heads
 from composer_ext.parallel.layout import Shard
 
 STACKED_EXPERTS = "output of each expert"

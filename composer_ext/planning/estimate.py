@@ -165,6 +165,8 @@ class _Phases:
             memory.host["gradients"] += self.gradients
 
         memory.device["teacher"] += self._teacher()
+        if work.teacher and work.offloads_frozen and not work.stores_teacher:
+            memory.host["teacher"] += work.teacher.on_host
         if work.background_save and (work.saves_midway or phase == "saving"):
             memory.host["save buffers"] += self.weights + self.state
         memory.device.update(on_device)
@@ -178,7 +180,9 @@ class _Phases:
         mapped = work.model.weights if work.strategy else work.model.head
         if work.shards > 1:  # A block, or all that is outside them, both as it is and flattened.
             mapped = 2 * max(work.model.block, work.model.outside)
-        memory.host["buffers"] += mapped * work.weight_bytes
+        memory.host["buffers"] += max(mapped * work.weight_bytes, work.copied_to_load)
+        if work.teacher and work.offloads_frozen and not work.stores_teacher:
+            memory.host["teacher"] += work.teacher.on_host
         return memory
 
     def _training(self) -> list[PhaseMemory]:
@@ -276,6 +280,8 @@ class _Phases:
         work, sizes = self.work, model.sizes
         memory = self._libraries_only(phase)
         memory.device[model.role] += self._frozen_model(model)
+        if work.on_gpu or work.offloads_frozen:
+            memory.host[model.role] += model.on_host
         if model.role == "source" and work.offloads_frozen:  # Its head stays, while the other models are compared.
             memory.device[model.role] += sizes.head * work.compute_bytes
         memory.device["activations"] += tokens * _FORWARD_STATES * sizes.hidden * work.compute_bytes
@@ -291,6 +297,7 @@ class _Phases:
             result.device.update(
                 source=source_weights * work.compute_bytes, weights=weights * work.compute_bytes, **on_device
             )
+            result.host["source"] += cutting.source.on_host
             if work.calibration_place != "disk":
                 getattr(result, work.calibration_place)["calibration"] += (
                     cutting.held * work.compute_bytes // work.ranks
@@ -302,6 +309,7 @@ class _Phases:
         solving = 8 * width * (width + 3 * source.hidden) + work.compute_bytes * width * min(width, 4096)
         descending = cutting.mlp * (4 * 4 + (2 if work.compute_bytes < 4 else 0))  # A copy, its gradient, Adam's state.
         writing = self._libraries_only("cutting")
+        writing.host["source"] += cutting.source.on_host
         writing.host["buffers"] += work.model.largest * work.weight_bytes
         return [
             memory(blocks, cutting.layer, activations=working, buffers=solving),

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,7 @@ from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError, first_line, suggest
 from composer_ext.models import hub, lora
 from composer_ext.models.architecture import Architecture, Shape
-
-_MPT_NAMES = {"num_hidden_layers": "n_layers"}
+from composer_ext.pruning.selection import Units, select
 
 
 @dataclass(frozen=True)
@@ -59,23 +58,24 @@ class ModelSpec:
             raise ConfigError(f"model: {first_line(error)}") from error
 
     def resized(self, shape: Shape) -> "ModelSpec":
-        config = hub.with_layers(self.config, range(shape.num_hidden_layers))
-        config.update(Architecture.of(config.to_dict()).resized(shape).config_values())
+        source = Architecture.of(self.config.to_dict())
+        layers = select(Units.full(source.shape, 0.0), source.shape, shape).layers.tolist()
+        config = hub.with_layers(self.config, layers)
+        config.get_text_config().update(source.resized(shape).config_values())
         return replace(self, config=config)
 
     def with_adapters(self, adapters: Mapping[str, Any] | None) -> "ModelSpec":
         return replace(self, adapters=adapters)
 
-    def build(self, dtype: torch.dtype = torch.float32, **changes: Any) -> Any:
-        """Return the model on the meta device, with `changes` made to its config."""
+    def build(self, dtype: torch.dtype = torch.float32, layers: Sequence[int] | None = None, **changes: Any) -> Any:
+        """Return the model on the meta device, with only some `layers`, and with `changes` made to its config."""
         config = copy.deepcopy(self.config)
         if self.mpt_class:
-            config.update({_MPT_NAMES.get(key, key): value for key, value in changes.items()})
+            config.update({**changes, "n_layers": len(layers) if layers else config.n_layers})
             with torch.device("meta"):
                 return self.mpt_class(config).to(dtype)
-        depth = changes.get("num_hidden_layers")
-        if depth is not None and depth < config.get_text_config().num_hidden_layers:
-            config = hub.with_layers(config, range(depth))
+        if layers is not None:
+            config = hub.with_layers(config, layers)
         config.get_text_config().update(changes)
         model = hub.empty_model(config, dtype, **self.options)
         if self.adapters:

@@ -1,4 +1,4 @@
-"""Learn a model's sizes from its config alone, by running two of its layers on fake tensors, which hold no data."""
+"""Learn a model's sizes from its config alone, by running one layer of each kind on fake tensors, with no data."""
 
 import json
 import logging
@@ -14,15 +14,16 @@ from torch import Tensor, nn
 from composer_ext import files, stack
 from composer_ext.errors import first_line
 from composer_ext.memory.recompute import checkpoint_blocks
-from composer_ext.models import hub
+from composer_ext.models import experts, hub, quantized, wrappers
 from composer_ext.models.architecture import Architecture
 from composer_ext.models.experts import MoE
 from composer_ext.planning.model_spec import ModelSpec
+from composer_ext.stack.weights import restacked
 from composer_ext.storage import checked
 
 log = logging.getLogger(__name__)
 
-_VERSION = 3
+_VERSION = 4
 
 
 class Sizes(NamedTuple):
@@ -38,6 +39,7 @@ class Sizes(NamedTuple):
     layers: int
     hidden: int
     cache_per_token: int  # Keys and values, in all layers.
+    copied: int  # The weights that transformers makes anew in host memory as it loads: restacked or dequantised.
 
 
 class Activations(NamedTuple):
@@ -47,14 +49,6 @@ class Activations(NamedTuple):
     working: int  # The most above that at any time.
 
 
-class _TwoLayers(NamedTuple):
-    """Bytes, as traced."""
-
-    kept: int
-    kept_per_layer: int
-    working: int
-
-
 def sizes(spec: ModelSpec) -> Sizes:
     return Sizes(*_cached(spec, [], lambda: _count_sizes(spec.build())))
 
@@ -62,14 +56,16 @@ def sizes(spec: ModelSpec) -> Sizes:
 def _count_sizes(model: Any) -> Sizes:
     config = model.config.get_text_config()
     blocks = [_count(block) for block in hub.blocks_of(model)]
-    trained = [weight.numel() for weight in model.parameters() if weight.requires_grad]
+    towers = set(wrappers.tower_weights(model).values())
+    trained = [weight.numel() for weight in model.parameters() if weight.requires_grad and weight not in towers]
     embedding = model.get_input_embeddings().weight
     head = getattr(model.get_output_embeddings(), "weight", embedding)
     hidden = embedding.shape[1]
     layers = getattr(config, "num_hidden_layers", len(blocks))
-    heads = getattr(config, "num_attention_heads", 1)
-    key_value_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_dim = getattr(config, "head_dim", None) or hidden // heads
+    values = {**{key: getattr(config, key) for key in config.attribute_map if hasattr(config, key)}, **config.to_dict()}
+    heads = values.get("num_attention_heads") or 1
+    key_value_heads, head_dim = values.get("num_key_value_heads") or heads, values.get("head_dim") or hidden // heads
+    is_quantized = quantized.method_of(model.config.to_dict()) is not None
     return Sizes(
         weights=_count(model),
         trained=sum(trained),
@@ -81,6 +77,7 @@ def _count_sizes(model: Any) -> Sizes:
         layers=layers,
         hidden=hidden,
         cache_per_token=2 * layers * key_value_heads * head_dim,
+        copied=_count(model) if is_quantized else restacked(model),
     )
 
 
@@ -97,13 +94,12 @@ def activations(
     def measure() -> Activations:
         model = sizes(spec)
         try:
-            traced = _trace(spec, shape, weights, compute, checkpointing, dropout)
+            return _trace(spec, shape, weights, compute, checkpointing, dropout)
         except Exception as error:  # A model that branches on its data.
             log.warning("This model cannot be traced (%s), so its activations are a rough guess.", first_line(error))
             hidden_states = math.prod(shape) * model.hidden * weights.itemsize
             per_layer = hidden_states * (1 if checkpointing else 24)
-            traced = _TwoLayers(kept=2 * per_layer, kept_per_layer=per_layer, working=32 * hidden_states)
-        return Activations(traced.kept + (model.layers - 2) * traced.kept_per_layer, traced.working)
+            return Activations(model.layers * per_layer, working=32 * hidden_states)
 
     return Activations(*_cached(spec, [shape, str(weights), str(compute), checkpointing, dropout], measure))
 
@@ -115,26 +111,29 @@ def _trace(
     compute: torch.dtype,
     checkpointing: bool,
     dropout: bool,
-) -> _TwoLayers:
+) -> Activations:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
 
+    # The first layer is traced apart, since its input may need no gradient.
+    kinds = [None, *_kinds(spec.build())[1:]]
+    traced = sorted({kinds.index(kind) for kind in kinds})
     # With a tiny vocabulary, the embedding's gradient and the logits stay out of the count.
-    model = spec.build(weights, num_hidden_layers=2, vocab_size=8, pad_token_id=None).train(dropout)
+    model = spec.build(weights, traced, vocab_size=8, pad_token_id=0).train(dropout)
     _route_evenly(model)
     if checkpointing:
         checkpoint_blocks(model)
     tracker = MemTracker()
-    around_last_block: list[int] = []
+    around_blocks: list[int] = []
 
     def used(kind: str = "current") -> int:
         return int(tracker.get_tracker_snapshot(kind)[torch.device("cpu")]["Total"])
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(model)
-        last_block = hub.blocks_of(model)[-1]
-        last_block.register_forward_pre_hook(lambda *_: around_last_block.append(used()))
-        last_block.register_forward_hook(lambda *_: around_last_block.append(used()))
+        for block in hub.blocks_of(model):
+            block.register_forward_pre_hook(lambda *_: around_blocks.append(used()))
+            block.register_forward_hook(lambda *_: around_blocks.append(used()))
         tracker.track_external(model)
         # Without its hooks on gradients, which frozen weights refuse and which would keep them in the count.
         vars(tracker)["_track_module_params_and_buffers"] = lambda *_, **__: (0, 0)
@@ -144,23 +143,50 @@ def _trace(
                 loss = model(input_ids=torch.zeros(shape, dtype=torch.long), use_cache=False).logits.sum()
             after_forward = used()
             loss.backward()
-    before, after = around_last_block[:2]  # With checkpointing, it runs again later.
-    return _TwoLayers(after_forward - at_start, after - before, used("peak") - after_forward)
+    by_block = zip(traced, around_blocks[::2], around_blocks[1::2], strict=False)  # Recomputed, they run again later.
+    untraced = sum((kinds.count(kinds[index]) - 1) * (after - before) for index, before, after in by_block)
+    return Activations(after_forward - at_start + untraced, used("peak") - after_forward)
+
+
+def _kinds(model: Any) -> list[Any]:
+    """Return, for each layer, something that differs where its weights or its type do."""
+    blocks = hub.blocks_of(model)
+    types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(blocks)
+    return [
+        (kind, [(name, weight.shape) for name, weight in block.named_parameters()])
+        for kind, block in zip(types, blocks, strict=False)
+    ]
+
+
+class _Keeping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, kept: Tensor) -> Tensor:
+        ctx.save_for_backward(kept)
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 def _route_evenly(model: Any) -> None:
     """Fake tensors have no values to route by. How the tokens are divided among experts hardly changes the memory."""
-    architecture = Architecture.if_known(model.config.to_dict())
+    architecture = Architecture.if_known(model.config.to_dict(), model)
     if architecture is None or architecture.family.experts is None:
         return
 
     def forward(moe: MoE, hidden: Tensor) -> Any:
         flat = hidden.flatten(0, -2)
         routing = moe.route(flat)
-        tokens = torch.arange(len(flat)).repeat(moe.per_token).tensor_split(moe.count)
-        return stack.as_mixture_output(moe.output(flat, routing, list(tokens)).view_as(hidden), routing.logits)
+        # One expert takes all the tokens. Under autocast, each of the others would keep a copy of its weights too.
+        output = moe.output(flat, routing, [torch.arange(len(flat)).repeat(moe.per_token)])
+        first = [weight for weight in next(moe.experts()) if weight is not None]
+        if torch.is_autocast_enabled("cpu") and first[0].dtype != torch.get_autocast_dtype("cpu"):
+            copies = (moe.count - 1) * sum(weight.numel() for weight in first)
+            output = _Keeping.apply(output, torch.empty(copies, dtype=torch.get_autocast_dtype("cpu")))
+        return moe.as_returned(output.view_as(hidden), routing.logits)
 
-    for block in hub.blocks_of(model):
+    for block in filter(experts.path_in, hub.blocks_of(model)):
         moe = MoE(block, architecture)
         moe.module.forward = partial(forward, moe)
 

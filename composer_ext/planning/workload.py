@@ -12,6 +12,7 @@ from composer_ext import stack
 from composer_ext.calibration.text import BATCH_TOKENS
 from composer_ext.config.job import Job, Pruning
 from composer_ext.config.schema import Config
+from composer_ext.models import quantized
 from composer_ext.parallel.shim import save_format
 from composer_ext.planning import trace
 from composer_ext.planning.model_spec import ModelSpec
@@ -28,6 +29,11 @@ class Frozen(NamedTuple):
     role: str  # Its item in the plan.
     sizes: Sizes
     stored_bytes: int  # For each weight in its files.
+
+    @property
+    def on_host(self) -> int:
+        """The bytes that cannot stay in its files."""
+        return self.sizes.copied * self.stored_bytes
 
 
 class Cutting(NamedTuple):
@@ -77,6 +83,7 @@ class Workload:
     checkpoints: int = 2  # On disk at once.
     exports: int = 1  # Hugging Face folders.
     microbatches: int = 1  # In a step, on one rank.
+    copied_to_load: int = 0  # Bytes on the host, until the model in training is in its place.
     steps: int | None = None  # If that is known without the data.
 
 
@@ -89,7 +96,7 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
 
     def frozen(role: str, name: str) -> Frozen:
         spec = ModelSpec.of(job, name)
-        return Frozen(role, trace.sizes(spec), (getattr(spec.config, stack.DTYPE) or torch.float32).itemsize)
+        return Frozen(role, trace.sizes(spec), _stored_bytes(spec.config))
 
     measured = [frozen("reference", name) for name in config.reference_models]
     source = ModelSpec.of(job)
@@ -150,8 +157,15 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         checkpoints=checkpoints_per_round * job.rounds,
         exports=job.rounds + job.recipe.extra_exports,
         microbatches=math.ceil(job.rank_batch_size / microbatch_size),
+        copied_to_load=trace.sizes(in_training).copied
+        * (weights_dtype.itemsize if pruning else _stored_bytes(source.config)),
         steps=_steps(config),
     )
+
+
+def _stored_bytes(config: Any) -> int:
+    named = getattr(config, stack.DTYPE, None) or getattr(config.get_text_config(), stack.DTYPE, None)
+    return 2 if quantized.method_of(config.to_dict()) else (named or torch.float32).itemsize
 
 
 def ranks_per_machine(job: Job) -> int:
@@ -181,7 +195,7 @@ def _cutting(pruning: Pruning, source: Frozen, sequences: int, sequence_length: 
         held = held * 2 // 3 if len(pruning.targets) > 1 else tokens * 2 * shape.hidden_size
     return Cutting(
         source,
-        layer=source.sizes.block - source_mlp + mlp if refits else 0,
+        layer=max(source.sizes.block - source_mlp, 0) + mlp if refits else 0,
         head=source.sizes.head // shape.hidden_size * narrower if refits else 0,
         mlp=mlp if refits_in_full and not family.experts else 0,
         widest_input=max(neurons, shape.num_attention_heads * shape.head_dim) if refits else 0,

@@ -11,6 +11,7 @@ from functools import partial
 from composer_ext.errors import ConfigError
 from composer_ext.models import serving
 from composer_ext.models.architecture import Architecture, Shape
+from composer_ext.models.family import AXES
 
 _KEY = "prune.target.parameters"
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
@@ -87,13 +88,18 @@ class _Grid:
     """One size, the `filling` one, takes every aligned value. The others take a few, and make an outline."""
 
     def __init__(self, source: Architecture, fixed: Mapping[str, int], multiple_of: int | None) -> None:
+        fixed = {**{axis: getattr(source.shape, axis) for axis in AXES if axis not in source.family.axes}, **fixed}
         self.source, self.fixed = source, fixed
         full, family = source.shape, source.family
         self.steps = {
             name: math.lcm(multiple_of or _alignment(getattr(full, name)), source.width_step) for name in _ALIGNED
         }
         heads_fill_hidden = full.hidden_size == full.num_attention_heads * full.head_dim
-        self.derives_hidden = heads_fill_hidden and (source.derives_head_dim or family.served_with_derived_head_dim)
+        self.derives_hidden = (
+            heads_fill_hidden
+            and "hidden_size" in family.axes
+            and (source.derives_head_dim or family.served_with_derived_head_dim)
+        )
         bound = {
             *fixed,
             *(["hidden_size"] if self.derives_hidden else []),
@@ -101,6 +107,7 @@ class _Grid:
         }
         self.free = [name for name in _SIZES if name not in bound]
         self.filling = self.free[0]
+        self.steps["num_experts"] = full.layers.expert_groups
 
     def largest_within(self, budget: int) -> Iterator[Shape]:
         """Yield one shape for each outline that has any, unless it is sure to fall far short of an earlier one."""
@@ -129,6 +136,8 @@ class _Grid:
         size, step = getattr(self.source.shape, name), self.steps.get(name, 1)
         if name in self.fixed:
             return [self.fixed[name]]
+        if name == "group_size" and self.fixed.keys() >= {"num_attention_heads", "num_key_value_heads"}:
+            return [max(1, self.fixed["num_attention_heads"] // self.fixed["num_key_value_heads"])]
         if name == self.filling or (name in _OF_HEADS and self.fixed.keys() & {"num_attention_heads", "hidden_size"}):
             return [*range(step, size, step), size]
         fractions = _FRACTIONS if name in self.free else ()
@@ -154,5 +163,6 @@ class _Grid:
             all(getattr(shape, axis) == size for axis, size in self.fixed.items())
             and (is_given or shape.hidden_size % self.steps["hidden_size"] == 0)
             and not serving.new_problems(source, source.resized(shape))
-            and shape.num_experts >= source.experts_per_token
+            and source.takes_experts(shape.num_experts)
+            and shape.num_hidden_layers >= source.shape.layers.fewest
         )

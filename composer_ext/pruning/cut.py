@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from composer_ext import stack
-from composer_ext.models import hub
+from composer_ext.models import hub, wrappers
 from composer_ext.models.decoder import DecoderModules, Layer, OutputHead
 from composer_ext.pruning import slices
 from composer_ext.pruning.selection import Selection, Units
@@ -46,17 +46,26 @@ class Cut:
         return model.eval()
 
     def weights(self, dtype: torch.dtype) -> dict[str, LazyTensor]:
-        """A tied weight has its first name only. One outside the decoder is the source's, whole."""
-        producers = {name: slices.whole(weight) for name, weight in self.source.model.named_parameters()}
+        """A tied weight has its first name only. One outside the decoder is the source's, and is never rounded."""
+        source, model = self.source.model, self.empty.model
+        stored = {**dict(source.named_parameters()), **dict(source.named_buffers())}
+        producers = {name: slices.whole(weight) for name, weight in stored.items()}
         producers.update(slices.end_producers(self.source, self.selection, self._gates))
         for position in range(len(self.selection.layers)):
-            own = slices.layer_producers(self.source, self.selection, self._gates, position)
+            own = self._layer_producers(position)
             producers.update({f"{self.source.family.layers}.{position}.{name}": each for name, each in own.items()})
         producers.update(self.refitted)
+        dtypes = {name: dtype for name, _ in model.named_parameters()}
+        dtypes.update({name: torch.promote_types(stored[name].dtype, dtype) for name in wrappers.tower_weights(model)})
+        saved = model.state_dict()
+        dtypes.update({name: buffer.dtype for name, buffer in model.named_buffers() if name in saved})
         return {
-            name: LazyTensor(tuple(weight.shape), dtype, partial(producers[name], dtype))
-            for name, weight in self.empty.model.named_parameters()
+            name: LazyTensor(tuple(saved[name].shape), own, partial(producers[name], own))
+            for name, own in dtypes.items()
         }
+
+    def _layer_producers(self, position: int) -> dict[str, Producer]:
+        return slices.layer_producers(self.source, self.selection, self._gates, position, self.empty.layers[position])
 
     def build(self) -> PreTrainedModel:
         """Return the whole model, where the source computes."""
@@ -68,7 +77,7 @@ class Cut:
 
     def layer(self, position: int) -> Layer:
         """Return one layer as it is sliced, where the source computes."""
-        producers = slices.layer_producers(self.source, self.selection, self._gates, position)
+        producers = self._layer_producers(position)
         return Layer(self._filled(self.empty.layers[position].module, producers, ""), self.empty.architecture)
 
     def output_head(self) -> OutputHead:
@@ -79,7 +88,12 @@ class Cut:
 
     def _filled(self, empty: nn.Module, producers: Mapping[str, Producer], prefix: str) -> Any:
         module, source = copy.deepcopy(empty).requires_grad_(False), self.source
-        names = [name for name, _ in module.named_parameters()]
-        weights: dict[str, Tensor] = {name: producers[prefix + name](source.dtype).to(source.device) for name in names}
+        dtypes = {
+            name: source.dtype if isinstance(each, nn.Parameter) else each.dtype
+            for name, each in module.state_dict(keep_vars=True).items()
+        }
+        weights: dict[str, Tensor] = {
+            name: producers[prefix + name](own).to(source.device) for name, own in dtypes.items()
+        }
         module.load_state_dict(weights, strict=True, assign=True)
         return module.to(source.device)

@@ -1,7 +1,8 @@
 """From a score for every unit to the units that stay.
 
 Shapes: L layers, H heads, G key-value groups, E experts, F neurons in each, D hidden channels; lower case after the
-cut. A dense MLP is one expert.
+cut. A dense MLP is one expert. A layer's neurons may go on beyond E * F: into a shared expert that narrows with the
+others, or into an FFN that is a few times as wide. Where a layer has fewer than the widest, the rest stand for nothing.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from composer_ext.models.architecture import Shape
+from composer_ext.models.layers import Kind, kept_kinds
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Units:
             (depth,),
             (depth, shape.num_key_value_heads),
             (depth, shape.num_attention_heads),
-            (depth, shape.num_experts * shape.intermediate_size),
+            (depth, shape.neurons),
             (shape.hidden_size,),
             (depth, shape.num_experts),
         )
@@ -59,19 +61,30 @@ class Selection:
         return select(Units.full(shape, 0.0), shape, shape)
 
     def shape(self, source: Shape) -> Shape:
+        layers = source.layers
         return replace(
             source,
             hidden_size=len(self.hidden),
             num_hidden_layers=len(self.layers),
             num_attention_heads=self.heads.shape[1],
             num_key_value_heads=self.groups.shape[1],
-            intermediate_size=self.neurons.shape[1] // self.experts.shape[1],
+            intermediate_size=self.neurons.shape[1]
+            // (self.experts.shape[1] * layers.ffn_widths + layers.shared_experts),
             num_experts=self.experts.shape[1],
         )
 
+    def neurons_within(self, position: int, width: int) -> Tensor:
+        return self.neurons[position][self.neurons[position] < width]
+
+    def shared_neurons(self, position: int, source: Shape) -> Tensor | None:
+        """Return those of the shared expert, if it narrows, by their indices in it."""
+        neurons = self.neurons[position] - source.num_experts * source.intermediate_size
+        return neurons[neurons >= 0] if source.layers.shared_experts else None
+
     def neurons_by_expert(self, position: int, source: Shape) -> list[tuple[int, Tensor]]:
         """Return the kept experts of the `position`th kept layer, each with its own indices of its kept neurons."""
-        neurons = self.neurons[position].view(self.experts.shape[1], -1) % source.intermediate_size
+        routed = self.neurons_within(position, source.num_experts * source.intermediate_size)
+        neurons = routed.view(self.experts.shape[1], -1) % source.intermediate_size
         return list(zip(self.experts[position].tolist(), neurons, strict=True))
 
     def gates(self, source: Shape, values: Units | None = None) -> Units:
@@ -90,8 +103,12 @@ def top(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count].sort().values
 
 
-def top_layers(scores: Tensor, count: int, window_period: int) -> Tensor:
-    """The same for layers, of which each must land in a place of its own kind. See `Family.window_period`."""
+def top_layers(scores: Tensor, count: int, window_period: int, kinds: tuple[Kind, ...] = ()) -> Tensor:
+    """The same for layers. Each must land in a place of its own kind, or else each kind must keep its share."""
+    if window_period == 1 and kinds:
+        shares = kept_kinds(kinds, count, window_period).items()
+        members = [(torch.tensor([kind == other for other in kinds]).nonzero()[:, 0], share) for kind, share in shares]
+        return torch.cat([own[top(scores[own], share)] for own, share in members]).sort().values
     if window_period == 1:
         return top(scores, count)
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # The highest total for so many layers, and those.
@@ -105,14 +122,29 @@ def top_layers(scores: Tensor, count: int, window_period: int) -> Tensor:
 
 def select(scores: Units, source: Shape, target: Shape) -> Selection:
     scores = scores.to("cpu")
-    layers = top_layers(scores.layers, target.num_hidden_layers, source.window_period)
+    layers = top_layers(scores.layers, target.num_hidden_layers, source.window_period, source.layers.kinds)
     groups = top(scores.groups[layers], target.num_key_value_heads)
     heads = [_heads(scores.heads[layer], kept, source, target) for layer, kept in zip(layers, groups, strict=True)]
-    experts = top(scores.experts[layers], target.num_experts)
-    by_expert = scores.neurons.unflatten(1, (source.num_experts, -1))[layers[:, None], experts]
-    neurons = top(by_expert, target.intermediate_size) + experts[..., None] * source.intermediate_size
+    groups_of_experts = source.layers.expert_groups
+    experts = top(scores.experts[layers].unflatten(1, (groups_of_experts, -1)), target.num_experts // groups_of_experts)
+    experts = (experts + torch.arange(0, source.num_experts, source.num_experts // groups_of_experts)[:, None]).flatten(
+        1
+    )
+    neurons = [
+        _neurons(scores.neurons[layer], layer, kept, source, target)
+        for layer, kept in zip(layers.tolist(), experts, strict=True)
+    ]
     hidden = top(scores.hidden, target.hidden_size)
-    return Selection(layers, groups, torch.stack(heads), neurons.flatten(1), hidden, experts)
+    return Selection(layers, groups, torch.stack(heads), torch.stack(neurons), hidden, experts)
+
+
+def _neurons(scores: Tensor, layer: int, experts: Tensor, source: Shape, target: Shape) -> Tensor:
+    width, kept, layers = source.intermediate_size, target.intermediate_size, source.layers
+    own = max(1, layers.kinds[layer].ffn_widths) if layers.kinds else 1
+    routed = scores[: source.num_experts * own * width].view(source.num_experts, -1)
+    of_experts = top(routed[experts], own * kept) + experts[:, None] * own * width
+    beyond = top(scores[routed.numel() :], (layers.shared_experts + layers.ffn_widths - own) * kept) + routed.numel()
+    return torch.cat([of_experts.flatten(), beyond])
 
 
 def select_by_heads(scores: Units, source: Shape, target: Shape) -> Selection:

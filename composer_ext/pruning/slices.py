@@ -8,10 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from composer_ext.models import survey
 from composer_ext.models.architecture import Architecture
-from composer_ext.models.decoder import DecoderModules, Sublayer
-from composer_ext.models.experts import MoE
-from composer_ext.models.families import Head, Layout, fused_heads
+from composer_ext.models.decoder import DecoderModules, Layer, Sublayer
+from composer_ext.models.experts import Expert, MoE
+from composer_ext.models.family import Head, Layout, fused_heads
 from composer_ext.pruning.selection import Selection, Units
 from composer_ext.tensors import pages
 
@@ -33,7 +34,11 @@ class _Slice:
     def of_module(self, module: nn.Module, path: str) -> Iterator[tuple[str, Producer]]:
         for name, weight in module.named_parameters(recurse=False):
             own = self if name == "weight" else replace(self, offset=0.0)
-            yield f"{path}.{name}", partial(own.of, weight)
+            is_transposed = name == "weight" and survey.is_transposed(module)
+            yield f"{path}.{name}".lstrip("."), partial(own.of_transposed if is_transposed else own.of, weight)
+
+    def of_transposed(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.of(weight.T, dtype).T.contiguous()
 
     @torch.no_grad()
     def of(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,12 +71,12 @@ def channels(units: Tensor, width: int) -> Tensor:
 
 def input_rows(source: DecoderModules, selection: Selection, position: int, sublayer: Sublayer) -> list[Tensor]:
     """Return the rows that stay in each of the `inputs` of a sublayer of the `position`th kept layer."""
-    layout, shape = source.family.attention.layout, source.shape
+    if sublayer.width:
+        neurons, starts = selection.neurons_within(position, sublayer.width), range(source.family.mlp.rows_per_neuron)
+        return [torch.cat([neurons + start * sublayer.width for start in starts])] * len(sublayer.inputs)
     if sublayer.axis is None:
-        return [torch.arange(linear.out_features) for linear in sublayer.inputs]
-    if sublayer.axis == "neurons":
-        starts = range(0, source.family.mlp.rows_per_neuron * shape.intermediate_size, shape.intermediate_size)
-        return [torch.cat([selection.neurons[position] + start for start in starts])] * len(sublayer.inputs)
+        return []
+    layout, shape = source.family.attention.layout, source.shape
     kept = {"query": selection.heads[position], "key": selection.groups[position], "value": selection.groups[position]}
     if layout is Layout.SEPARATE:
         return [channels(heads, shape.head_dim) for heads in kept.values()]
@@ -82,7 +87,7 @@ def input_rows(source: DecoderModules, selection: Selection, position: int, subl
 
 
 def whole(weight: Tensor) -> Producer:
-    return partial(_Slice().of, weight) if weight.ndim else weight.to
+    return partial(_Slice().of, weight) if weight.ndim and weight.is_floating_point() else weight.to
 
 
 def embedding_scale(source: Architecture, hidden_size: int) -> float:
@@ -98,6 +103,14 @@ def last_hidden_scale(source: Architecture, hidden_size: int) -> float:
 def end_producers(source: DecoderModules, selection: Selection, gates: Units) -> dict[str, Producer]:
     """Return those of the weights outside the layers, by their names in the model."""
     family, hidden = source.family, selection.hidden
+    if family.is_opaque:
+        return {}
+    per_layer: list[tuple[str, Producer]] = []
+    for path, table in survey.per_layer_tables(source.model, family).items():
+        kept = channels(selection.layers, source.architecture.config["hidden_size_per_layer_input"])
+        per_layer += (_Slice(columns=kept) if isinstance(table, nn.Embedding) else _Slice(rows=kept)).of_module(
+            table, path
+        )
     grown, shrunk = (scale(source.architecture, len(hidden)) for scale in (embedding_scale, last_hidden_scale))
     # The final norm's gate goes into the head, which keeps a tied head equal to the embedding.
     table = _Slice(columns=hidden, column_gates=gates.hidden[hidden] * grown)
@@ -105,6 +118,7 @@ def end_producers(source: DecoderModules, selection: Selection, gates: Units) ->
     final_norm = _Slice(rows=hidden, row_gates=torch.full(hidden.shape, shrunk), offset=family.norm.offset)
     return dict(
         [
+            *per_layer,
             *table.of_module(source.embedding, family.embedding),
             *final_norm.of_module(source.final_norm, family.final_norm),
             *head.of_module(source.head, source.path_of(source.head)),
@@ -112,23 +126,34 @@ def end_producers(source: DecoderModules, selection: Selection, gates: Units) ->
     )
 
 
-def layer_producers(source: DecoderModules, selection: Selection, gates: Units, position: int) -> dict[str, Producer]:
-    """Return those of the `position`th kept layer, by their names in it."""
-    layer = source.layers[selection.layers[position]]
-    slices = _layer_slices(source, selection, gates, position)
-    producers: dict[str, Producer] = {}
+def layer_producers(
+    source: DecoderModules, selection: Selection, gates: Units, position: int, empty: Layer
+) -> dict[str, Producer]:
+    """Return those of the `position`th kept layer, by their names in it. `empty` is that layer of the cut model."""
+    index = int(selection.layers[position])
+    layer, slices = source.layers[index], _layer_slices(source, selection, gates, position)
+    producers = {name: whole(buffer) for name, buffer in layer.module.named_buffers()}
     for path, module in layer.module.named_modules():
         producers.update(slices.get(module, _Slice()).of_module(module, path))
-    for moe in (sublayer.moe for sublayer in layer.sublayers if sublayer.moe):
-        own = _mixture_producers(moe, source, selection, gates, position)
-        producers.update({f"{moe.path}.{name}": producer for name, producer in own.items()})
+    for moe, narrower in (
+        (ours.moe, theirs.moe) for ours, theirs in zip(layer.sublayers, empty.sublayers, strict=True)
+    ):
+        if moe and narrower:
+            own = _mixture_producers(moe, narrower, source, selection, gates, position)
+            producers.update({f"{moe.path}.{name}": producer for name, producer in own.items()})
+    if layer.scale_name:  # It takes on those of the layers that go after it.
+        following = [*selection.layers.tolist(), len(source.layers)][position + 1]
+        producers[layer.scale_name] = math.prod(each.scale for each in source.layers[index:following]).to
     return producers
 
 
 def _layer_slices(source: DecoderModules, selection: Selection, gates: Units, position: int) -> dict[nn.Module, _Slice]:
     shape, index = source.shape, int(selection.layers[position])
     layer, hidden = source.layers[index], selection.hidden
-    heads, neurons = selection.heads[position], selection.neurons[position]
+    heads = selection.heads[position]
+    neurons = selection.neurons_within(
+        position, max(each.width or 0 for each in layer.sublayers) if layer.sublayers else 0
+    )
     head_gates = gates.heads[index, heads] * gates.groups[index, heads // shape.group_size]
     outputs = {  # By axis.
         "heads": _Slice(
@@ -146,28 +171,47 @@ def _layer_slices(source: DecoderModules, selection: Selection, gates: Units, po
             slices[head_norm] = _Slice(rows=channels(kept, shape.head_dim))
         slices[sublayer.output] = outputs[sublayer.axis]
         slices[sublayer.end] = replace(slices[sublayer.end], row_gates=gates.layers[index] * gates.hidden[hidden])
+    if layer.last_norm:
+        slices[layer.last_norm] = _Slice(row_gates=gates.layers[index].expand(len(hidden)))
     return slices
 
 
 def _mixture_producers(
-    moe: MoE, source: DecoderModules, selection: Selection, gates: Units, position: int
+    moe: MoE, narrower: MoE, source: DecoderModules, selection: Selection, gates: Units, position: int
 ) -> dict[str, Producer]:
-    index, hidden = int(selection.layers[position]), selection.hidden
-    neuron_gates = gates.neurons[index].view(moe.count, -1) * gates.experts[index, :, None]
-    originals, experts = list(moe.experts()), []
-    for number, neurons in selection.neurons_by_expert(position, source.shape):
-        inward = _Slice(rows=neurons, columns=hidden)
-        outward = _Slice(hidden, neurons, gates.layers[index] * gates.hidden[hidden], neuron_gates[number, neurons])
-        parts = zip((inward, inward, outward), originals[number], strict=True)
-        experts.append([partial(part.of, weight) for part, weight in parts])
+    index, hidden, width = int(selection.layers[position]), selection.hidden, source.shape.intermediate_size
+    branch, neuron_gates = gates.layers[index] * gates.hidden[hidden], gates.neurons[index]
 
-    router = _Slice(rows=selection.experts[position], columns=hidden)
-    producers: dict[str, Producer] = {moe.router: partial(router.of, moe.weight(moe.router))}
+    def parts(
+        expert: Expert, neurons: Tensor | None, own_gates: Tensor | None, gate: Tensor | float
+    ) -> dict[str, Producer]:
+        inward, outward = _Slice(rows=neurons, columns=hidden), _Slice(hidden, neurons, branch * gate, own_gates)
+        weights = {part: weight for part, weight in expert._asdict().items() if weight is not None}
+        return {part: partial((outward if "down" in part else inward).of, weight) for part, weight in weights.items()}
+
+    originals = list(moe.experts())
+    experts = [
+        parts(originals[number], neurons, neuron_gates[number * width + neurons], gates.experts[index, number])
+        for number, neurons in selection.neurons_by_expert(position, source.shape)
+    ]
+    by_expert = _Slice(rows=selection.experts[position], columns=hidden)
+    routing = filter(None, (moe.router, moe.router_bias, moe.choice_bias))
+    producers: dict[str, Producer] = {name: partial(by_expert.of, moe.weight(name)) for name in routing}
+    if moe.shared:
+        neurons = selection.shared_neurons(position, source.shape)
+        own = parts(moe.shared, neurons, None if neurons is None else neuron_gates[moe.count * width + neurons], 1.0)
+        producers.update({f"{moe.shared_path}.{part}_proj.weight": producer for part, producer in own.items()})
     if moe.stacks is None:
         for number, expert in enumerate(experts):
-            producers.update(zip(moe.names_of(number), expert, strict=True))
-    else:
-        inputs, outputs = moe.stacks
-        producers[inputs] = lambda dtype: torch.stack([torch.cat([gate(dtype), up(dtype)]) for gate, up, _ in experts])
-        producers[outputs] = lambda dtype: torch.stack([down(dtype) for *_, down in experts])
-    return producers
+            producers.update({name: expert[part] for part, name in moe.names_of(number).items()})
+        return producers
+
+    def stacked(name: str, dtype: torch.dtype) -> Tensor:
+        result = moe.weight(name).new_empty(narrower.weight(name).shape, dtype=dtype)
+        for place, expert in zip(result, experts, strict=True):
+            for part, (holder, view) in (moe.stacks or {}).items():
+                if holder == name:
+                    view(place).copy_(expert[part](dtype))
+        return result
+
+    return {**producers, **{name: partial(stacked, name) for name, _ in moe.stacks.values()}}

@@ -6,7 +6,8 @@ from typing import Any
 
 from composer_ext.errors import ConfigError, suggest
 from composer_ext.models import serving
-from composer_ext.models.architecture import AXES, Architecture, Shape
+from composer_ext.models.architecture import Architecture, Shape
+from composer_ext.models.family import AXES
 from composer_ext.pruning.candidates import candidates
 
 _KEY = "prune.target"
@@ -37,6 +38,8 @@ def serving_warning(source: Architecture, shape: Shape) -> str | None:
         return None
     nearest = []
     for axis in ("num_attention_heads", "hidden_size", "num_hidden_layers"):
+        if axis not in source.family.axes:
+            continue
         others = (replace(shape, **{axis: size}) for size in range(1, getattr(source.shape, axis) + 1))
         sizes = [
             getattr(other, axis)
@@ -57,6 +60,11 @@ def _check_each(source: Architecture, sizes: dict[str, int]) -> None:
         raise ConfigError(f"{_KEY}.num_experts: this model has no experts. Remove this key.")
     for axis, size in sizes.items():
         most = getattr(source.shape, axis)
+        if axis not in source.family.axes and size != most:
+            others = ", ".join(
+                axis for axis in AXES if axis in source.family.axes and (source.family.experts or axis != "num_experts")
+            )
+            raise ConfigError(f"{_KEY}.{axis}: this cannot be cut in this model. Those that can: {others}.")
         if type(size) is not int or not 1 <= size <= most:
             raise ConfigError(
                 f"{_KEY}.{axis}: {size!r} is impossible, as the source has {most}.\n"
@@ -67,9 +75,17 @@ def _check_each(source: Architecture, sizes: dict[str, int]) -> None:
                 f"{_KEY}.{axis}: transformers 5 cannot run experts unless this is a multiple of {source.width_step}.\n"
                 f"Use {_nearest(size, range(source.width_step, most + 1, source.width_step))}."
             )
-    if sizes.get("num_experts", source.shape.num_experts) < source.experts_per_token:
+    experts, layers = sizes.get("num_experts", source.shape.num_experts), source.shape.layers
+    if not source.takes_experts(experts):
+        groups = f", in {layers.expert_groups} groups of one size" if layers.expert_groups > 1 else ""
+        possible = filter(source.takes_experts, range(1, source.shape.num_experts + 1))
         raise ConfigError(
-            f"{_KEY}.num_experts: each token goes to {source.experts_per_token} experts, so keep at least so many."
+            f"{_KEY}.num_experts: each token goes to {source.experts_per_token} experts{groups}.\n"
+            f"Use {_nearest(experts, list(possible))}."
+        )
+    if sizes.get("num_hidden_layers", layers.fewest) < layers.fewest:
+        raise ConfigError(
+            f"{_KEY}.num_hidden_layers: this model needs {layers.fewest}, as its layers are of several kinds."
         )
 
 

@@ -1,6 +1,7 @@
 """The table of recipes. It imports no torch, so that a config can be checked against it at once."""
 
 import importlib
+from dataclasses import replace
 
 from composer_ext.config import checks
 from composer_ext.config.job import Job
@@ -84,7 +85,8 @@ def recipe_for(config: Config) -> Recipe:
 def check(config: Config, world_size: int, resumed: RunRecord | None = None, download: bool = True) -> Job:
     """A `resumed` run keeps to its hub commits and its shape. Without `download`, remote data is only listed."""
     commits, shape = (resumed.commits, resumed.shape) if resumed else ({}, None)
-    return checks.check(config, recipe_for(config), world_size, commits, download, shape)
+    job = checks.check(config, recipe_for(config), world_size, commits, download, shape)
+    return replace(job, without_towers=bool(resumed and resumed.without_towers))
 
 
 def train(job: Job) -> RunRecord:

@@ -29,7 +29,10 @@ def perplexity(loss: float) -> float:
 def loss_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     """Lay out each model's `parameters` and its `loss` by domain."""
     domains = list(dict.fromkeys(domain for model in models.values() for domain in model["loss"]))
-    header = ["model", "parameters", *domains]
+    sizes = {"parameters": "parameters"}
+    if all(model.get("language_parameters") for model in models.values()) and models:
+        sizes["language_parameters"] = "language model"
+    header = ["model", *sizes.values(), *domains]
     if len(domains) > 1:
         header.append("mean")
     rows = [header]
@@ -38,7 +41,7 @@ def loss_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
         if len(domains) > 1:
             losses.append(mean(model["loss"]) if model["loss"] else None)
         cells = ["-" if loss is None else f"{loss:.3f}" for loss in losses]
-        rows.append([name, f"{model['parameters']:,}", *cells])
+        rows.append([name, *(f"{model[key]:,}" for key in sizes), *cells])
     return rows
 
 

@@ -65,6 +65,7 @@ def _from_version_2(record: RunRecord) -> None:
         record.identity = {**added, **record.identity}
     if record.identity.get("model.peft_config.r"):
         record.token_rows = []
+    record.without_towers = True
     if identity.DATA in record.identity:
         record.earlier_tokens = EarlierTokens(version=semantics, digests=record.identity.pop(identity.DATA))
 

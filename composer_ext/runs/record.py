@@ -32,6 +32,7 @@ class Answer(_Entry):
 
 class MeasuredModel(_Entry):
     parameters: int
+    language_parameters: int | None = None  # Of a multimodal wrapper: those of its language model.
     active_parameters: int | None = None  # Of a mixture of experts: those that one token uses.
     loss: dict[str, float]  # Held out, by domain.
     # Against the first model of the table.
@@ -123,6 +124,7 @@ class RunRecord(_Entry):
     applied: dict[str, Any] = {}
     files: list[str] = []  # The names in the folder that are this run's to write.
     has_unchecked_models: bool = False  # It began under version 1, whose models have no checksums.
+    without_towers: bool = False  # It began under version 2, which took only the language model of a wrapper.
     earlier_tokens: EarlierTokens | None = None  # Until a run of an earlier release next trains.
 
     # Of the latest start.

@@ -60,13 +60,3 @@ def without_loading_bar() -> AbstractContextManager[Any]:
 def hidden_states(layer_output: Any) -> Any:
     """A decoder layer or a mixture of experts returns them in a tuple in transformers 4, and alone in 5."""
     return layer_output[0] if isinstance(layer_output, tuple) else layer_output
-
-
-def as_layer_output(hidden: Any) -> Any:
-    """The reverse of `hidden_states`."""
-    return hidden if IS_CURRENT else (hidden,)
-
-
-def as_mixture_output(hidden: Any, router_logits: Any) -> Any:
-    """A mixture of experts returns its router's logits too in transformers 4. Version 5 takes them from the router."""
-    return hidden if IS_CURRENT else (hidden, router_logits)

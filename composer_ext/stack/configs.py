@@ -40,9 +40,14 @@ def as_meant(config: Mapping[str, Any], name: str, key: str) -> dict[str, Any]:
         ) from None
 
 
+def with_infinities(value: dict[str, Any]) -> Any:
+    """For `json.loads`: version 5 writes an infinity as an object."""
+    return float(value["__float__"]) if "__float__" in value else value
+
+
 def as_dict(config: Any) -> dict[str, Any]:
     """Return what to store of a transformers config."""
-    contents = json.loads(config.to_json_string())
+    contents = json.loads(config.to_json_string(), object_hook=with_infinities)
     contents.pop("_attn_implementation_autoset", None)  # See `hub.with_default_attention`.
     return portable(contents)
 
@@ -144,8 +149,6 @@ def _in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
 def _old_value(value: Any) -> Any:
     if isinstance(value, list):
         return [_old_value(item) for item in value]
-    if isinstance(value, dict) and "__float__" in value:  # How version 5 writes an infinity.
-        return float(value["__float__"])
     return _in_old_spelling(value) if isinstance(value, dict) and "model_type" in value else value
 
 
@@ -161,6 +164,8 @@ def _rope_keys(rope: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, 
     keys: dict[str, Any] = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
     rope_type = scaling.get("rope_type", scaling.get("type", "default"))
     if rope_type not in _ROPE_TYPES_IN_4 or scaling.get("truncate") is False:
+        raise _OnlyIn5("rope_parameters")
+    if rope_type == "default" and scaling.keys() - {"rope_type", "type"}:
         raise _OnlyIn5("rope_parameters")
     keys["rope_scaling"] = None if rope_type == "default" else scaling
     if model_type.startswith("gpt_neox"):

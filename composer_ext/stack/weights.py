@@ -51,6 +51,19 @@ def parts_of_stacked(names_in_4: Collection[str], names_in_5: Collection[str]) -
     return {new_name: [name for *_, name in sorted(parts)] for new_name, parts in places.items()}
 
 
+def restacked(model: Any) -> int:
+    """Return how many of a model's weights version 5 stacks as it loads them, since the files hold them apart."""
+    if not stack.IS_CURRENT:
+        return 0
+    from transformers.core_model_loading import revert_weight_conversion
+
+    stacks = {
+        name: weight.detach() for name, weight in model.named_parameters() if weight.ndim == 3 and ".experts." in name
+    }
+    in_files = revert_weight_conversion(model, dict(stacks)) if stacks else {}
+    return sum(weight.numel() for weight in in_files.values() if weight.ndim == 2)
+
+
 def as_in_files(model: Any, weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Lay a model's weights out as `save_pretrained` would, which is what version 4 and serving engines read."""
     if not stack.IS_CURRENT:

@@ -14,6 +14,7 @@ from composer_ext.checkpoint.folder import batch_of
 from composer_ext.data.batching.mixture import predict_loss
 from composer_ext.loading.models import read_model
 from composer_ext.loading.trainable import foundry_model, trainable_model
+from composer_ext.models import wrappers
 from composer_ext.objectives.causal_lm import CausalLM, Teacher
 from composer_ext.objectives.packing import require_packable
 from composer_ext.parallel import collectives
@@ -100,7 +101,7 @@ def train_next_token(
     tasks, task_callbacks = data.tasks()
     evaluators = [*data.held_out.values(), *tasks]
     model = _composer_model(run, model_path, teacher)
-    parameters = model.model.num_parameters()
+    sizes = wrappers.sizes(model.model)
     batches = data.training(run.plan.microbatch_size)
     rate, callbacks = run.record.learning_rate, [*callbacks, *task_callbacks]
     trainer = build_trainer(run.plan, run.runtime, run.folder, model, batches, rate, evaluators, algorithms, callbacks)
@@ -111,7 +112,7 @@ def train_next_token(
             trainer.eval()
         for loss in held_out.losses.values():
             require_finite("The held-out loss", loss, int(trainer.state.timestamp.batch))
-        run.record_model(name, MeasuredModel(parameters=parameters, loss=held_out.losses))
+        run.record_model(name, MeasuredModel(**sizes, loss=held_out.losses))
 
     try:
         is_resumed = bool(run.folder.checkpoints())  # Then it is too late to measure the model before training.

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from composer_ext import stack
 from tests.support.recipes import said_by
 
 WEIGHTS = "memory.offload_weights=true"
@@ -57,3 +58,57 @@ def test_when_a_cut_is_what_overflows_the_advice_names_a_setting_that_works(llam
     advice = plan(*arguments, card="4GiB")["advice"]
     assert "while cutting" in advice and "teacher" not in advice and "prune.refit=false" in advice
     assert plan(*arguments, "prune.refit=false", card="4GiB")["choice"]["fits"]
+
+
+QWEN = {
+    **{"model_type": "qwen3_5_text", "hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 12288},
+    **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "vocab_size": 248320},
+}
+GEMMA = {
+    **{"model_type": "gemma3_text", "hidden_size": 3840, "num_hidden_layers": 48, "intermediate_size": 15360},
+    **{"num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024},
+}
+SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+# By name: the published sizes, and the billions of parameters in the language model.
+RECENT = {
+    "Qwen3.5-9B": ({"model_type": "qwen3_5", "text_config": QWEN, "vision_config": {"out_hidden_size": 4096}}, 8.95),
+    "Gemma 3 12B": (
+        {
+            "model_type": "gemma3",
+            "text_config": GEMMA,
+            "vision_config": {**SIGLIP, "image_size": 896, "patch_size": 14, "vision_use_head": False},
+        },
+        11.77,
+    ),
+    "gpt-oss-20b": (
+        {
+            "model_type": "gpt_oss",
+            "num_hidden_layers": 24,
+            "num_local_experts": 32,
+            "quantization_config": {"quant_method": "mxfp4"},
+        },
+        20.91,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not stack.IS_CURRENT, reason="these families need transformers 5")
+@pytest.mark.parametrize(("config", "billions"), RECENT.values(), ids=RECENT)
+def test_recent_models_are_checked_and_fitted_to_one_card(config, billions, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**config, "dtype": "bfloat16"}))
+    code, output = said_by(["check", "prune", f"model.pretrained_model_name_or_path={tmp_path}", "--json"])
+    source, *targets = json.loads(output[output.index("{") :])["shapes"]
+    assert code == 0 and source["parameters"] / 1e9 == pytest.approx(billions, abs=0.01)
+    assert all(0.62 < target["parameters"] / source["parameters"] <= 0.68 for target in targets)
+    for recipe, settings in (("prune", []), ("finetune", ["model.peft_config.r=16"])):
+        assert plan(recipe, tmp_path, "max_seq_len=512", *settings)["choice"]["fits"]
+
+
+def test_experts_that_are_restacked_count_on_the_host(tmp_path):
+    config = {"model_type": "mixtral", "torch_dtype": "bfloat16", "num_hidden_layers": 2, "vocab_size": 32000}
+    config |= {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_local_experts": 8}
+    config |= {"num_experts_per_tok": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = plan("prune", tmp_path, "prune.target.num_experts=4", "max_duration=0ba", "memory.offload_weights=true")
+    assert found["as_written"]["host"]["items"]["source"] == stack.IS_CURRENT * 2 * 2 * 8 * 3 * 4096 * 14336

@@ -190,7 +190,6 @@ def test_a_parameter_count_is_met_from_just_below(family):
         ("mixtral", {"num_experts": 1}, "each token goes to 2 experts"),
         ("mixtral", {"intermediate_size": 20}, "a multiple of 8.\nUse 16 or 24"),
         ("mixtral", {"num_experts": 7}, "from 1 to 6"),
-        ("gpt2", {}, f"gpt2 models cannot be pruned.\nThe families that can: {', '.join(FAMILIES)}.\nTo add one"),
     ],
 )
 def test_an_impossible_target_is_refused_with_a_possible_one(family, target, message):
@@ -248,11 +247,6 @@ def test_layers_that_differ_by_their_place_are_the_best_that_can_stay_together(s
     ]
     best = max(possible, key=lambda kept: sum(scores[layer] for layer in kept))
     assert top_layers(torch.tensor(scores), count, period).tolist() == list(best)
-
-
-def test_a_multimodal_wrapper_is_called_one():
-    with pytest.raises(ValueError, match="gemma3 is a multimodal wrapper.* the gemma3_text model in it"):
-        Architecture.of(transformers.AutoConfig.for_model("gemma3").to_dict())
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "olmo2", "granitemoe"])

@@ -13,8 +13,9 @@ from composer_ext import prune, recipes
 from composer_ext.calibration.text import Calibration
 from composer_ext.config.load import load
 from composer_ext.models import serving
-from composer_ext.models.architecture import AXES, Architecture, Shape
+from composer_ext.models.architecture import Architecture, Shape
 from composer_ext.models.decoder import DecoderModules
+from composer_ext.models.family import AXES
 from composer_ext.pruning.calibration import for_searching
 from composer_ext.pruning.methods import activation, search
 from composer_ext.pruning.refit import descent

@@ -21,7 +21,7 @@ OWN, OTHER = ("current", "pinned") if stack.IS_CURRENT else ("pinned", "current"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 EXPERTS = {"num_experts_per_tok": 2, "num_key_value_heads": 2, "output_router_logits": True, "rope_theta": 300.0}
 WINDOWS = {"sliding_window": 8, "head_dim": 8, "num_key_value_heads": 2, "num_hidden_layers": 4}
-CURRENT_ONLY = ("olmo3", "smollm3")
+CURRENT_ONLY = ("olmo3", "smollm3", "ministral3", *(name for name, family in FAMILIES.items() if family.is_surveyed))
 # Each has settings that the two versions spell differently, at values that are nobody's default.
 MODELS = {
     **{family: {"rope_theta": 300.0} for family in FAMILIES if family not in CURRENT_ONLY},

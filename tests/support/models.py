@@ -33,8 +33,10 @@ _OPTIONS = {
     "granite": _GRANITE,
     "granitemoe": {**_GRANITE, "tie_word_embeddings": True},
 }
-# Those that the installed transformers has.
-KNOWN_FAMILIES = {name: family for name, family in FAMILIES.items() if name in transformers.CONFIG_MAPPING}
+# Those that the installed transformers has, and that can be cut on every axis. `recent.py` has the others.
+KNOWN_FAMILIES = {
+    name: family for name, family in FAMILIES.items() if name in transformers.CONFIG_MAPPING and not family.is_surveyed
+}
 
 
 def tiny_sizes(name):

@@ -43,7 +43,10 @@ class Gates:
             "heads": (source.group_size, target.group_size),
             "neurons": (source.intermediate_size, target.intermediate_size),
             "hidden": (source.hidden_size, target.hidden_size),
-            "experts": (source.num_experts, target.num_experts),
+            "experts": (
+                source.num_experts // source.layers.expert_groups,
+                target.num_experts // source.layers.expert_groups,
+            ),
         }
         self.keep = {axis: kept for axis, (size, kept) in row_sizes.items() if kept < size}
         self._ones = Units.full(source, 1.0)
@@ -135,8 +138,9 @@ class Gates:
     def _ranks(self, axis: str, scores: Tensor) -> Tensor:
         """Number each row's units from the lowest score up. The layers that can stay together come last."""
         ranks = scores.argsort(stable=True).argsort()
-        if axis == "layers" and self.source.window_period > 1:
-            ranks[0, top_layers(scores[0], self.keep[axis], self.source.window_period)] += ranks.shape[1]
+        period, kinds = self.source.window_period, self.source.layers.kinds
+        if axis == "layers" and (period > 1 or kinds):
+            ranks[0, top_layers(scores[0], self.keep[axis], period, kinds)] += ranks.shape[1]
             return ranks.argsort().argsort()
         return ranks
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from composer_ext import stack
 from composer_ext.models.decoder import DecoderModules, Sublayer
 from composer_ext.models.experts import MoE
-from composer_ext.models.families import Norm
+from composer_ext.models.family import Norm
 from composer_ext.pruning.selection import Units
 
 
@@ -21,17 +21,22 @@ def gated(decoder: DecoderModules, current: Callable[[], Units], axes: Collectio
     Axes not among `axes` get no hook, and so cost nothing.
     """
     shape, hooks = decoder.shape, ExitStack()
+    fixed = {
+        name
+        for name, axis in (("hidden", "hidden_size"), ("layers", "num_hidden_layers"))
+        if axis not in decoder.family.axes
+    }
 
     def wanted(*names: str) -> bool:
-        return axes is None or any(name in axes for name in names)
+        return any(name not in fixed and (axes is None or name in axes) for name in names)
 
     def heads(index: int) -> Tensor:
         gates = current()
         by_head = gates.heads[index] * gates.groups[index].repeat_interleave(shape.group_size)
         return by_head.repeat_interleave(shape.head_dim)
 
-    def neurons(index: int) -> Tensor:
-        return current().neurons[index]
+    def neurons(index: int, width: int | None) -> Tensor:
+        return current().neurons[index, :width]
 
     def branch(index: int) -> Tensor:
         gates = current()
@@ -68,7 +73,7 @@ def gated(decoder: DecoderModules, current: Callable[[], Units], axes: Collectio
             for norm, axis in zip(sublayer.norms_across_heads, ("heads", "groups"), strict=False):
                 normalise_over(norm, partial(open_channels, axis, index), is_masked=False)
         elif sublayer.axis == "neurons" and wanted("neurons"):
-            scale_input(sublayer.output, partial(neurons, index))
+            scale_input(sublayer.output, partial(neurons, index, sublayer.width))
         if sublayer.post_norm and wanted("hidden"):
             normalise_over(sublayer.post_norm, lambda: current().hidden, is_masked=False)
             scale_output(sublayer.post_norm, lambda: current().layers[index])
@@ -78,6 +83,8 @@ def gated(decoder: DecoderModules, current: Callable[[], Units], axes: Collectio
     for index, layer in enumerate(decoder.layers):
         for sublayer in layer.sublayers:
             gate_sublayer(sublayer, index)
+        if layer.last_norm and wanted("layers"):
+            scale_output(layer.last_norm, partial(branch, index))
     if wanted("hidden"):
         scale_output(decoder.embedding, lambda: current().hidden)
         readers = {sublayer.norm for layer in decoder.layers for sublayer in layer.sublayers if sublayer.norm}
@@ -94,10 +101,10 @@ def _gated_mixture(moe: MoE, hidden: Tensor, experts: Tensor, neurons: Tensor, b
     """No token is routed to an expert whose gate is closed."""
     tokens = hidden.flatten(0, -2)
     routing = moe.route(tokens, is_open=experts > 0)
-    output = moe.output(tokens, routing, routing.tokens_of_each(), neurons.view(len(experts), -1) * experts[:, None])
+    output = moe.output(tokens, routing, routing.tokens_of_each(), experts, neurons)
     if stack.IS_CURRENT:  # It takes the logits for its balancing term from the router's own call.
-        moe.module.get_submodule(moe.router.rpartition(".")[0])(tokens)
-    return stack.as_mixture_output(_times(output, branch).view_as(hidden), routing.logits)
+        moe.module.get_submodule(moe.router.rpartition(".")[0])(tokens, *moe.module.buffers(recurse=False))
+    return moe.as_returned(_times(output, branch).view_as(hidden), routing.logits)
 
 
 def _norm_over_kept(norm: Any, kind: Norm, gates: Callable[[], Tensor], is_masked: bool, hidden: Tensor) -> Tensor:

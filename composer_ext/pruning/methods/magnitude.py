@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from composer_ext.calibration.text import Calibration
+from composer_ext.models import survey
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules, Sublayer
-from composer_ext.models.families import Layout, fused_heads
+from composer_ext.models.family import Layout, fused_heads
 from composer_ext.pruning.methods.search import best_shape
 from composer_ext.pruning.selection import Selection, Units, select_by_heads
 from composer_ext.tensors import pages
@@ -27,19 +28,22 @@ def score_units(decoder: DecoderModules) -> Units:
     """Score each unit by the squared size of the weights that would go with it."""
     shape = decoder.shape
     scores = Units.full(shape, 0.0)
-    scores.hidden += _by_column(decoder.embedding.weight)
+    if "hidden_size" in decoder.family.axes:
+        scores.hidden += _by_column(decoder.embedding.weight)
     for index, layer in enumerate(decoder.layers):
-        hidden, neurons = torch.zeros(shape.hidden_size), scores.neurons[index].view(shape.num_experts, -1)
+        hidden, start = torch.zeros(shape.hidden_size), 0
         for sublayer in layer.sublayers:
             if sublayer.axis == "heads":
                 for by_channel in (_by_row_of_each_head(decoder, sublayer), _by_column(sublayer.output.weight)):
                     scores.heads[index] += by_channel.view(shape.num_attention_heads, -1).sum(1)
-            for number, (*inward, outward) in enumerate(_weights_of_each_expert(sublayer)):
+            for *inward, outward in _weights_of_each_expert(sublayer):
                 hidden += sum(map(_by_column, inward)) + _by_row(outward)
-                if sublayer.is_feed_forward:
-                    rows = sum(_by_row(weight).view(-1, neurons.shape[1]).sum(0) for weight in inward)
-                    neurons[number] = _by_column(outward) + rows
-        scores.experts[index] = neurons.sum(1)
+                width = outward.shape[1]
+                if (sublayer.moe or sublayer.width) and start < shape.neurons:
+                    rows = sum(_by_row(weight).view(-1, width).sum(0) for weight in inward)
+                    scores.neurons[index, start : start + width] = _by_column(outward) + rows
+                    start += width
+        scores.experts[index] = scores.neurons[index].view(-1, shape.intermediate_size)[: shape.num_experts].sum(1)
         scores.hidden += hidden
         scores.layers[index] = hidden.sum()
     return scores
@@ -47,9 +51,10 @@ def score_units(decoder: DecoderModules) -> Units:
 
 def _weights_of_each_expert(sublayer: Sublayer) -> Iterable[Sequence[Tensor]]:
     """The last is the output projection's. Any other sublayer counts as one expert."""
-    return (
-        sublayer.moe.experts() if sublayer.moe else [[linear.weight for linear in (*sublayer.inputs, sublayer.output)]]
-    )
+    if sublayer.moe is None:
+        return [[survey.matrix(linear) for linear in (*sublayer.inputs, sublayer.output)]]
+    experts = filter(None, [*sublayer.moe.experts(), sublayer.moe.shared])
+    return ([weight for weight in (each.gate, each.up, each.down) if weight is not None] for each in experts)
 
 
 def _by_row_of_each_head(decoder: DecoderModules, attention: Sublayer) -> Tensor:

@@ -13,6 +13,7 @@ from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.pruning.cut import Cut
 from composer_ext.pruning.methods import METHODS, Method
+from composer_ext.pruning.methods.trust import require_exact_cuts
 from composer_ext.pruning.refit import model as refitting
 from composer_ext.pruning.refit.state import PruningState
 from composer_ext.pruning.target import serving_warning, shapes_for
@@ -52,6 +53,7 @@ def prune(
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
+        require_exact_cuts(decoder, shapes)
         return prune_source(decoder, shapes, samples, METHODS[method], refit, PruningState()).build()
     finally:
         for module, training in modes.items():

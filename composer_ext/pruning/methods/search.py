@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from composer_ext.calibration.layerwise import Arguments, layer_arguments
+from composer_ext.calibration.layerwise import LayerArguments
 from composer_ext.calibration.text import ROWS_OF_LOGITS, Calibration
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules
@@ -100,7 +100,7 @@ def measure(source: DecoderModules, scores: Units, shapes: list[Shape], calibrat
     ]
     source_states = refit.take_layers([*models, *as_cut], f"trying {len(shapes)} shape(s)")
     plain_losses = [refitted.loss(source_states) for refitted in as_cut] or [math.inf] * len(shapes)
-    layer_seconds = _time_layers(models, layer_arguments(source, calibration))
+    layer_seconds = _time_layers(models, LayerArguments(source, calibration))
     head_seconds: dict[int, float] = {}
     results = []
     for shape, refitted, seconds, plain_loss in zip(shapes, models, layer_seconds, plain_losses, strict=True):
@@ -114,11 +114,11 @@ def measure(source: DecoderModules, scores: Units, shapes: list[Shape], calibrat
     return results
 
 
-def _time_layers(models: list[refit.RefitModel], arguments: list[Arguments]) -> list[float]:
+def _time_layers(models: list[refit.RefitModel], arguments: LayerArguments) -> list[float]:
     """Return the seconds a token of a layer of each. They take turns, so that a busy spell hits all alike."""
 
     def time_first_layer(refitted: refit.RefitModel) -> float:
-        run = partial(refitted.cut.layer(0).run, arguments=arguments[refitted.selection.layers[0]])
+        run = partial(refitted.cut.layer(0).run, arguments=arguments[int(refitted.selection.layers[0])][0])
         return _seconds_a_token(run, refitted.states[0])
 
     rounds = [[time_first_layer(refitted) for refitted in models] for _ in range(_TIMINGS)]

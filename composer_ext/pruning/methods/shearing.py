@@ -15,8 +15,9 @@ from transformers import PreTrainedModel
 
 from composer_ext.calibration.text import Calibration
 from composer_ext.errors import CheckpointError, ConfigError
-from composer_ext.models.architecture import AXES, Shape
+from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules
+from composer_ext.models.family import AXES
 from composer_ext.parallel import collectives, compat, layout
 from composer_ext.pruning.candidates import LEAST_SHARE
 from composer_ext.pruning.cut import cut
@@ -157,7 +158,7 @@ class Shearing(Algorithm):
             if shard.name.startswith(prefix):
                 names = (name.removeprefix(prefix) for name in (shard.name, *shard.aliases))
                 weights.update(dict.fromkeys(names, layout.gather(shard)))
-        whole.load_state_dict(weights, assign=True)
+        whole.load_state_dict({**dict(model.named_buffers()), **weights}, assign=True, strict=False)
         whole.tie_weights()
         return cut(whole.eval(), *self._gates.choose())
 

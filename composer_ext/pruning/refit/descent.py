@@ -22,7 +22,7 @@ _EXACT = 1e-6  # Below this relative error, the gradient is rounding noise.
 def fit_mlp(
     mlp: nn.Module,
     inputs: ActivationCache,
-    states: ActivationCache,
+    states: ActivationCache | None,
     wanted: ActivationCache,
     gain: float,
     calibration: Calibration,
@@ -42,10 +42,10 @@ def fit_mlp(
         target = part(wanted, step)
         with torch.autocast(target.device.type, torch.bfloat16, enabled=inputs.dtype == torch.bfloat16):
             output = module(part(inputs, step))
-        missing = (target - part(states, step) - gain * output) * relative_scale(target)
+        missing = (target - (0 if states is None else part(states, step)) - gain * output) * relative_scale(target)
         return missing.square().mean(-1).sum() * steps / tokens
 
-    trained = copy.deepcopy(mlp).float()
+    trained = copy.deepcopy(mlp).float().eval()
     before = float(calibration.total(error(trained, 0)))
     if before > _EXACT:
         _descend(trained, lambda step: error(trained, step), _EPOCHS * steps, calibration)

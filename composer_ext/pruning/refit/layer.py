@@ -1,6 +1,7 @@
 """Refit one layer of a cut model, so that its hidden states land on the source's after each sublayer."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 
 from composer_ext import stack
 from composer_ext.calibration.activations import ActivationCache
-from composer_ext.calibration.layerwise import Arguments, input_of, recording
+from composer_ext.calibration.layerwise import input_of, recording
 from composer_ext.calibration.text import Calibration
-from composer_ext.models.decoder import DecoderModules, Layer, Sublayer
+from composer_ext.models.decoder import Arguments, DecoderModules, Layer, Sublayer
 from composer_ext.progress import reporting_part
 from composer_ext.pruning import slices
 from composer_ext.pruning.refit import descent
@@ -34,8 +35,8 @@ class SublayerTrace:
 @dataclass(frozen=True)
 class Trace:
     index: int
-    arguments: Arguments
     sublayers: list[SublayerTrace]
+    output: ActivationCache
 
     @classmethod
     def of(
@@ -43,7 +44,7 @@ class Trace:
         source: DecoderModules,
         index: int,
         states: ActivationCache,
-        arguments: Arguments,
+        arguments: list[Arguments],
         calibration: Calibration,
         with_inputs: bool,
     ) -> "Trace":
@@ -53,16 +54,25 @@ class Trace:
         ]
         # The modules whose input and whose output are those of each sublayer.
         edges = [
-            (each.module,) * 2 if each.is_feed_forward else (each.inputs[0], each.output) for each in layer.sublayers
+            (each.module,) * 2 if each.is_feed_forward else ([*each.inputs, each.output][0], each.output)
+            for each in layer.sublayers
         ]
         norms = [norm for each in layer.sublayers for norm in (each.post_norm, *each.norms_across_heads) if norm]
         batches = calibration.on_this_rank(source.device)
-        for hidden, batch in zip(states, reporting_part("running the source", batches, len(batches)), strict=True):
+        output = hold() if layer.does_more or not traces else traces[-1].states
+        running = reporting_part("running the source", batches, len(batches))
+        for hidden, batch, own_arguments in zip(states, running, arguments, strict=True):
             with recording(*(module for pair in edges for module in pair), *norms) as calls:
-                last = layer.run(hidden, arguments)
+                last = layer.run(hidden, own_arguments)
+            if layer.does_more:
+                output.append(last)
             for trace, (first, final) in zip(traces, edges, strict=True):
                 post_norm = trace.sublayer.post_norm
-                hidden = last if trace is traces[-1] else layer.joined(hidden, calls[post_norm or final].output)
+                added = calls[post_norm or final].output.view_as(hidden)
+                if source.family.is_opaque:  # What else the layer adds is not known, so its MLP aims at its own output.
+                    hidden = added
+                else:
+                    hidden = last if trace.states is output else layer.joined(hidden, added)
                 trace.states.append(hidden)
                 if with_inputs:
                     trace.inputs.append(calls[first].input)
@@ -73,7 +83,7 @@ class Trace:
                     trace.head_energy[number] += (x * relative_scale(x)).square().sum(0).double()
         for trace in traces:
             trace.head_energy[:] = [total / total.mean() for total in map(calibration.total, trace.head_energy)]
-        return cls(index, arguments, traces)
+        return cls(index, traces, output)
 
 
 class LayerFit:
@@ -86,8 +96,10 @@ class LayerFit:
         selection: Selection,
         position: int,
         trace: Trace,
+        arguments: list[Arguments],
         calibration: Calibration,
     ) -> None:
+        self.arguments = arguments
         self.layer, self.source, self.selection, self.position, self.trace = layer, source, selection, position, trace
         self.calibration, self.hold = calibration, calibration.hold
         self.is_narrower = len(selection.hidden) < source.shape.hidden_size
@@ -98,13 +110,17 @@ class LayerFit:
         modules = []
         for each in self.layer.sublayers:
             modules += [each.module if each.is_feed_forward else each.output, each.post_norm, *each.norms_across_heads]
-            modules += each.inputs if self.is_narrower else []
+            modules += each.inputs if self.is_narrower or self.source.family.is_opaque else []
         changed = {weight for module in filter(None, modules) for weight in module.parameters()}
         return {name: weight for name, weight in self.layer.module.named_parameters() if weight in changed}
 
     def run(self, entering: ActivationCache, fitter: Fitter | None, descends: bool = False) -> ActivationCache:
         """Return the layer's outputs. With a `fitter`, each sublayer is refitted first."""
         read = states = entering
+        if self.source.family.is_opaque:
+            for sublayer, trace in zip(self.layer.sublayers, self.trace.sublayers, strict=True) if fitter else ():
+                self._fit_alone(sublayer, trace, entering, fitter, descends)
+            return self._whole_layer(entering)
         for sublayer, trace in zip(self.layer.sublayers, self.trace.sublayers, strict=True):
             read = read if sublayer.parallel else states
             if sublayer.is_feed_forward:
@@ -113,7 +129,26 @@ class LayerFit:
                 outputs = self._within_layer(sublayer, trace, entering, read, states, fitter)
             pairs = zip(states, map(sublayer.post_norm or nn.Identity(), outputs), strict=True)
             states = self.hold(self.layer.joined(hidden, output) for hidden, output in pairs)
-        return states
+        return self._whole_layer(entering) if self.layer.does_more else states
+
+    def _runs(self, entering: ActivationCache) -> Iterator[Callable[[], Tensor]]:
+        return (partial(self.layer.run, *batch) for batch in zip(entering, self.arguments, strict=False))
+
+    def _whole_layer(self, entering: ActivationCache) -> ActivationCache:
+        return self.hold(run() for run in self._runs(entering))
+
+    def _inputs_of(self, module: nn.Module, entering: ActivationCache) -> ActivationCache:
+        """Some layers flatten their rows."""
+        pairs = zip(self._runs(entering), entering, strict=False)
+        return self.hold(input_of(module, run).view(*hidden.shape[:2], -1) for run, hidden in pairs)
+
+    def _fit_alone(
+        self, mlp: Sublayer, trace: SublayerTrace, entering: ActivationCache, fitter: Any, descends: bool
+    ) -> None:
+        """Fit the MLP of a layer that is otherwise unknown."""
+        fitter.fit_output(mlp.output, self._inputs_of(mlp.output, entering), None, trace.states)
+        if descends and len(inspect.signature(mlp.module.forward).parameters) == 1:
+            descent.fit_mlp(mlp.module, self._inputs_of(mlp.module, entering), None, trace.states, 1, self.calibration)
 
     def _kept(self, cache: ActivationCache) -> ActivationCache:
         return cache.narrowed(self.selection.hidden)
@@ -137,8 +172,7 @@ class LayerFit:
             kept_heads = (self.selection.heads[self.position], self.selection.groups[self.position])
             for norm, energy, heads in zip(sublayer.norms_across_heads, trace.head_energy, kept_heads, strict=False):
                 scale_norm(norm, self.offset, energy[slices.channels(heads, self.source.shape.head_dim)].mean().sqrt())
-        runs = (partial(self.layer.run, hidden, self.trace.arguments) for hidden in entering)
-        features = self.hold(input_of(sublayer.output, run) for run in runs)
+        features = self._inputs_of(sublayer.output, entering)
         if fitter is not None:
             self._fit_output(sublayer, trace, features, states, fitter)
         return (sublayer.output(batch) for batch in features)
@@ -195,6 +229,10 @@ class LayerFit:
         numbers = torch.tensor([number for number, _ in kept])
         projections = [InputProjection(moe.weight(moe.router), None, source_moe.weight(source_moe.router), numbers)]
         for expert, (number, neurons) in zip(moe.experts(), kept, strict=True):
-            projections.append(InputProjection(expert.gate, None, originals[number].gate, neurons))
-            projections.append(InputProjection(expert.up, None, originals[number].up, neurons))
+            pairs = (expert.gate, originals[number].gate), (expert.up, originals[number].up)
+            projections += [
+                InputProjection(ours, None, theirs, neurons)
+                for ours, theirs in pairs
+                if ours is not None and theirs is not None
+            ]
         return projections

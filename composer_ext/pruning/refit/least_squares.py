@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from composer_ext.calibration.activations import ActivationCache
 from composer_ext.calibration.text import Calibration
+from composer_ext.models import survey
 from composer_ext.models.experts import MoE
 from composer_ext.progress import reporting_part
 from composer_ext.tensors import pages
@@ -87,7 +88,8 @@ class Fitter:
 
         rows = self._rows(features, wanted) if states is None else self._rows(features, wanted, states)
         change = self._solve(*self._moments(pair(*batch) for batch in rows), _RIDGE).T
-        linear.weight.add_(change[:, : linear.in_features])
+        weight = survey.matrix(linear)
+        weight.add_(change[:, : weight.shape[1]])
         if linear.bias is not None:
             linear.bias.add_(change[:, -1])
 
@@ -105,15 +107,18 @@ class Fitter:
             routed = routing._replace(chosen=routing.chosen & counts).tokens_of_each()
             weights = routing.weights * scale.view(-1, 1)
             shares.append([(own, weights[own, number, None]) for number, own in enumerate(routed)])
+            if moe.shared:
+                shares[-1].append((tokens, (moe.shared_weight(flat) * scale.view(-1, 1))[tokens]))
 
-        for number, expert in enumerate(reporting_part("fitting the experts", moe.experts(), len(shares[0]))):
+        experts = filter(None, [*moe.experts(), moe.shared])
+        for number, expert in enumerate(reporting_part("fitting the experts", experts, len(shares[0]))):
             own, weights_of_own = zip(*(batch[number] for batch in shares), strict=True)
             features = [
                 moe.neurons(expert, inputs.rows(batch, tokens)).float() * weights_of_own[batch]
                 for batch, tokens in enumerate(own)
             ]
             count = int(self.calibration.total(torch.tensor(sum(map(len, own)))))
-            ridge = _RIDGE * max(1, _TOKENS_PER_NEURON * len(expert.gate) / max(1, count))
+            ridge = _RIDGE * max(1, _TOKENS_PER_NEURON * len(expert.up) / max(1, count))
             pairs = ((x, errors.rows(batch, own[batch])) for batch, x in enumerate(features))
             change = self._solve(*self._moments(pairs), ridge).float()
             expert.down.add_(change.T)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from composer_ext.calibration.activations import ActivationCache
-from composer_ext.calibration.layerwise import first_states, layer_arguments
+from composer_ext.calibration.layerwise import LayerArguments, first_states
 from composer_ext.calibration.text import Calibration
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules, OutputHead
@@ -54,12 +54,20 @@ class RefitModel:
         states = first_states(cut.source, calibration).narrowed(cut.selection.hidden)
         self.states = states if fits else calibration.up_to_last_label(states)
 
-    def take_layer(self, trace: Trace) -> None:
+    def take_layer(self, trace: Trace, arguments: LayerArguments) -> None:
         kept_layers = self.selection.layers.tolist()
         if trace.index not in kept_layers:
             return
         position = kept_layers.index(trace.index)
-        fit = LayerFit(self.cut.layer(position), self.source, self.selection, position, trace, self.calibration)
+        fit = LayerFit(
+            self.cut.layer(position),
+            self.source,
+            self.selection,
+            position,
+            trace,
+            arguments[trace.index],
+            self.calibration,
+        )
         entry, prefix = f"layer-{position}", f"{self.source.family.layers}.{position}."
         weights = {prefix + name: weight for name, weight in fit.weights().items()}
         is_done = self._restore(entry, weights)
@@ -112,13 +120,14 @@ class RefitModel:
 def take_layers(models: Sequence[RefitModel], doing: str) -> ActivationCache:
     """Run the source once for all the models. Return its last hidden states."""
     source, calibration = models[0].source, models[0].calibration
-    states, arguments = first_states(source, calibration), layer_arguments(source, calibration)
+    states, arguments = first_states(source, calibration), LayerArguments(source, calibration)
+    branches = [arguments.branch() for _ in models]
     any_is_narrower = any(model.is_narrower for model in models)
     for index in reporting(doing, range(len(source.layers))):
         trace = Trace.of(source, index, states, arguments[index], calibration, with_inputs=any_is_narrower)
-        states = trace.sublayers[-1].states
-        for model in models:
-            model.take_layer(trace)
+        states = trace.output
+        for model, branch in zip(models, branches, strict=True):
+            model.take_layer(trace, branch)
         del trace
         heap.trim_unless_spare()
     return states
