@@ -1,15 +1,14 @@
-"""Cut a mixture to fewer experts, beside dropping the least used, random ones, and those that REAP's own score would.
+"""Cut a mixture to fewer experts, beside dropping random ones.
 
 It calibrates on the training chats, and takes the loss and the KL of the answers in all the held-out ones.
 """
 
 import argparse
-import dataclasses
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 
-from benchmarks.common import run_recipe, show
+from benchmarks.common import show
 from composer_ext import recipes
 from composer_ext.calibration.layerwise import LayerArguments, first_states
 from composer_ext.calibration.text import Calibration
@@ -19,9 +18,8 @@ from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.models.decoder import DecoderModules
 from composer_ext.parallel.runtime import Runtime
-from composer_ext.pruning.calibration import for_ranking
 from composer_ext.pruning.cut import Cut
-from composer_ext.pruning.methods import activation, reap
+from composer_ext.pruning.methods import activation
 from composer_ext.pruning.selection import Selection, select_by_heads
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -34,24 +32,9 @@ def as_calibration(examples):
 
 
 def scores_by_method(source, calibration, seeds):
-    """Use is counted on the text that our ranking reads."""
-    counts = torch.zeros(source.shape.num_hidden_layers, source.shape.num_experts)
-    batches = for_ranking(calibration).batches
-    hooks = []
-    for index, layer in enumerate(source.layers):
-        upcoming = iter(batches)
-
-        def count(_, inputs, index=index, layer=layer, upcoming=upcoming):
-            counts[index] += layer.sublayers[1].moe.route(inputs[0][next(upcoming).present > 0]).chosen.sum(0).cpu()
-
-        hooks.append(layer.sublayers[1].module.register_forward_pre_hook(count))
     ours = activation.score_units(source, calibration)
-    for hook in hooks:
-        hook.remove()
-    others = {"REAP's mean": ours.experts / (counts + reap.PRIOR_TOKENS).sqrt(), "least used": counts}
-    for seed in range(seeds):
-        others[f"random, seed {seed}"] = torch.rand(counts.shape, generator=torch.Generator().manual_seed(seed))
-    return {name: dataclasses.replace(ours, experts=each) for name, each in others.items()}
+    drawn = (torch.rand(ours.experts.shape, generator=torch.Generator().manual_seed(seed)) for seed in range(seeds))
+    return {"ours": ours, **{f"random, seed {seed}": replace(ours, experts=each) for seed, each in enumerate(drawn)}}
 
 
 def last_states(model, selection, text):
@@ -67,17 +50,11 @@ def last_states(model, selection, text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chats")
-    parser.add_argument("work", type=Path)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--experts", nargs="+", type=int, default=[24, 16])
     parser.add_argument("--seeds", type=int, default=3, help="the number of random choices")
     arguments = parser.parse_args()
     settings = [f"model.pretrained_model_name_or_path={arguments.model}", f"data_local={arguments.chats}"]
-    for count in arguments.experts:
-        run_recipe(
-            "prune", arguments.work / str(count), *settings, f"prune.target.num_experts={count}", "max_duration=0ba"
-        )
-
     job = recipes.check(load("prune", [*settings, f"prune.target.num_experts={arguments.experts[0]}"]), 1)
     models, data = FrozenModels(job, Runtime.start(job.precision)), Data(job)
     source = DecoderModules(models.load(arguments.model, models.offloaded))
@@ -89,13 +66,11 @@ def main():
     print(f"The source's loss is {held_out.mean_loss(source.output_head, wanted):.3f}.")
     print(f"{held_out.labelled_tokens:,} tokens count.", flush=True)
     for count in arguments.experts:
-        cut = DecoderModules(models.load(arguments.work / str(count) / "cut", models.offloaded))
-        cuts = {name: (source, select_by_heads(each, source.shape, cut.shape)) for name, each in scores.items()}
-        table = [[f"{count} experts", "loss", "KL"]]
-        for name, (model, selection) in {"ours": (cut, Selection.whole(cut.shape)), **cuts}.items():
-            states = last_states(model, selection, held_out)
-            divergence = held_out.mean_divergence(model.output_head, states, source.output_head, wanted)
-            table.append([name, held_out.mean_loss(model.output_head, states), divergence])
+        shape, table = replace(source.shape, num_experts=count), [[f"{count} experts", "loss", "KL"]]
+        for name, each in scores.items():
+            states = last_states(source, select_by_heads(each, source.shape, shape), held_out)
+            divergence = held_out.mean_divergence(source.output_head, states, source.output_head, wanted)
+            table.append([name, held_out.mean_loss(source.output_head, states), divergence])
         show(*table)
 
 

@@ -29,12 +29,15 @@ def test_our_reading_of_a_mixture_computes_what_the_stock_one_does(family):
 
 @pytest.mark.parametrize("family", MIXTURES)
 @torch.no_grad()
-def test_an_expert_that_is_much_used_and_adds_little_goes_first(family):
-    parts, ids = DecoderModules(tiny_model(family)), token_ids(64)
+def test_a_much_used_expert_goes_first_if_another_does_the_same(family):
+    parts, ids = DecoderModules(tiny_model(family, num_experts_per_tok=1, norm_topk_prob=True)), token_ids(64)
     mixture = parts.layers[1].sublayers[1].moe
-    mixture.weight(mixture.router)[4] *= 10
-    list(mixture.experts())[4].down.mul_(0.01)
-    assert activation.score_units(parts, Calibration.of(ids)).experts[1].argmin() == 4
+    experts, router = list(mixture.experts()), mixture.weight(mixture.router)
+    router[4] *= 3
+    router[5] = 1.01 * router[4]
+    for twin, original in zip(experts[5][:3], experts[4][:3], strict=True):
+        twin.copy_(original.mul_(2))
+    assert activation.score_units(parts, Calibration.of(ids)).experts[1].argmin() in (4, 5)
 
 
 @torch.no_grad()
@@ -50,7 +53,7 @@ def test_experts_that_get_no_token_are_still_told_apart():
     with mixture.module.register_forward_pre_hook(lambda _, x: routed.append(mixture.route(x[0].flatten(0, 1)).chosen)):
         scores = activation.score_units(parts, Calibration.of(ids))
     assert not torch.cat(routed)[:, 4:].any()
-    assert scores.experts[0, 4] > 2 * scores.experts[0, 5] > 0
+    assert scores.experts[0, 5] < scores.experts[0, 4] < scores.experts[0, :4].min()
     assert scores.neurons[0].view(6, -1)[4:].min() > 0
 
 

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from composer_ext.calibration.activations import ActivationCache
 from composer_ext.calibration.layerwise import LayerArguments, first_states, recording
-from composer_ext.calibration.text import Calibration
+from composer_ext.calibration.text import Batch, Calibration
 from composer_ext.models import survey
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import Arguments, DecoderModules
+from composer_ext.models.labels import IGNORE
 from composer_ext.models.layers import Kind, kept_kinds
 from composer_ext.progress import reporting, reporting_part
 from composer_ext.pruning.calibration import for_measuring, for_ranking
-from composer_ext.pruning.methods.reap import ExpertScores
+from composer_ext.pruning.methods.experts import ExpertScores
 from composer_ext.pruning.methods.search import best_shape
 from composer_ext.pruning.refit.least_squares import relative_scale
 from composer_ext.pruning.selection import Selection, Units, select_by_heads, top_layers
@@ -56,7 +57,8 @@ class _Ranking:
 
     def __init__(self, decoder: DecoderModules, calibration: Calibration) -> None:
         self.decoder, self.calibration = decoder, calibration
-        self.present = [batch.present for batch in calibration.on_this_rank(decoder.device)]
+        self.batches = calibration.on_this_rank(decoder.device)
+        self.present = [batch.present for batch in self.batches]
         self.scores = Units.full(decoder.shape, 0.0, decoder.device).to(torch.float64)
 
     def add_channels(self, normalised: Tensor, present: Tensor) -> None:
@@ -68,13 +70,13 @@ class _Ranking:
         layer, outputs = self.decoder.layers[index], self.calibration.hold()
         moe = next((sublayer.moe for sublayer in layer.sublayers if sublayer.moe), None)
         experts = moe and ExpertScores(moe, self.decoder.shape.intermediate_size, states.device)
-        batches = zip(reporting_part("scoring", states, len(self.present)), self.present, arguments, strict=True)
-        for hidden, present, own_arguments in batches:
+        batches = zip(reporting_part("scoring", states, len(self.batches)), self.batches, arguments, strict=True)
+        for hidden, batch, own_arguments in batches:
             with ExitStack() as hooks:
                 if experts:
-                    add = partial(_add_to_experts, experts, present > 0, relative_scale(hidden)[..., 0])
+                    add = partial(_add_to_experts, experts, batch, relative_scale(hidden)[..., 0])
                     hooks.enter_context(experts.moe.module.register_forward_pre_hook(add))
-                outputs.append(self._add_batch(index, hidden, present, own_arguments))
+                outputs.append(self._add_batch(index, hidden, batch.present, own_arguments))
         if experts:
             self.scores.neurons[index] = experts.of_neurons()[: self.scores.neurons.shape[1]]
             self.scores.experts[index] = experts.of_experts(self.calibration) * self.calibration.leads
@@ -111,8 +113,9 @@ class _Ranking:
         return after
 
 
-def _add_to_experts(experts: ExpertScores, present: Tensor, scale: Tensor, _: nn.Module, inputs: tuple[Tensor]) -> None:
-    experts.add(inputs[0][present], scale[present])
+def _add_to_experts(experts: ExpertScores, batch: Batch, scale: Tensor, _: nn.Module, inputs: tuple[Tensor]) -> None:
+    present = batch.present > 0
+    experts.add(inputs[0][present], scale[present], batch.labels[present] != IGNORE)
 
 
 @torch.no_grad()
