@@ -38,6 +38,9 @@ class Shape:
         """The number of query heads that share one key-value head."""
         return self.num_attention_heads // self.num_key_value_heads
 
+    def with_sizes(self, sizes: Mapping[str, Any]) -> "Shape":
+        return replace(self, **sizes)
+
     def as_dict(self) -> dict[str, int]:
         """Return the sizes, without those that this model has no use for."""
         return {
@@ -128,7 +131,9 @@ class Architecture:
     def config_values(self) -> dict[str, Any]:
         """Return the sizes within a layer that can be cut, by this family's config keys."""
         shape, family = self.shape, self.family
-        values = {axis: getattr(shape, axis) for axis in ("hidden_size", "num_attention_heads") if axis in family.axes}
+        values: dict[str, Any] = {
+            axis: getattr(shape, axis) for axis in ("hidden_size", "num_attention_heads") if axis in family.axes
+        }
         if "num_attention_heads" in family.axes:
             values["head_dim"] = shape.head_dim
         if "num_key_value_heads" in family.axes and family.grouped_queries:

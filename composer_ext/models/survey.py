@@ -121,7 +121,7 @@ def general_entry(model: Any) -> Family | None:
         return None
     first = next(number for number in range(len(blocks)) if any(f"{layers}.{number}." in name for name in changed))
     modules = dict(blocks[first].named_modules())
-    linear = {path: modules.get(path) for path in in_layers}
+    linear: dict[str, Any] = {path: modules.get(path) for path in in_layers}
     if not all(isinstance(module, nn.Linear) or is_transposed(module) for module in linear.values()):
         return None
 

@@ -40,7 +40,7 @@ def freeze_towers(model: Any, dtype: torch.dtype) -> None:
     model.tower_names = tuple(weights)
 
 
-def sizes(model: Any) -> dict[str, int]:
+def sizes(model: Any) -> dict[str, Any]:
     """Return the model's `parameters`, and a wrapper's `language_parameters` too."""
     towers = sum(weight.numel() for weight in tower_weights(model).values())
     total = model.num_parameters() + towers * bool(getattr(model, "tower_names", ()))

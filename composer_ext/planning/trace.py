@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -129,7 +130,8 @@ def _trace(
     def used(kind: str = "current") -> int:
         return int(tracker.get_tracker_snapshot(kind)[torch.device("cpu")]["Total"])
 
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # The tracker warns of modules that it cannot place, and only its total is read.
+    with FakeTensorMode(allow_non_fake_inputs=True), warnings.catch_warnings(action="ignore", category=UserWarning):
         _make_fake(model)
         for block in hub.blocks_of(model):
             block.register_forward_pre_hook(lambda *_: around_blocks.append(used()))

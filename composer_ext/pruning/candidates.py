@@ -5,7 +5,6 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 from composer_ext.errors import ConfigError
@@ -30,7 +29,7 @@ def candidates(
     budget = _count(parameters, source.parameters)
     if budget > source.parameters:
         raise ConfigError(f"{_KEY}: {budget:,} is more than the source's {source.parameters:,}.")
-    if budget == source.parameters and replace(source.shape, **fixed) == source.shape:
+    if budget == source.parameters and source.shape.with_sizes(fixed) == source.shape:
         return [source.shape]
 
     def size(shape: Shape) -> int:
@@ -154,7 +153,7 @@ class _Grid:
         heads = groups * sizes["group_size"]
         hidden = heads * head_dim if self.derives_hidden else sizes["hidden_size"]
         del sizes["group_size"]
-        return replace(self.source.shape, **{**sizes, "hidden_size": hidden, "num_attention_heads": heads})
+        return self.source.shape.with_sizes({**sizes, "hidden_size": hidden, "num_attention_heads": heads})
 
     def _is_allowed(self, shape: Shape) -> bool:
         source = self.source

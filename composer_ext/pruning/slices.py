@@ -106,11 +106,10 @@ def end_producers(source: DecoderModules, selection: Selection, gates: Units) ->
     if family.is_opaque:
         return {}
     per_layer: list[tuple[str, Producer]] = []
-    for path, table in survey.per_layer_tables(source.model, family).items():
+    for path, module in survey.per_layer_tables(source.model, family).items():
         kept = channels(selection.layers, source.architecture.config["hidden_size_per_layer_input"])
-        per_layer += (_Slice(columns=kept) if isinstance(table, nn.Embedding) else _Slice(rows=kept)).of_module(
-            table, path
-        )
+        part = _Slice(columns=kept) if isinstance(module, nn.Embedding) else _Slice(rows=kept)
+        per_layer += part.of_module(module, path)
     grown, shrunk = (scale(source.architecture, len(hidden)) for scale in (embedding_scale, last_hidden_scale))
     # The final norm's gate goes into the head, which keeps a tied head equal to the embedding.
     table = _Slice(columns=hidden, column_gates=gates.hidden[hidden] * grown)
@@ -143,7 +142,9 @@ def layer_producers(
             producers.update({f"{moe.path}.{name}": producer for name, producer in own.items()})
     if layer.scale_name:  # It takes on those of the layers that go after it.
         following = [*selection.layers.tolist(), len(source.layers)][position + 1]
-        producers[layer.scale_name] = math.prod(each.scale for each in source.layers[index:following]).to
+        producers[layer.scale_name] = torch.as_tensor(
+            math.prod(each.scale for each in source.layers[index:following])
+        ).to
     return producers
 
 

@@ -1,7 +1,6 @@
 """Check a target shape against its source."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from composer_ext.errors import ConfigError, suggest
@@ -40,7 +39,7 @@ def serving_warning(source: Architecture, shape: Shape) -> str | None:
     for axis in ("num_attention_heads", "hidden_size", "num_hidden_layers"):
         if axis not in source.family.axes:
             continue
-        others = (replace(shape, **{axis: size}) for size in range(1, getattr(source.shape, axis) + 1))
+        others = (shape.with_sizes({axis: size}) for size in range(1, getattr(source.shape, axis) + 1))
         sizes = [
             getattr(other, axis)
             for other in others
@@ -96,7 +95,7 @@ def _exact(source: Architecture, sizes: dict[str, int]) -> Shape:
         sizes = {"num_attention_heads": heads, "num_key_value_heads": heads, **sizes}
     elif source.shape.num_attention_heads % sizes.get("num_key_value_heads", 1):  # Then whole groups go.
         sizes = {"num_attention_heads": sizes["num_key_value_heads"] * source.shape.group_size, **sizes}
-    shape = replace(source.shape, **sizes)
+    shape = source.shape.with_sizes(sizes)
     heads, groups = shape.num_attention_heads, shape.num_key_value_heads
 
     if not source.family.grouped_queries and heads != groups:

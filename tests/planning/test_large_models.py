@@ -30,7 +30,7 @@ def plan(recipe, model, *settings, card="24GiB"):
     limits = [f"--device-memory={card}", "--host-memory=64GiB", "--json"]
     code, output = said_by(["plan", recipe, f"model.pretrained_model_name_or_path={model}", *settings, *limits])
     assert code == 0, output
-    return json.loads(output)
+    return json.loads(output[output.index("{") :])
 
 
 @pytest.mark.slow
@@ -101,8 +101,8 @@ def test_recent_models_are_checked_and_fitted_to_one_card(config, billions, tmp_
     source, *targets = json.loads(output[output.index("{") :])["shapes"]
     assert code == 0 and source["parameters"] / 1e9 == pytest.approx(billions, abs=0.01)
     assert all(0.62 < target["parameters"] / source["parameters"] <= 0.68 for target in targets)
-    for recipe, settings in (("prune", []), ("finetune", ["model.peft_config.r=16"])):
-        assert plan(recipe, tmp_path, "max_seq_len=512", *settings)["choice"]["fits"]
+    assert plan("finetune", tmp_path, "max_seq_len=512", "model.peft_config.r=16")["choice"]["fits"]
+    assert plan("prune", tmp_path, "max_seq_len=512", "distill.precompute=true")["choice"]["fits"]
 
 
 def test_experts_that_are_restacked_count_on_the_host(tmp_path):

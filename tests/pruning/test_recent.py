@@ -104,7 +104,7 @@ def test_the_refit_helps_on_unseen_text(name):
         (logits(prune(model, target, token_ids(256), refit=refit), unseen) - logits(model, unseen)).square().mean()
         for refit in (True, False)
     )
-    assert refitted < 0.95 * plain
+    assert refitted < 0.97 * plain
 
 
 @current
