@@ -1,46 +1,89 @@
-"""The Hugging Face Trainer with its defaults, for finetune_speed: EXAMPLES LENGTH STEPS."""
+"""What people train with otherwise. Each takes batches of examples, and returns when each step ended, and the model."""
 
-import json
-import sys
+import importlib.util
 import time
-from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+import torch.nn.functional as F
+import transformers
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchmarks.common import wait_for_gpu
+from composer_ext.config.schema import Adapters
+from composer_ext.data.batching.microbatches import collate
+from composer_ext.models import hub
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HAS_TRL = all(map(importlib.util.find_spec, ("trl", "datasets")))
+TRAINER = "TRL's SFTTrainer" if HAS_TRL else "Hugging Face's Trainer"
 
 
-def step_ends(model, examples, length, steps, **settings):
-    """Train float32 weights on a `shapes.long_examples_file`, and return when each step ended."""
+def trainer(name, batches, work, rate, bf16, lora, at_once, **settings):
+    """TRL's, or else the one that it is built on. It takes `at_once` examples in a microbatch."""
+    import peft
+
     ends = []
 
-    class Clock(TrainerCallback):
+    class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
+            wait_for_gpu()
             ends.append(time.perf_counter())
 
-    tokenizer, rows = AutoTokenizer.from_pretrained(model), []
-    for record in map(json.loads, examples.read_text().splitlines()):
-        turns = [{"role": "user", "content": record["prompt"]}, {"role": "assistant", "content": record["chosen"]}]
-        ids = tokenizer.apply_chat_template(turns, return_dict=False)[:length]
-        prompt = len(tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_dict=False))
-        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
-    arguments = TrainingArguments(
-        examples.with_name("stock"),
-        max_steps=steps,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **settings,
-    )
-    weights = AutoModelForCausalLM.from_pretrained(model).float()
-    Trainer(weights, arguments, train_dataset=rows, callbacks=[Clock()]).train()
-    return ends
+    rows = [
+        {
+            "input_ids": each.ids.tolist(),
+            "labels": torch.from_numpy(each.ids).where(torch.from_numpy(each.is_answer), -100).tolist(),
+        }
+        for batch in batches
+        for each in sorted(batch, key=lambda each: len(each.ids))  # Which spares it most padding.
+    ]
+    model, tokenizer = hub.load_model(name).float(), transformers.AutoTokenizer.from_pretrained(name)
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(**Adapters().model_dump()))
+    settings |= {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": len(batches[0]) // at_once}
+    settings |= {"learning_rate": rate, "lr_scheduler_type": "constant", "adam_beta2": 0.95, "bf16": bf16}
+    settings |= {"output_dir": work, "max_steps": len(batches), "save_strategy": "no", "report_to": "none"}
+    settings |= {"use_cpu": DEVICE == "cpu", "gradient_checkpointing": False, "disable_tqdm": True}
+    if HAS_TRL:
+        import datasets
+        import trl
+
+        arguments = trl.SFTConfig(**settings, max_length=None, dataset_kwargs={"skip_prepare_dataset": True})
+        stock = trl.SFTTrainer(
+            model, arguments, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
+        )
+    else:
+        tokenizer.pad_token = tokenizer.eos_token
+        padding = transformers.DataCollatorForSeq2Seq(tokenizer)
+        stock = transformers.Trainer(model, transformers.TrainingArguments(**settings), padding, rows)
+    stock._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(rows)  # noqa: SLF001
+    stock.add_callback(Clock())
+    stock.remove_callback(transformers.PrinterCallback)
+    stock.train()
+    return ends, model
 
 
-if __name__ == "__main__":
-    examples = Path(sys.argv[1])
-    ends = step_ends(MODEL, examples, int(sys.argv[2]), int(sys.argv[3]), per_device_train_batch_size=2)
-    examples.with_name("steps.json").write_text(json.dumps(ends))
+def two_models(name, batches, teacher_name, rate, bf16, at_once):
+    """Distillation as a plain loop."""
+    student = hub.load_model(name).to(DEVICE, torch.float32).train()
+    teacher = hub.load_model(teacher_name).to(DEVICE, torch.bfloat16 if bf16 else torch.float32)
+    optimizer = torch.optim.AdamW(student.parameters(), rate, (0.9, 0.95), weight_decay=0, fused=True)
+    ends = []
+    for examples in batches:
+        examples, tokens = (
+            sorted(examples, key=lambda each: len(each.ids)),
+            sum(each.is_answer.sum() for each in examples),
+        )
+        for first in range(0, len(examples), at_once):
+            batch = collate([[each] for each in examples[first : first + at_once]])
+            ids, rows = batch["input_ids"].to(DEVICE), batch["predicting"].to(DEVICE)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
+                with torch.no_grad():
+                    taught = teacher(ids, use_cache=False).logits.flatten(0, 1)[rows].float().log_softmax(-1)
+                learned = student(ids, use_cache=False).logits.flatten(0, 1)[rows].float().log_softmax(-1)
+            (F.kl_div(learned, taught, reduction="sum", log_target=True) / tokens).backward()
+        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        wait_for_gpu()
+        ends.append(time.perf_counter())
+    return ends, student

@@ -8,7 +8,7 @@ model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 
 finetune:
-  packing: false
+  packing: auto
 
 data_local: null  # a file or folder; null is questions and answers made from Python's docstrings
 max_seq_len: 1024

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
         return cls(ids, torch.ones(ids.shape), next_tokens(ids).view_as(ids))
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device) for tensor in self))
+        return Batch(*(tensor.to(device, non_blocking=tensor.is_cpu) for tensor in self))
 
     def judged(self, share: float) -> "Batch":
         """As `Calibration.judged`, but it is the last of the labelled tokens that are set aside."""
@@ -110,6 +110,11 @@ class Calibration:
         rank, ranks = (collectives.rank(), collectives.world_size()) if self.shared else (0, 1)
         return [batch.to(device) for batch in self.batches[rank::ranks] or [self.batches[0].as_padding()]]
 
+    def places(self, device: torch.device) -> list[Tensor]:
+        """Return the flattened positions of the tokens to fit to, in each of this rank's batches."""
+        found = (batch.present.flatten().nonzero()[:, 0] for batch in self.on_this_rank(torch.device("cpu")))
+        return [places.to(device, non_blocking=True) for places in found]
+
     def hold(self, batches: Iterable[Tensor] = ()) -> ActivationCache:
         """Keep one tensor for each of this rank's batches."""
         tokens = [batch.ids.numel() for batch in self.on_this_rank(torch.device("cpu"))]
@@ -140,15 +145,16 @@ class Calibration:
 
     def _logits(self, output: OutputHead, states: ActivationCache) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield those of the labelled tokens with their labels, a few rows at a time."""
-        for number, batch in enumerate(self.on_this_rank(states.device)):
-            labelled = batch.labels != IGNORE
-            if labelled.any():
-                hidden, labels = output.final_norm(states[number])[labelled], batch.labels[labelled]
+        for number, batch in enumerate(self.on_this_rank(torch.device("cpu"))):
+            labelled = (batch.labels.flatten() != IGNORE).nonzero()[:, 0]
+            if len(labelled):
+                labels = batch.labels.flatten()[labelled].to(states.device, non_blocking=True)
+                hidden = output.final_norm(states[number]).flatten(0, 1)[labelled.to(states.device, non_blocking=True)]
                 for rows, wanted in zip(hidden.split(ROWS_OF_LOGITS), labels.split(ROWS_OF_LOGITS), strict=True):
                     yield output.transform(output.head(rows)).float(), wanted
 
     def _mean(self, sums: Iterable[Tensor]) -> float:
-        total = torch.tensor(sum(map(float, sums)), dtype=torch.float64)
+        total = torch.tensor(float(sum(each.double() for each in sums)), dtype=torch.float64)
         return float(self.total(total)) / self.labelled_tokens
 
     def total(self, tensor: Tensor) -> Tensor:

@@ -119,8 +119,11 @@ def plan(arguments: Namespace) -> None:
     """Itemise the memory that a recipe needs, and find the fastest settings that fit. No weights are loaded."""
     job = recipes.check(load(arguments.recipe, arguments.items), arguments.world_size, download=False)
 
+    from composer_ext.loading.data import with_real_lengths
     from composer_ext.planning.search import planner_for
 
+    if job.config.data_local and not sources.is_remote(job.config.data_local):
+        job, _ = with_real_lengths(job)
     planner = planner_for(job, arguments.device_memory, arguments.host_memory)
     written, fastest = planner.as_written(), planner.fastest()
     if arguments.json:

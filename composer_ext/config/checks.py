@@ -193,6 +193,12 @@ def _check_offloaded_weights(job: Job) -> None:
 
 
 def _check_memory(config: Config) -> None:
+    if config.model.load_in_4bit:
+        if not config.model.peft_config:
+            raise ConfigError("model.load_in_4bit: weights in 4 bits are frozen. Add model.peft_config.r=16.")
+        if config.memory.offload_weights:
+            raise ConfigError("model.load_in_4bit: it takes the place of memory.offload_weights. Set one to false.")
+        stack.require("bitsandbytes", "model.load_in_4bit")
     if config.stores_teacher:
         for key, is_used in (
             ("train_loader", config.train_loader),
@@ -231,16 +237,14 @@ def _check_foundry_model(config: Config, recipe: Recipe) -> None:
         (recipe.name, recipe.needs_pretrained),
         ("distill", config.teacher is not None),
         ("model.peft_config", model.peft_config is not None),
-        ("finetune.packing", config.packs),
+        ("finetune.packing", config.packing is True),
     ):
         if is_used:
             raise ConfigError(f"{feature}: it needs a pretrained hf_causal_lm with no config_overrides.")
 
 
 def _check_packing(config: Config) -> None:
-    if config.packs and config.teacher:
-        raise ConfigError("finetune.packing: it does not work with a teacher. Set this to false, or distill=null.")
-    if config.packs and config.train_loader:
+    if config.packing is True and config.train_loader:
         raise ConfigError("finetune.packing: a train_loader packs by its own dataset.packing_ratio. Set this to false.")
 
 

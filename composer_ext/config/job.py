@@ -44,6 +44,11 @@ class Job:
     commits: dict[str, str]  # Of each hub repository, by `Config.hub_request`.
     unused: dict[str, str]  # Keys and sections that have no effect, with the reason.
     without_towers: bool = False  # Release 2ea0a17 loaded a wrapper so, and began this run.
+    longest_sample: int | None = None  # In tokens, once the data is known to be chats.
+
+    @property
+    def sample_length(self) -> int:
+        return self.longest_sample or self.config.max_seq_len
 
     def commit_of(self, name: str) -> str | None:
         """Return the commit at which to load a hub model or tokenizer, or None for a folder."""
@@ -94,9 +99,10 @@ class Job:
 
     @property
     def recomputes(self) -> bool:
-        """Whether activation checkpointing is on, by either key or because offloaded weights need it."""
+        """Whether activation checkpointing is on, by either key or because offloaded or 4-bit weights need it."""
         fsdp, memory = self.fsdp.config or {}, self.config.memory
-        return bool(memory.activation_checkpointing or fsdp.get("activation_checkpointing") or memory.offload_weights)
+        is_needed = memory.offload_weights or self.config.model.load_in_4bit
+        return bool(memory.activation_checkpointing or fsdp.get("activation_checkpointing") or is_needed)
 
     @property
     def fsdp_to_wrap_with(self) -> dict[str, Any] | None:

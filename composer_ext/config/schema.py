@@ -72,6 +72,10 @@ def _switched(components: Any) -> Any:
     return result
 
 
+def _as_options(options: Any) -> Any:
+    return ({} if options else None) if isinstance(options, bool) else options
+
+
 def _budget(size: Any) -> int | str:
     return "auto" if str(size).lower() == "auto" else parse_size(size)
 
@@ -122,6 +126,7 @@ class Model(Section):
     use_flash_attention_2: bool = False
     master_weights_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = "fp32"
     peft_config: Adapters | None = None
+    load_in_4bit: bool = False
 
     @property
     def is_mpt(self) -> bool:
@@ -214,7 +219,7 @@ class Mixture(Section):
 
 
 class Finetune(Section):
-    packing: bool = False
+    packing: bool | Literal["auto"] = "auto"
 
 
 class Dpo(Section):
@@ -286,6 +291,7 @@ class Config(Section):
     callbacks: Components = {}
     loggers: Components = {}
     fsdp_config: dict[str, Any] | None = None
+    compile_config: Annotated[dict[str, Any] | Literal["auto"] | None, BeforeValidator(_as_options)] = "auto"
     max_split_size_mb: Count | None = None
     expandable_segments: bool = False
     dist_timeout: PositiveFloat = 600.0
@@ -341,6 +347,11 @@ class Config(Section):
         return self.teacher is not None and self.distill is not None and self.distill.precompute
 
     @property
+    def offloads_frozen(self) -> bool:
+        """Whether models that only run forward stay in their files. Beside a 4-bit model, a whole one has no room."""
+        return self.memory.offload_weights or self.model.load_in_4bit
+
+    @property
     def trains(self) -> bool:
         return self.max_duration != "0ba"
 
@@ -349,8 +360,8 @@ class Config(Section):
         return self.optimizer.get("lr") == "auto"
 
     @property
-    def packs(self) -> bool:
-        return self.finetune is not None and self.finetune.packing
+    def packing(self) -> bool | Literal["auto"]:
+        return self.finetune.packing if self.finetune else "auto"
 
     @property
     def hidden_weight(self) -> float:

@@ -13,18 +13,20 @@ from composer_ext.checkpoint import other_stack, reader
 from composer_ext.errors import CheckpointError, DivergedError, first_line
 from composer_ext.export.huggingface import write_adapter, write_model
 from composer_ext.export.model import LazyModel
-from composer_ext.models import lora
+from composer_ext.models import hub, lora
 from composer_ext.stack import configs
 from composer_ext.tensors.streaming import LazyTensor
 
 _PREFIX = "model."  # Composer's HuggingFaceModel keeps the real model under this name.
 
 
-def export(checkpoint: Path, out: Path, adapter: bool = False, dtype: torch.dtype | None = None) -> None:
+def export(
+    checkpoint: Path, out: Path, adapter: bool = False, dtype: torch.dtype | None = None, base: str | Path | None = None
+) -> None:
     """Write `out` from a verified checkpoint, in one process, holding one weight at a time.
 
     LoRA adapters are merged into the weights, or with `adapter`, written alone as `peft` loads them. The weights keep
-    their dtype unless one is given.
+    their dtype unless one is given. A checkpoint of 4-bit training lacks its `base`, which is by default where it was.
     """
     state = reader.read(checkpoint)["state"]
     described = state.get("integrations", {}).get("huggingface")
@@ -32,17 +34,27 @@ def export(checkpoint: Path, out: Path, adapter: bool = False, dtype: torch.dtyp
         raise CheckpointError(f"{checkpoint}: it holds no Hugging Face config, as its model was no HuggingFaceModel.")
     settings = json.loads(described["lora"]) if described.get("lora") else None
     origin, companions = str(checkpoint), _tokenizer_and_generation_files(described)
+
+    def whole(weights: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        if "base" not in described or settings is None:
+            return weights
+        name = base or settings["base_model_name_or_path"]
+        model = hub.load_model(name, f"{checkpoint}: its base model", revision=settings["revision"])
+        if lora.fingerprint_of_base(model) != described["base"]:
+            raise CheckpointError(f"{checkpoint}: {name} is not the model that it was trained on. Put that one back.")
+        return lora.with_base(weights, model)
+
     try:
         if not adapter:
             skeleton = _skeleton(checkpoint, described["model"]["config"])
             shapes = {_PREFIX + name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
-            saved = _lazy_weights(other_stack.as_held(state, shapes))
+            saved = whole(_lazy_weights(other_stack.as_held(state, shapes)))
             if _has_own_head(skeleton, saved):
                 skeleton = _skeleton(checkpoint, described["model"]["config"], untied=True)
             weights = lora.merged_weights(saved, settings) if settings else saved
             write_model(out, LazyModel(origin, skeleton, _in_dtype(weights, dtype), companions))
         elif settings is not None:
-            weights = lora.adapter_weights(_lazy_weights(state), settings)
+            weights = lora.adapter_weights(whole(_lazy_weights(state)), settings)
             write_adapter(out, origin, settings, _in_dtype(weights, dtype), companions)
         else:
             raise CheckpointError(f"{checkpoint}: it holds no LoRA adapter. Leave out --adapter.")

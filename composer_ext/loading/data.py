@@ -8,10 +8,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
-from composer import Callback, DataSpec, Evaluator
+from composer import Callback, DataSpec, Evaluator, Time
 from transformers import PreTrainedTokenizerBase
 
 from composer_ext import files, machine
@@ -19,14 +20,16 @@ from composer_ext.config.components import building
 from composer_ext.config.job import Job
 from composer_ext.data.batching import loaders, microbatches
 from composer_ext.data.batching.order import SampleOrder
-from composer_ext.data.tokenizing import domains, templating
+from composer_ext.data.tokenizing import domains, statistics, templating
 from composer_ext.data.tokenizing.closers import Closers
-from composer_ext.data.tokenizing.examples import Example
+from composer_ext.data.tokenizing.examples import Example, Examples
 from composer_ext.data.tokenizing.formatter import CLOSERS
 from composer_ext.data.tokenizing.samples import Samples
 from composer_ext.errors import ConfigError, DataError, first_line
+from composer_ext.objectives import packing
 from composer_ext.objectives.causal_lm import LanguageCrossEntropy
 from composer_ext.parallel import collectives
+from composer_ext.planning.model_spec import ModelSpec
 from composer_ext.stack import tokenizers
 
 log = logging.getLogger(__name__)
@@ -58,10 +61,19 @@ def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def with_real_lengths(job: Job) -> tuple[Job, "Data | None"]:
+    """Chats are often far shorter than `max_seq_len`, so they are prepared before the plan. Text can wait for it."""
+    if not any(group.holds_chats for group in domains.groups_of(job.domains, job.recipe.reads)):
+        return job, None
+    data = Data(job)
+    return replace(job, longest_sample=data.longest), data
+
+
 class Data:
     """All ranks must build this. With a `train_loader` there are no `domains` and no `order`."""
 
     def __init__(self, job: Job) -> None:
+        self._job = job
         self.config = config = job.config
         self.tokenizer = load_tokenizer(job)
         self.foundry_tasks = job.foundry_tasks
@@ -119,7 +131,36 @@ class Data:
         config = self.config
         flexible = config.device_train_microbatch_size == "auto"
         free_padding = microbatches.FREE_PADDING_ON_GPU if torch.cuda.is_available() else 0
-        return microbatches.Layout(config.max_seq_len, microbatch_size, flexible, config.packs, free_padding)
+        if not all(packing.is_known_to_pack(model, self.longest) for model in self._models_to_pack):
+            if config.packing is True:  # Its mask grows with the square of a row.
+                return microbatches.Layout(config.max_seq_len, rows=1, packing=True)
+            return microbatches.Layout(self.longest, microbatch_size, flexible, free_padding=free_padding)
+        return microbatches.Layout(self.longest, microbatch_size, flexible, bool(self._models_to_pack), free_padding)
+
+    @functools.cached_property
+    def _models_to_pack(self) -> list[Any]:
+        """The student and any teacher, without weights."""
+        config = self.config
+        if config.packing is False or config.model.foundry_arguments:
+            return []
+        return [ModelSpec.of(self._job, name).build() for name in {config.source, config.teacher} if name]
+
+    @functools.cached_property
+    def longest(self) -> int:
+        """The most tokens in any sample."""
+        parts = [part for domain in self.domains.values() for part in (*domain.train.parts, *domain.held_out.parts)]
+        if self._job.generation_batch_size or not parts or not all(isinstance(part, Examples) for part in parts):
+            return self.config.max_seq_len
+        return min(self.config.max_seq_len, max(int(statistics.lengths(part).max(initial=2)) for part in parts))
+
+    def tokens_to_train(self) -> float:
+        """About how many the run trains on, or each of its rounds. With a `train_loader`, an epoch counts as 0."""
+        config, duration = self.config, Time.from_timestring(self.config.max_duration)
+        sizes = [statistics.sizes(domain.train) for domain in self.domains.values()]
+        tokens, samples = (sum(size[key] for size in sizes) for key in ("tokens", "sequences"))
+        sample = tokens / samples if samples else config.max_seq_len
+        units = {"tok": 1, "sp": sample, "ba": sample * config.global_train_batch_size, "ep": tokens}
+        return duration.value * units[duration.unit.value]
 
     def new_order(self, seed: int | str) -> SampleOrder:
         samples = {name: domain.train for name, domain in self.domains.items()}

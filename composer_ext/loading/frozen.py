@@ -31,16 +31,17 @@ class FrozenModels:
         fsdp = self.job.fsdp_to_wrap_with
         in_fsdp = None if fsdp is None else self.runtime.mixed_precision(fsdp).get("param_dtype")
         autocasts = in_fsdp in (None, "fp32", "float32") and self.compute_dtype != self._master_dtype
-        return self._options(sharded)._replace(unrounded_dtype=self._master_dtype if autocasts else None)
+        options = self.options(sharded)._replace(unrounded_dtype=self._master_dtype if autocasts else None)
+        return options._replace(weights="4 bits") if self.job.config.model.load_in_4bit else options
 
-    def _options(self, sharded: bool) -> LoadOptions:
-        if self.job.config.memory.offload_weights:
+    def options(self, sharded: bool) -> LoadOptions:
+        if self.job.config.offloads_frozen:
             return self.offloaded
         return self.offloaded._replace(weights="sharded" if sharded else "whole")
 
     def load(self, name: str | Path, options: LoadOptions | None = None, key: str = hub.MODEL_KEY) -> PreTrainedModel:
         """By default it is in the compute precision, and offloaded or sharded if the run is. An error names `key`."""
-        options = options or self._options(self.job.sharded)
+        options = options or self.options(self.job.sharded)
         if self._key != (str(name), options):
             self.release()
             self._model, self._key = load_model(self.job, name, options, key), (str(name), options)

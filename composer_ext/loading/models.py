@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from composer.utils import reproducibility
@@ -16,7 +16,9 @@ from transformers import PreTrainedModel
 from composer_ext import stack
 from composer_ext.config.components import building
 from composer_ext.config.job import Job
-from composer_ext.memory.weights import OffloadedWeights, move_out
+from composer_ext.memory import four_bits
+from composer_ext.memory.compiling import compile_blocks
+from composer_ext.memory.weights import OffloadedWeights, move_out, rounded_by_autocast
 from composer_ext.models import hub, lora, wrappers
 from composer_ext.models.placement import Placement
 from composer_ext.parallel import collectives
@@ -25,13 +27,15 @@ from composer_ext.tensors import pages
 
 class LoadOptions(NamedTuple):
     # Offloaded weights come to the device a block at a time. The Trainer shards a trainable model, and not we.
-    weights: Literal["whole", "offloaded", "sharded"]
+    weights: Literal["whole", "offloaded", "sharded", "4 bits"]
     device: torch.device
     dtype: torch.dtype
     trainable: bool = False  # It then gets the adapters of `model.peft_config`.
     offload_folder: Path | None = None  # For trainable weights. Frozen ones stay in their own files.
     token_rows: tuple[int, ...] = ()  # The tokens whose rows are trained beside the adapters.
     unrounded_dtype: torch.dtype | None = None  # For all but linear layers' weights, which autocast would not round.
+    compute_dtype: torch.dtype | None = None  # Of a trainable model's products, if its weights can be moved or held so.
+    compile_options: Mapping[str, Any] | None = None
 
 
 def load_model(job: Job, name: str | Path, options: LoadOptions, key: str = hub.MODEL_KEY) -> PreTrainedModel:
@@ -49,6 +53,8 @@ def load_model(job: Job, name: str | Path, options: LoadOptions, key: str = hub.
     dtypes = _unrounded(model, options.unrounded_dtype)
     if options.weights == "offloaded" and options.trainable:
         move_out(model, options.dtype, options.offload_folder)
+    elif options.weights == "4 bits":  # The adapters come first.
+        model.base_fingerprint = lora.fingerprint_of_base(model)
     elif options.weights == "offloaded" or (options.weights == "sharded" and options.trainable):
         pages.note_read_only(model.parameters())  # They are converted as they are used, or as FSDP shards them.
     else:
@@ -60,7 +66,15 @@ def load_model(job: Job, name: str | Path, options: LoadOptions, key: str = hub.
             lora.inject(
                 model, {**settings.adapters, "revision": job.commit_of(str(model.name_or_path))}, options.token_rows
             )
+    if options.compile_options is not None:
+        compile_blocks(model, dict(options.compile_options))
+    if options.weights == "4 bits":
+        states_dtype = options.unrounded_dtype or options.dtype
+        four_bits.hold(model, options.device, options.compute_dtype or options.dtype, states_dtype)
+        _move_to_device(model, options, dtypes)
     if options.weights == "offloaded":
+        if options.compute_dtype and options.device.type == "cuda":
+            dtypes = rounded_by_autocast(model, options.compute_dtype)
         model.offloaded_weights = OffloadedWeights(model, Placement(options.device, options.dtype), dtypes)
     return model.train(options.trainable)
 

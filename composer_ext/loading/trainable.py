@@ -18,12 +18,17 @@ from composer_ext.loading import stopping
 from composer_ext.loading.data import Data
 from composer_ext.loading.models import LoadOptions, load_model, read_model
 from composer_ext.models import hub, token_rows
+from composer_ext.models.families import FAMILIES
 from composer_ext.objectives.causal_lm import metadata_of
 from composer_ext.parallel.runtime import Runtime
+from composer_ext.planning import timing
+from composer_ext.planning.model_spec import ModelSpec
 from composer_ext.planning.plan import Plan
 from composer_ext.tensors.dtypes import DTYPES
 
 log = logging.getLogger(__name__)
+
+_WORTH_COMPILING = 20 * 60  # Seconds of computing, at the planner's rates. Compiling takes about a minute.
 
 
 def rows_to_train(job: Job, data: Data) -> list[int]:
@@ -41,18 +46,35 @@ def rows_to_train(job: Job, data: Data) -> list[int]:
     return tokens
 
 
+def compile_options(plan: Plan, data: Data, name: str) -> dict[str, Any] | None:
+    """Return those for the blocks of the student or of its teacher, or None if they are not to be compiled."""
+    job, options = plan.job, plan.job.config.compile_config
+    if options == "auto":  # Routing, recurrence and gates break the graphs.
+        family = FAMILIES.get(ModelSpec.of(job, name).config.get_text_config().model_type)
+        is_plain = family is not None and not (family.experts or family.is_recurrent)
+        has_gates = job.pruning is not None and job.pruning.method.learned
+        seconds = timing.computing_seconds(plan.estimate.work, data.tokens_to_train() / job.world_size)
+        options = {} if is_plain and not has_gates and seconds >= _WORTH_COMPILING else None
+    return None if options is None else {"dynamic": data.has_chats or None, **options}
+
+
 def trainable_model(
     plan: Plan, runtime: Runtime, data: Data, name: str | Path, rows: Sequence[int] = ()
 ) -> PreTrainedModel:
     """`rows` are those of `rows_to_train`."""
     job = plan.job
+    weights: Any = "sharded" if job.sharded else "offloaded" if job.streams_weights else "whole"
+    in_4_bits = job.config.model.load_in_4bit
     options = LoadOptions(
-        weights="sharded" if job.sharded else "offloaded" if job.streams_weights else "whole",
-        device=torch.device("cpu") if job.fsdp_to_wrap_with else runtime.device,  # FSDP moves what it wraps.
+        weights="4 bits" if in_4_bits else weights,
+        # FSDP moves what it wraps.
+        device=torch.device("cpu") if job.fsdp_to_wrap_with and not in_4_bits else runtime.device,
         dtype=DTYPES[job.config.model.master_weights_dtype],
         trainable=True,
         offload_folder=plan.offload_folder,
         token_rows=tuple(rows),
+        compute_dtype=None if runtime.precision == "fp32" else runtime.dtype,
+        compile_options=compile_options(plan, data, job.config.source),
     )
     model = load_model(job, name, options)
     if data.has_chats:

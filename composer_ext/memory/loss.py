@@ -3,6 +3,7 @@
 Shapes: N tokens, D hidden channels, V vocabulary entries.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from composer_ext.memory.compiling import Compiled
 from composer_ext.models.labels import IGNORE
 from composer_ext.models.logits import IDENTITY, Transform
 
 LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 26}  # A GPU needs bigger chunks to stay busy.
+_MORE_IF_COMPILED = 2  # It makes no copies in float32.
 
 
 class Logits(NamedTuple):
@@ -45,10 +48,6 @@ class Logits(NamedTuple):
             outputs.index_add_(1, self.added_to, self.added[rows].to(outputs.dtype))
         return self.transform(outputs)
 
-    def log_softmax_and_slope(self, rows: Tensor) -> tuple[Tensor, Tensor | float]:
-        logits = self.rows(rows)
-        return logits.log_softmax(-1, dtype=torch.float32), self.transform.slope(logits)
-
 
 def token_loss(
     student: Logits,
@@ -57,6 +56,7 @@ def token_loss(
     teacher_weight: float = 0.0,
     labelled: Tensor | None = None,
     temperature: float = 1.0,
+    compiled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the sums over labelled tokens of the loss to train on, and of the plain cross-entropy.
 
@@ -70,7 +70,7 @@ def token_loss(
     if teacher is None:
         teacher_weight = 0.0
     rows = _labelled(labels, labelled)
-    return _TokenLoss.apply(*student, labels, rows, teacher, teacher_weight, temperature, wants_gradient)
+    return _TokenLoss.apply(*student, labels, rows, teacher, teacher_weight, temperature, wants_gradient, compiled)
 
 
 class _TokenLoss(torch.autograd.Function):
@@ -91,37 +91,26 @@ class _TokenLoss(torch.autograd.Function):
         teacher_weight: float,
         temperature: float,
         wants_gradient: bool,
+        compiled: bool,
     ) -> tuple[Tensor, Tensor]:
         dtype = _compute_dtype(hidden)
         student = Logits(hidden, weight, bias, transform, added, added_to).to(dtype)
         if teacher is not None:
             teacher = teacher.to(dtype)
-            shared = min(student.vocabulary, teacher.vocabulary)
-            kl_is_of_p = shared == student.vocabulary and temperature == 1
         needed = [wants_gradient and needs_grad for needs_grad in ctx.needs_input_grad]
         ctx.gradients = _zero_gradients((hidden, weight, bias, None, added), needed)
-        cross_entropy, divergence = torch.zeros(2, device=hidden.device)
+        totals = torch.zeros(2, device=hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in chunks(student, labelled):
-                answers = labels[rows, None]
-                log_p, slope = student.log_softmax_and_slope(rows)
-                cross_entropy -= log_p.gather(1, answers).sum()
-                if teacher is not None:
-                    log_q = _softened(teacher.rows(rows)[:, :shared], temperature)
-                    q = log_q.exp()
-                    log_soft_p = log_p if kl_is_of_p else _softened(log_p[:, :shared], temperature)
-                    divergence += log_q.sub_(log_soft_p).mul_(q).sum()
-                if not wants_gradient:
-                    continue
-                # The gradient is (1 - teacher_weight) * (p - one_hot) + teacher_weight * temperature * (soft_p - q).
-                d_logits = log_p.exp_()
-                if teacher is not None:
-                    scale = teacher_weight * temperature
-                    if not kl_is_of_p:
-                        d_logits.mul_(1 - teacher_weight)[:, :shared].add_(log_soft_p.exp_(), alpha=scale)
-                    d_logits[:, :shared].sub_(q, alpha=scale)
-                d_logits.scatter_add_(1, answers, d_logits.new_full(answers.shape, teacher_weight - 1))
-                _add_gradients(ctx.gradients, student, rows, d_logits, slope)
+            for rows in chunks(student, labelled, _MORE_IF_COMPILED if compiled else 1):
+                taught = None if teacher is None else teacher.rows(rows)
+                settings = transform, teacher_weight, temperature, wants_gradient
+                of_chunk = _compiled_of_chunk() if compiled and len(rows) > 1 else _of_chunk
+                sums, d_logits = of_chunk(student.rows(rows), taught, labels[rows, None], *settings)
+                totals += sums
+                if d_logits is not None:
+                    _add_gradients(ctx.gradients, student, rows, d_logits)
+                del taught, d_logits  # Or they would still be in memory while the next chunk is computed.
+        cross_entropy, divergence = totals
         loss = (1 - teacher_weight) * cross_entropy + teacher_weight * temperature**2 * divergence
         reported_cross_entropy = cross_entropy.clone()
         ctx.mark_non_differentiable(reported_cross_entropy)
@@ -130,7 +119,51 @@ class _TokenLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 7
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 8
+
+
+def _of_chunk(
+    logits: Tensor,
+    taught: Tensor | None,
+    answers: Tensor,
+    transform: Transform,
+    teacher_weight: float,
+    temperature: float,
+    wants_gradient: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Return the summed cross-entropy and KL, and the loss's gradient by the output layer's outputs."""
+    log_p = logits.log_softmax(-1, dtype=torch.float32)
+    log_of_answers = log_p.gather(1, answers)
+    divergence = log_p.new_zeros(())
+    if taught is not None:
+        shared = min(logits.shape[1], taught.shape[1])
+        kl_is_of_p = shared == logits.shape[1] and temperature == 1
+        log_q = _softened(taught[:, :shared], temperature)
+        q = log_q.exp()
+        log_soft_p = log_p if kl_is_of_p else _softened(log_p[:, :shared], temperature)
+        divergence = log_q.sub_(log_soft_p).mul_(q).sum()
+    sums = torch.stack([-log_of_answers.sum(), divergence])
+    if not wants_gradient:
+        return sums, None
+    # The gradient is (1 - teacher_weight) * (p - one_hot) + teacher_weight * temperature * (soft_p - q).
+    d_logits = log_p.exp_()
+    if taught is not None:
+        scale = teacher_weight * temperature
+        if not kl_is_of_p:
+            d_logits.mul_(1 - teacher_weight)[:, :shared].add_(log_soft_p.exp_(), alpha=scale)
+        d_logits[:, :shared].sub_(q, alpha=scale)
+    if torch.compiler.is_compiling():  # A comparison fuses with all the rest, and a scatter does not.
+        d_logits = d_logits + (teacher_weight - 1) * (torch.arange(logits.shape[1], device=logits.device) == answers)
+    else:
+        d_logits.scatter_add_(1, answers, d_logits.new_full(answers.shape, teacher_weight - 1))
+    if transform != IDENTITY:
+        d_logits.mul_(transform.slope(logits))
+    return sums, d_logits.to(logits.dtype)
+
+
+@functools.cache
+def _compiled_of_chunk() -> Compiled:
+    return Compiled(_of_chunk, dynamic=True)
 
 
 def _softened(logits: Tensor, temperature: float) -> Tensor:
@@ -190,7 +223,7 @@ class _LogProbabilities(torch.autograd.Function):
             del chunk
             d_logits.mul_(-scales[rows, None])
             d_logits.scatter_add_(1, labels[rows, None], scales[rows, None])
-            _add_gradients(gradients, logits, rows, d_logits, slope)
+            _add_gradients(gradients, logits, rows, d_logits if logits.transform == IDENTITY else d_logits.mul_(slope))
         return (*gradients, None, None, None)
 
 
@@ -203,9 +236,10 @@ def _labelled(labels: Tensor, known: Tensor | None) -> Tensor:
     return (labels != IGNORE).nonzero()[:, 0] if known is None else known
 
 
-def chunks(logits: Logits, rows: Tensor) -> tuple[Tensor, ...]:
-    """Divide the indices of some rows into chunks of about `LOGITS_AT_ONCE` logits."""
-    return rows.split(max(1, LOGITS_AT_ONCE[rows.device.type] // logits.vocabulary))
+def chunks(logits: Logits, rows: Tensor, times: int = 1) -> tuple[Tensor, ...]:
+    """Divide the indices of some rows into even chunks, of up to so many `times` `LOGITS_AT_ONCE` logits."""
+    most = max(1, times * LOGITS_AT_ONCE[rows.device.type] // logits.vocabulary)
+    return rows.tensor_split(max(1, -(-len(rows) // most)))
 
 
 def _zero_gradients(tensors: Sequence[Tensor | None], needed: Sequence[bool]) -> list[Tensor | None]:
@@ -215,14 +249,10 @@ def _zero_gradients(tensors: Sequence[Tensor | None], needed: Sequence[bool]) ->
     ]
 
 
-def _add_gradients(
-    gradients: list[Tensor | None], logits: Logits, rows: Tensor, d_logits: Tensor, slope: Tensor | float
-) -> None:
+def _add_gradients(gradients: list[Tensor | None], logits: Logits, rows: Tensor, d_logits: Tensor) -> None:
     d_hidden, d_weight, d_bias, _, d_added = gradients
-    if logits.transform != IDENTITY:
-        d_logits.mul_(slope)
     if d_bias is not None:
-        d_bias += d_logits.sum(0)
+        d_bias += d_logits.sum(0, dtype=torch.float32)
     if d_added is not None:
         d_added[rows] = d_logits[:, logits.added_to].to(d_added.dtype)
     if logits.weight is not None:

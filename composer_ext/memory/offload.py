@@ -7,7 +7,7 @@ steps a bucket of weights at a time, which changes nothing for an optimizer that
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,8 +33,17 @@ class _Prefetch(NamedTuple):
 class Offload:
     """With `gradients` false, only the optimizer's state moves: FSDP owns the gradients, and has sharded them."""
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path | None, gradients: bool):
-        self.optimizer = optimizer
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        folder: Path | None,
+        gradients: bool,
+        device: torch.device | None = None,
+        computed_in: Mapping[Tensor, torch.dtype] | None = None,
+    ):
+        """`device` is where the model computes, and `computed_in` has the weights that autocast rounds there."""
+        self.optimizer, self._computed_in = optimizer, computed_in or {}
         self.moves_gradients = gradients
         trained = {weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad}
         shards_of = {
@@ -42,7 +51,7 @@ class Offload:
             for parameter, shards in layout.by_parameter(layout.shards(model)).items()
             if parameter in trained
         }
-        self.store = Store(list(shards_of), folder)
+        self.store = Store(list(shards_of), folder, device)
         self._gradients: dict[Tensor, Tensor] = {}  # The offloaded gradient of each weight that has one in this batch.
         # By the sizes of whole weights, so that ranks with different shards step the same weights together.
         self._buckets: list[list[Tensor]] = [[]]
@@ -61,11 +70,14 @@ class Offload:
         self._gradients.clear()
 
     def _offload_gradient(self, weight: Tensor) -> None:
-        assert weight.grad is not None
+        if weight.grad is not None:
+            self.add_gradient(weight, weight.grad.to(self._computed_in.get(weight, weight.dtype)))
+            weight.grad = None
+
+    def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
         offloaded = self.store.offloaded_copy(_GRADIENT, weight, weight.dtype)
-        self.store.put(weight.grad, offloaded, add=weight in self._gradients)
+        self.store.put(gradient, offloaded, add=weight in self._gradients)
         self._gradients[weight] = offloaded
-        weight.grad = None
 
     def total_norm(self) -> Tensor:
         """Average the batch's gradients over the ranks, and return their norm."""
@@ -84,8 +96,8 @@ class Offload:
                 if world_size > 1:
                     for chunk in gradient.view(-1).split(RUN // gradient.itemsize):
                         chunk.copy_(collectives.sum_over_ranks(chunk.to(weight.device).div_(world_size)))
-                norms.append(torch.linalg.vector_norm(gradient.to(weight.device)))  # A CPU would sum it less exactly.
-        return torch.nn.utils.get_total_norm(norms)
+                norms.append(_norm(gradient))
+        return torch.nn.utils.get_total_norm(norms).float()
 
     def step(self, clip: Callable[[list[Tensor]], Any]) -> None:
         """Update all weights, and leave no gradient. `clip` may change the gradients of the weights it is given."""
@@ -134,6 +146,12 @@ class Offload:
         for kind, tensor in _per_element_state(weight, state).items():
             state[kind] = self.store.offloaded_copy(kind, weight, tensor.dtype)
             self.store.put(tensor, state[kind])
+
+
+def _norm(gradient: Tensor) -> Tensor:
+    """Row by row, since a CPU loses digits over a long sum in float32."""
+    rows = torch.linalg.vector_norm(gradient, dim=-1) if gradient.ndim > 1 else gradient
+    return torch.linalg.vector_norm(rows, dtype=torch.float64)
 
 
 def _per_element_state(weight: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:

@@ -1,11 +1,12 @@
 """Offloaded copies of weights, gradients and optimizer state, and a thread that moves tensors there and back."""
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +17,51 @@ from composer_ext.tensors import pages
 from composer_ext.tensors.threads import worker_thread
 
 RUN = 1 << 24  # Bytes that move at a time.
+_RUN_LENGTH = RUN // 4  # In elements, of which none is wider than a float32.
 IN_FLIGHT = 1 << 26  # Bytes that may wait on the device to be moved. One larger tensor may wait alone.
 
 
 class _Transfer(NamedTuple):
     future: Future[None]
     nbytes: int  # Device memory that stays in use until it is done.
+
+
+class _Staging:
+    """Two pinned buffers: the host fills or empties one while the other crosses the bus, on the current stream.
+
+    Nothing else is pinned. Pinned memory cannot be swapped or reclaimed, so much of it gets a process killed.
+    """
+
+    def __init__(self) -> None:
+        self._buffers = [(torch.empty(RUN, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()) for _ in range(2)]
+
+    def _next(self, like: Tensor) -> tuple[Tensor, Any]:
+        self._buffers.reverse()
+        buffer, crossed = self._buffers[0]
+        crossed.synchronize()
+        return buffer[: like.nbytes].view(like.dtype), crossed
+
+    def send(self, chunks: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Copy each pair's second chunk to its first, on the device. It is converted before it crosses."""
+        for target, source in chunks:
+            buffer, crossed = self._next(target)
+            target.copy_(buffer.copy_(source), non_blocking=True)
+            crossed.record()
+        self._buffers[0][1].synchronize()
+
+    def receive(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Yield each chunk on the host, where it lasts until the next is asked for."""
+        arriving: deque[tuple[Tensor, Any]] = deque()
+        for chunk in itertools.chain(chunks, [None]):
+            if chunk is not None:
+                buffer, crossed = self._next(chunk)
+                buffer.copy_(chunk, non_blocking=True)
+                crossed.record()
+                arriving.append((buffer, crossed))
+            if len(arriving) > (chunk is not None):
+                buffer, crossed = arriving.popleft()
+                crossed.synchronize()
+                yield buffer
 
 
 class Store:
@@ -38,8 +78,7 @@ class Store:
         # A CPU that computes on several threads does its own transfers: `tensors.threads` says why.
         self._thread = worker_thread("offload", gpu) if gpu or torch.get_num_threads() == 1 else None
         self._stream = torch.cuda.Stream(gpu) if gpu else None
-        # Only this buffer is pinned. Pinned memory cannot be swapped or reclaimed, so much of it gets a process killed.
-        self._staging = torch.empty(RUN, dtype=torch.uint8, pin_memory=True) if gpu else None
+        self._staging = _Staging() if gpu else None
 
     def offloaded_copy(self, kind: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the tensor that holds a weight's `kind`, such as its gradient. The first call allocates for all."""
@@ -66,11 +105,12 @@ class Store:
         waiting = [tensor.detach()]  # Emptied by the thread, so that the memory is free as soon as it is read.
 
         def work() -> None:
-            for source, target in self._chunks(waiting.pop().contiguous(), offloaded, writing=True):
-                if add:
-                    target.add_(self._on_host(source))
-                else:
-                    target.copy_(self._on_host(source))
+            flat = waiting.pop().reshape(-1)
+            sources: Iterable[Tensor] = flat.split(_RUN_LENGTH)
+            if self._staging and flat.is_cuda:
+                sources = self._staging.receive(sources)
+            for source, target in zip(sources, self._chunks(offloaded, writing=True), strict=True):
+                (target.add_ if add else target.copy_)(source)
                 pages.release(source)
 
         self._submit(work, tensor.nbytes)
@@ -84,8 +124,11 @@ class Store:
         tensor = torch.empty(offloaded.shape, device=device, dtype=dtype or offloaded.dtype)
 
         def work() -> None:
-            for target, source in self._chunks(tensor, offloaded, writing=False):
-                target.copy_(self._pinned_copy(source) if target.is_cuda else source)
+            chunks = zip(tensor.view(-1).split(_RUN_LENGTH), self._chunks(offloaded, writing=False), strict=True)
+            if self._staging and tensor.is_cuda:
+                return self._staging.send(chunks)
+            for target, source in chunks:
+                target.copy_(source)
 
         return tensor, self._submit(work, 0)
 
@@ -110,22 +153,11 @@ class Store:
         yield
         pages.release(offloaded)
 
-    def _chunks(self, tensor: Tensor, offloaded: Tensor, writing: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield matching chunks of a tensor and of its offloaded copy, of which one at a time is resident."""
-        count = RUN // offloaded.itemsize
-        for chunk, offloaded_chunk in zip(
-            tensor.view(-1).split(count), offloaded.reshape(-1).split(count), strict=True
-        ):
-            with self.resident(offloaded_chunk, writing):
-                yield chunk, offloaded_chunk
-
-    def _pinned_copy(self, chunk: Tensor) -> Tensor:
-        """Copy a chunk into the staging buffer. The next call overwrites it."""
-        assert self._staging is not None
-        return self._staging[: chunk.nbytes].view(chunk.dtype).copy_(chunk)
-
-    def _on_host(self, chunk: Tensor) -> Tensor:
-        return self._pinned_copy(chunk) if chunk.is_cuda else chunk
+    def _chunks(self, offloaded: Tensor, writing: bool) -> Iterator[Tensor]:
+        """Yield the chunks of an offloaded copy, of which one at a time is resident."""
+        for chunk in offloaded.reshape(-1).split(_RUN_LENGTH):
+            with self.resident(chunk, writing):
+                yield chunk
 
     def _submit(self, work: Callable[[], None], nbytes: int) -> Future[None]:
         if self._thread is None:
@@ -133,7 +165,7 @@ class Store:
             done: Future[None] = Future()
             done.set_result(None)
             return done
-        # Copies block the thread, on a stream of its own. They wait for what has been computed so far, and no more.
+        # Copies have a stream of their own. They wait for what has been computed so far, and no more.
         computed = None
         if self._stream is not None:
             computed = torch.cuda.current_stream(self._stream.device).record_event()

@@ -21,6 +21,13 @@ from composer_ext.models.placement import Placement
 from composer_ext.tensors import pages
 
 
+def rounded_by_autocast(model: Any, dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
+    """Return the weights that, with their gradients, can travel in the `dtype` of autocast and change no number."""
+    modules = (module for block in hub.blocks_of(model) for module in block.modules())
+    linear = [module.weight for module in modules if type(module) is nn.Linear]
+    return dict.fromkeys(linear if dtype != torch.float32 else (), dtype)
+
+
 def move_out(model: nn.Module, dtype: torch.dtype, folder: Path | None) -> None:
     """Copy freshly loaded weights to where they can be trained: host memory, or scratch files in `folder`."""
     weights: list[Tensor] = list(model.parameters())
@@ -35,13 +42,18 @@ def move_out(model: nn.Module, dtype: torch.dtype, folder: Path | None) -> None:
 
 class _StandIn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
-        ctx.home = weight.device, weight.dtype
+    def forward(ctx: Any, weight: Tensor, copy: Tensor, add_gradient: Callable[[Tensor, Tensor], None]) -> Tensor:
+        ctx.add_gradient = partial(add_gradient, weight)
         return copy.view_as(copy)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.to(*ctx.home), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        ctx.add_gradient(gradient)
+        return None, None, None
+
+
+def _add_to_own_gradient(weight: Tensor, gradient: Tensor) -> None:
+    weight.grad = gradient.to(weight) + (0 if weight.grad is None else weight.grad)
 
 
 @dataclass(eq=False)
@@ -67,6 +79,7 @@ class OffloadedWeights:
         """`dtypes` are for the weights that do not compute in that of the `placement`."""
         self.device, self.dtype = placement
         self._dtype_of = lambda weight: (dtypes or {}).get(weight, placement.dtype)
+        self.add_gradient: Callable[[Tensor, Tensor], None] = _add_to_own_gradient  # `Offload` takes this over.
         self._store = Store([], None, self.device)
         self._fetched: set[_Unit] = set()
         self._units: list[_Unit] = []  # In the order of a forward pass. Norms are too small to be among them.
@@ -127,7 +140,7 @@ class OffloadedWeights:
             for name, weight in parameters.items():
                 if weight in unit.copies:
                     unit.while_running.callback(parameters.__setitem__, name, weight)
-                    parameters[name] = _StandIn.apply(weight, unit.copies[weight])
+                    parameters[name] = _StandIn.apply(weight, unit.copies[weight], self.add_gradient)
                 elif weight is not None:
                     pages.prepare_to_read(weight)
 

@@ -27,7 +27,9 @@ _QWEN_EXPERTS = Experts(width="moe_intermediate_size", renormalised="norm_topk_p
 _GROUPED_EXPERTS = replace(_QWEN_EXPERTS, count="n_routed_experts", sigmoid=True, groups="n_group")
 _DEEPSEEK_EXPERTS = replace(_GROUPED_EXPERTS, shared="n_shared_experts")
 _QWEN_MIXERS = (Uncut(path="linear_attn", output="out_proj", norm="input_layernorm"), _WHOLE_ATTENTION)
-_QWEN_HYBRID = Family(axes=_WITH_EXPERTS, norm=Norm(offset=1.0), window_period=4, served_with_windows=True)
+_QWEN_HYBRID = Family(
+    axes=_WITH_EXPERTS, norm=Norm(offset=1.0), window_period=4, served_with_windows=True, is_recurrent=True
+)
 _LFM_MIXERS = tuple(Uncut(path=path, output="out_proj", norm="operator_norm") for path in ("conv", "self_attn"))
 _LFM_MLP = MLP(path="feed_forward", inputs=("w1", "w3"), output="w2", norm="ffn_norm")
 _NEMOTRON_MIXERS = tuple(Uncut(path="mixer", output=output, norm="norm") for output in ("out_proj", "o_proj"))
@@ -169,6 +171,7 @@ FAMILIES = {
         final_norm="model.embedding_norm",
         sublayers=(*_LFM_MIXERS, _LFM_MLP),
         axes=_DEPTH_AND_FFN,
+        is_recurrent=True,
         after_cut={"block_auto_adjust_ff_dim": False},
     ),
     "lfm2_moe": Family(
@@ -178,6 +181,7 @@ FAMILIES = {
             replace(_QWEN_EXPERTS, path="feed_forward", norm="ffn_norm", sigmoid=True),
             _whole(_LFM_MLP),
         ),
+        is_recurrent=True,
         axes=_WITH_EXPERTS,
     ),
     "nemotron_h": Family(
@@ -189,12 +193,14 @@ FAMILIES = {
             _whole(_NEMOTRON_MLP),
         ),
         axes=_WITH_EXPERTS,
+        is_recurrent=True,
         variant=_nemotron,
         requires={"moe_latent_size": None},
     ),
     "granitemoehybrid": Family(
         sublayers=(*_GRANITE_MIXERS, Experts(count="num_local_experts"), _whole(_GRANITE_MLP, parallel=True)),
         axes=_WITH_EXPERTS,
+        is_recurrent=True,
         variant=_granite_4,
         residual_scale="residual_multiplier",
     ),

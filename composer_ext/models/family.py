@@ -112,6 +112,7 @@ class Family:
     # Gemma 4's: the paths of tables with a run of columns or rows for each layer, and of a layer's output factor.
     per_layer_tables: tuple[str, ...] = ()
     layer_scale: str | None = None
+    is_recurrent: bool = False  # Some layer mixes tokens by a state or a convolution, so rows cannot be packed.
     is_opaque: bool = False  # Nothing is known of a layer but its MLP.
 
     attention_in_bias: bool | str = "attention_bias"

@@ -3,14 +3,16 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from composer_ext import files, stack
 from composer_ext.errors import ConfigError, first_line
-from composer_ext.models import token_rows, wrappers
-from composer_ext.tensors import rounding
+from composer_ext.models import hub, token_rows, wrappers
+from composer_ext.tensors import pages, rounding
 from composer_ext.tensors.streaming import LazyTensor
 
 _ADAPTER = "default"
@@ -20,6 +22,7 @@ def inject(model: Any, settings: Mapping[str, Any], tokens: Sequence[int] = ()) 
     """Add adapters to `model`, and freeze all else but the rows of `tokens`."""
     import peft
 
+    stack.import_bitsandbytes()
     has_stacked_experts = any(name.endswith(".experts.down_proj") for name, _ in model.named_parameters())
     if has_stacked_experts and settings.get("target_modules") == "all-linear":
         # transformers 5 holds experts as no linear layers. Given a pattern, peft leaves them alone.
@@ -41,6 +44,29 @@ def inject(model: Any, settings: Mapping[str, Any], tokens: Sequence[int] = ()) 
             raise ConfigError("model.peft_config.target_modules: name only linear layers, and not the output layer.")
     if tokens:
         model.add_module(token_rows.NAME, token_rows.TokenRows(model, tokens))
+
+
+def fingerprint_of_base(model: Any) -> str:
+    """Tell the model that was adapted from another of its name, by the first values of each weight in its blocks."""
+    weights = (weight for block in hub.blocks_of(model) for weight in block.parameters())
+    return files.fingerprint([weight.detach().flatten()[:16].float().tolist() for weight in weights])
+
+
+def with_base(saved: Mapping[str, LazyTensor], base: Any) -> dict[str, LazyTensor]:
+    """Complete the weights of a checkpoint that left out its base, which is mapped from its files."""
+    pages.note_read_only(base.parameters())
+
+    def read(weight: torch.Tensor) -> torch.Tensor:
+        copy = weight.flatten().clone()
+        pages.release(weight)
+        return copy
+
+    weights = dict(saved)
+    for name, weight in base.state_dict().items():
+        layer, _, kind = name.rpartition(".")
+        own_name = f"{layer}.base_layer.{kind}" if f"{layer}.lora_A.{_ADAPTER}.weight" in saved else name
+        weights[own_name] = LazyTensor(tuple(weight.shape), weight.dtype, partial(read, weight))
+    return weights
 
 
 def describe(model: Any) -> dict[str, Any] | None:

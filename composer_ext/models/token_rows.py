@@ -65,7 +65,7 @@ def merged_tables(weights: Mapping[str, LazyTensor], settings: Mapping[str, Any]
     def merged(table: LazyTensor, changes: LazyTensor, tokens: list[int]) -> LazyTensor:
         def produce() -> Tensor:
             result = table.produce().view(table.shape).clone()
-            result[tokens] += changes.produce().view(changes.shape)
+            result[tokens] += changes.produce().view(changes.shape).to(result.dtype)
             return result
 
         return table._replace(produce=produce)

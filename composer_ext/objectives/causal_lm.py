@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from composer_ext.data.batching.microbatches import packed_inputs
 from composer_ext.errors import ConfigError
 from composer_ext.export.model import companion_files
+from composer_ext.memory.compiling import is_compiled
 from composer_ext.memory.head import at_head, logits_of
 from composer_ext.memory.loss import Logits, token_loss
 from composer_ext.models import balancing, hub, lora
 from composer_ext.models.labels import IGNORE, next_tokens
-from composer_ext.models.placement import placement_of
+from composer_ext.models.packed_attention import packed_inputs
 from composer_ext.parallel import compat
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.stack import configs
@@ -68,12 +68,7 @@ class Teacher:
 def inputs_of(model: Any, batch: Batch) -> dict[str, Any]:
     inputs = {key: batch[key] for key in ("input_ids", "attention_mask") if key in batch}
     inputs.update(balancing.without_stock_term(model.config.get_text_config()))
-    is_packed = "lengths" in batch and batch["lengths"].shape[1] > 1
-    if is_packed:
-        device = batch["input_ids"].device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else placement_of(model).dtype
-        inputs.update(packed_inputs(batch["lengths"], batch["input_ids"].shape[1], dtype))
-    return inputs
+    return {**inputs, **packed_inputs(model, batch)} if "by_example" in batch else inputs
 
 
 def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, balancing_weight: float = 0.0) -> Tensor:
@@ -93,7 +88,9 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
             is_untaught = torch.isin(labels, teacher.untaught)
             rows = (labelled & ~is_untaught).nonzero()[:, 0]
             total, cross_entropy = token_loss(logits, labels, labelled=is_untaught.nonzero()[:, 0])
-        taught, taught_cross_entropy = token_loss(logits, labels, teacher_logits, weight, rows, temperature)
+        taught, taught_cross_entropy = token_loss(
+            logits, labels, teacher_logits, weight, rows, temperature, is_compiled(model) and model.training
+        )
         total, cross_entropy = total + taught, cross_entropy + taught_cross_entropy
         if teacher is not None and teacher_logits is not None and teacher.hidden_weight:
             distances = _hidden_distances(logits, teacher_logits, teacher.channels, teacher.hidden_scale)
@@ -189,7 +186,8 @@ def metadata_of(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any
     config = {"file_extension": ".json", "content": configs.as_dict(model.config), "class": name}
     adapters = lora.describe(model)
     lora_settings = None if adapters is None else json.dumps(adapters)
-    return {"model": {"config": config}, "tokenizer": {}, "files": files, "lora": lora_settings}
+    described = {"model": {"config": config}, "tokenizer": {}, "files": files, "lora": lora_settings}
+    return {**described, "base": model.base_fingerprint} if hasattr(model, "base_fingerprint") else described
 
 
 def _task_metrics() -> list[Metric]:

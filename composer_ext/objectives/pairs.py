@@ -16,7 +16,7 @@ from composer_ext.data.tokenizing.samples import Samples
 from composer_ext.memory.head import at_head
 from composer_ext.memory.loss import log_probabilities
 from composer_ext.models.labels import IGNORE, next_tokens
-from composer_ext.objectives.causal_lm import Batch, CausalLM
+from composer_ext.objectives.causal_lm import Batch, CausalLM, inputs_of
 from composer_ext.objectives.preference import margins, pair_losses
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.resumable.row_store import Row
@@ -66,21 +66,28 @@ def pair_length(pair: Pair) -> int:
 
 
 def collate_pairs(rows: Sequence[list[Pair]]) -> dict[str, Any]:
-    """Lay each pair out as two rows: real, then generated. With no pairs, return one that weighs nothing."""
-    pairs = [pair for (pair,) in rows]  # Pairs are never packed, so each is alone in its row.
+    """Each pair is two examples: real, then generated. With no pairs, return one that weighs nothing."""
+    pairs = [pair for row in rows for pair in row]
     if not pairs:
         return {**microbatches.collate([[], []]), "reference": torch.zeros(1, 2)}
-    batch = microbatches.collate([[example] for pair in pairs for example in (pair.real, pair.generated)])
+    examples = [example for pair in pairs for example in (pair.real, pair.generated)]
+    batch = microbatches.collate([examples] if len(rows) < len(pairs) else [[example] for example in examples])
     return {**batch, "reference": torch.tensor([pair.reference for pair in pairs], dtype=torch.float32)}
 
 
 def answer_scores(model: Any, batch: Batch) -> Tensor:
     """Return the summed log-probabilities of each pair's real and generated answer."""
-    ids, labels = batch["input_ids"], next_tokens(batch["labels"])
+    labels = next_tokens(batch["labels"])
     by_token = at_head(
-        model, {"input_ids": ids}, lambda logits: log_probabilities(logits, labels, batch.get("predicting"))
+        model, inputs_of(model, batch), lambda logits: log_probabilities(logits, labels, batch.get("predicting"))
     )
-    return by_token.view(-1, 2, ids.shape[1]).double().sum(2).float()
+    return _by_pair(by_token.double(), batch).float()
+
+
+def _by_pair(values: Tensor, batch: Batch) -> Tensor:
+    """Add up a value for each prediction, to [pairs, 2]. A last token, which pads its example, predicts nothing."""
+    by_example = values[batch["by_example"]] if "by_example" in batch else values.view_as(batch["input_ids"])
+    return by_example.sum(1).view(-1, 2)
 
 
 class Policy(CausalLM):
@@ -104,7 +111,7 @@ class Policy(CausalLM):
         settings = self.settings
         real, generated = outputs.unbind(1)
         margin = margins(outputs, batch["reference"])
-        real_tokens = (batch["labels"][::2] != IGNORE).sum(1).clamp_min(1)
+        real_tokens = _by_pair(next_tokens(batch["labels"]) != IGNORE, batch)[:, 0].clamp_min(1)
         cross_entropy = -real / real_tokens
         total = pair_losses(margin, settings.beta, settings.loss) + settings.supervised_weight * cross_entropy
         logged = {"margin": margin, "real": real, "generated": generated, "cross_entropy": cross_entropy}

@@ -1,5 +1,8 @@
 """Adam-mini as a torch optimizer."""
 
+import functools
+import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -9,18 +12,20 @@ from tabulate import tabulate
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from composer_ext.errors import ConfigError
+from composer_ext.errors import ConfigError, first_line
 from composer_ext.optim.partition import STACKED_EXPERTS, partition
 from composer_ext.optim.update import Weight
 from composer_ext.parallel import collectives, layout
+from composer_ext.tensors import rounding
+
+log = logging.getLogger(__name__)
 
 _VERSION = 1
 # Second moments travel in the first parameter group. Under `state`, FSDP would slice them as if they had one value
 # per weight, and torch would cast them to the weights' dtype.
 _BLOCKS = "adam_mini"
-_BUCKET = 1 << 20  # Elements. On an unsharded CPU model, this many are updated while their momentum is still in cache.
+_BUCKET = 1 << 20  # Elements. On an unsharded CPU model, this many are updated while their gradient is still in cache.
 _WORTH_COMPILING = 1 << 24  # Elements. The kernel takes a second or two to compile.
-_BATCHING_DEVICES = ("cuda",)
 
 
 class _Trained(NamedTuple):
@@ -49,6 +54,7 @@ class AdamMini(torch.optim.Optimizer):
     """
 
     moments_per_weight = 1
+    needs_no_closure = True
 
     def __init__(
         self,
@@ -95,10 +101,9 @@ class AdamMini(torch.optim.Optimizer):
         trained = self._trained_weights()
         if self._scaled is not None:
             part = [item for item in trained if item.has_gradient and item.weight in self._scaled]
-            self._accumulate_gradients(part, into_squares=False)
             self._update_weights(part)
         elif _is_sharded(trained):
-            self._accumulate_gradients([item for item in trained if item.has_gradient])
+            self._sum_squares([item for item in trained if item.has_gradient])
             with_gradient = self._total_across_ranks(trained)
             self._update_scales(with_gradient)
             self._update_weights(with_gradient)
@@ -106,7 +111,7 @@ class AdamMini(torch.optim.Optimizer):
             with_gradient = [item for item in trained if item.has_gradient]
             remaining = self._step_with_kernel(with_gradient)
             for bucket in _buckets(remaining):
-                self._accumulate_gradients(bucket)
+                self._sum_squares(bucket)
                 self._update_scales(bucket)
                 self._update_weights(bucket)
         return loss
@@ -118,7 +123,7 @@ class AdamMini(torch.optim.Optimizer):
         trained = self._trained_weights()
         if _is_sharded(trained):
             with torch.no_grad():
-                self._accumulate_gradients([item for item in trained if item.has_gradient], into_momentum=False)
+                self._sum_squares([item for item in trained if item.has_gradient])
                 with_gradient = self._total_across_ranks(trained)
                 self._update_scales(with_gradient)
             self._scaled = {item.weight for item in with_gradient}
@@ -177,46 +182,60 @@ class AdamMini(torch.optim.Optimizer):
         # The kernel writes through raw pointers, which autograd cannot see.
         torch.autograd.graph.increment_version([weight.shard.parameter for weight, _ in trained])
 
-    def _accumulate_gradients(
-        self, trained: list[_Trained], into_squares: bool = True, into_momentum: bool = True
-    ) -> None:
-        """Update the momentum, and leave each block's sum of squared gradients on this rank in `squares`."""
-        if trained and into_squares:
+    def _sum_squares(self, trained: list[_Trained]) -> None:
+        """Leave each block's sum of squared gradients on this rank in `squares`."""
+        if trained:
             torch._foreach_zero_([weight.squares for weight, _ in trained])
-        momenta, gradients, lerp_weights = [], [], []
-        for weight, group in trained:
-            shard = weight.shard
-            assert shard.parameter.grad is not None
-            if shard.parameter.grad.is_sparse:
-                raise ConfigError(f"{shard.name}: AdamMini does not take sparse gradients.")
-            gradient = shard.of(shard.parameter.grad)
-            momentum = shard.of(self._momentum(shard.parameter)) if into_momentum else None
-            beta1, _ = group["betas"]
-            if momentum is not None and _is_batched(gradient) and _is_batched(momentum):
-                weight.accumulate_gradient(gradient, None, beta1, into_squares)
-                momenta.append(momentum)
-                gradients.append(gradient)
-                lerp_weights.append(1 - beta1)
-            else:
-                weight.accumulate_gradient(gradient, momentum, beta1, into_squares)
-        if momenta:
-            torch._foreach_lerp_(momenta, gradients, lerp_weights)
+        for weight, _ in self._fused(trained, updates=False):
+            assert weight.shard.parameter.grad is not None
+            if weight.shard.parameter.grad.is_sparse:
+                raise ConfigError(f"{weight.shard.name}: AdamMini does not take sparse gradients.")
+            weight.add_squares(weight.shard.of(weight.shard.parameter.grad))
+
+    def _fused(self, trained: list[_Trained], updates: bool) -> list[_Trained]:
+        """Sum the squares of the weights that the GPU's kernels can take, or update them. Return the others."""
+        others: list[_Trained] = []
+        by_kind: dict[Any, list[_Trained]] = defaultdict(list)
+        for item in trained:
+            parameter = item.weight.shard.parameter
+            kind = parameter.device, parameter.dtype, self._momentum_dtype_for(parameter)
+            (by_kind[kind] if _suits_gpu_kernel(item.weight) and _has_gpu_kernel(*kind) else others).append(item)
+        for items in by_kind.values():
+            from composer_ext.optim import gpu_kernel
+
+            works = [self._gpu_work(item, updates) for item in items]
+            (gpu_kernel.update if updates else gpu_kernel.sum_squares)(works)
+            if updates:
+                torch.autograd.graph.increment_version([weight.shard.parameter for weight, _ in items])
+        return others
+
+    def _gpu_work(self, item: _Trained, updates: bool) -> Any:
+        from composer_ext.optim.gpu_kernel import Work
+
+        (weight, group), shard = item, item.weight.shard
+        assert shard.parameter.grad is not None
+        values, gradient = shard.of(shard.parameter), shard.of(shard.parameter.grad)
+        if not updates:  # The momentum may be offloaded, and is not read.
+            return Work(values, gradient, gradient, weight.squares, shard.start, weight.partition.width)
+        tensors = values, gradient, shard.of(self._momentum(shard.parameter)), weight.squares
+        values_noise, momentum_noise = map(rounding.start_of, weight.noise_keys)
+        _, decay, step_size = weight.coefficients(group)
+        scalars = 1 - group["betas"][0], decay, step_size
+        return Work(*tensors, shard.start, weight.partition.width, values_noise, momentum_noise, *scalars)
 
     def _total_across_ranks(self, trained: list[_Trained]) -> list[_Trained]:
-        """Total the squares in the step's one collective, and return the weights that have a gradient on any rank."""
+        """Total the squares, and return the weights that have a gradient on any rank."""
         # Without a gradient, the squares are left from the last step. On a replica, they would be counted twice.
         excluded = [item.weight.squares for item in trained if not (item.has_gradient and item.weight.shard.primary)]
         if excluded:
             torch._foreach_zero_(excluded)
 
-        squares = list(self._squares_by_device.values())
-        device = squares[0].device
-        has_gradient = torch.tensor([item.has_gradient for item in trained], device=device)
-        packed = torch.cat([*(part.to(device) for part in squares), has_gradient])
-        sizes = [len(part) for part in (*squares, has_gradient)]
-        *totals, ranks_with_gradient = collectives.sum_over_ranks(packed).split(sizes)
-        torch._foreach_copy_(squares, totals)
-        return [item for item, ranks in zip(trained, ranks_with_gradient.tolist(), strict=True) if ranks]
+        has_gradient = torch.tensor([float(item.has_gradient) for item in trained])
+        for device in dict.fromkeys([*self._squares_by_device, has_gradient.device]):  # So no GPU is waited for.
+            parts = [part for part in (*self._squares_by_device.values(), has_gradient) if part.device == device]
+            totals = collectives.sum_over_ranks(torch.cat(parts)).split([len(part) for part in parts])
+            torch._foreach_copy_(parts, totals)
+        return [item for item, ranks in zip(trained, has_gradient.tolist(), strict=True) if ranks]
 
     def _update_scales(self, trained: list[_Trained]) -> None:
         """Update the second moments from `squares`, and leave each block's scale there."""
@@ -240,24 +259,11 @@ class AdamMini(torch.optim.Optimizer):
         torch._foreach_reciprocal_(scales)
 
     def _update_weights(self, trained: list[_Trained]) -> None:
-        weights = [item.weight for item in trained]
-        coefficients = {weight: weight.coefficients(group) for weight, group in trained}
-        batched_decays = {
-            weight: coefficients[weight].decay
-            for weight in weights
-            if coefficients[weight].decay != 1 and _is_batched(weight.shard.parameter)
-        }
-        if batched_decays:
-            decaying = [weight.shard.of(weight.shard.parameter) for weight in batched_decays]
-            torch._foreach_mul_(decaying, list(batched_decays.values()))
-        for weight in weights:
+        for weight, group in self._fused([item for item in trained if item.has_gradient], updates=True):
             shard = weight.shard
-            if shard.parameter.grad is None:
-                continue
+            assert shard.parameter.grad is not None
             values = shard.of(shard.parameter)
-            momentum = shard.of(self._momentum(shard.parameter))
-            decay = 1 if weight in batched_decays else coefficients[weight].decay
-            weight.apply_update(values, momentum, decay, coefficients[weight].step_size)
+            weight.update(values, shard.of(shard.parameter.grad), shard.of(self._momentum(shard.parameter)), group)
             if not shard.parameter.is_contiguous():  # Such as channels-last: `values` is then a copy.
                 shard.write(shard.parameter, values)
 
@@ -358,9 +364,25 @@ def _is_sharded(trained: list[_Trained]) -> bool:
     return any(weight.shard.sharded for weight, _ in trained)
 
 
-def _is_batched(tensor: Tensor) -> bool:
-    """On a GPU, launches cost more than cache misses, so whatever needs no per-block scale is done for all at once."""
-    return tensor.device.type in _BATCHING_DEVICES and tensor.dtype == torch.float32 and tensor.is_contiguous()
+def _suits_gpu_kernel(weight: Weight) -> bool:
+    parameter = weight.shard.parameter
+    is_plain = parameter.grad is not None and not parameter.grad.is_sparse and parameter.grad.dtype == parameter.dtype
+    has_rows = parameter.is_contiguous() and not weight.partition.by_column and weight.shard.stop > weight.shard.start
+    return is_plain and has_rows and parameter.dtype in (torch.float32, torch.bfloat16)
+
+
+@functools.cache
+def _has_gpu_kernel(device: torch.device, values_dtype: torch.dtype, momentum_dtype: torch.dtype) -> bool:
+    if device.type != "cuda":
+        return False
+    try:
+        from composer_ext.optim import gpu_kernel
+
+        gpu_kernel.try_out(device, values_dtype, momentum_dtype)
+    except Exception as error:  # Triton needs a C compiler and a card that it knows, and says so in many ways.
+        log.info("AdamMini steps weight by weight, since its kernel does not run here: %s", first_line(error))
+        return False
+    return True
 
 
 def _is_plain_float32(tensor: Tensor | None) -> bool:

@@ -84,19 +84,15 @@ class Weight:
             step_size=lr * correction / (1 - beta1**self.step),
         )
 
-    def accumulate_gradient(self, gradient: Tensor, momentum: Tensor | None, beta1: float, into_squares: bool) -> None:
-        """Add the flat gradient to the momentum if that is given, and its squares to `squares`, in one pass."""
+    @property
+    def noise_keys(self) -> tuple[str, str]:
+        """Of this step's rounding: for the values, and for the momentum."""
+        return f"{self.shard.name}/{self.step}", f"{self.shard.name}/momentum/{self.step}"
+
+    def add_squares(self, gradient: Tensor) -> None:
         for tile, squares in zip(self.tiles, self._square_views, strict=True):
-            gradient_tile = _upcast(_view(gradient, tile))
-            if into_squares:
-                norms = torch.linalg.vector_norm(gradient_tile, dim=self.axis, keepdim=True)
-                squares.addcmul_(norms, norms)
-            if momentum is None:
-                continue
-            stored = _view(momentum, tile)
-            updated = _upcast(stored).lerp_(gradient_tile, 1 - beta1)
-            if updated is not stored:
-                rounding.store(stored, updated, f"{self.shard.name}/momentum/{self.step}", tile.position)
+            norms = torch.linalg.vector_norm(_upcast(_view(gradient, tile)), dim=self.axis, keepdim=True)
+            squares.addcmul_(norms, norms)
 
     def average_within_heads(self) -> None:
         """In a fused attention weight, give all outputs of a query or key head the mean of their `squares`."""
@@ -104,16 +100,23 @@ class Weight:
             by_head = self.squares.view(len(self._head_is_pooled), -1)
             by_head.copy_(torch.where(self._head_is_pooled, by_head.mean(1, keepdim=True), by_head))
 
-    def apply_update(self, values: Tensor, momentum: Tensor, decay: float, step_size: float) -> None:
-        """`values = decay * values - step_size * momentum * scale`, with each block's scale in `squares`."""
+    def update(self, values: Tensor, gradient: Tensor, momentum: Tensor, group: dict[str, Any]) -> None:
+        """Update the momentum. Then `values = decay * values - step_size * momentum * scale`, which is in `squares`."""
+        _, decay, step_size = self.coefficients(group)
+        values_key, momentum_key = self.noise_keys
         for tile, scale in zip(self.tiles, self._square_views, strict=True):
+            stored = _view(momentum, tile)
+            moved = _upcast(stored).lerp_(_upcast(_view(gradient, tile)), 1 - group["betas"][0])
+            if moved is not stored:
+                rounding.store(stored, moved, momentum_key, tile.position)
+                moved.copy_(stored)
             stored = _view(values, tile)
             updated = _upcast(stored)
             if decay != 1:
                 updated.mul_(decay)
-            updated.addcmul_(_upcast(_view(momentum, tile)), scale, value=-step_size)
+            updated.addcmul_(moved, scale, value=-step_size)
             if updated is not stored:
-                rounding.store(stored, updated, f"{self.shard.name}/{self.step}", tile.position)
+                rounding.store(stored, updated, values_key, tile.position)
 
 
 def _view(flat: Tensor, tile: Tile) -> Tensor:

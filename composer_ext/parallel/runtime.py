@@ -76,10 +76,10 @@ class Runtime:
 
     @contextmanager
     def good_kernels(self) -> Iterator[None]:
-        """Keep torch off its slow and its wasteful ones on a CPU."""
+        """Keep torch off its slow and its wasteful ones."""
         with ExitStack() as patches:
-            if self.device.type == "cpu":
-                patches.enter_context(compat.repeated_key_value_heads())
-                if not machine.has_bfloat16(on_gpu=False):
-                    patches.enter_context(compat.widened_bfloat16())
+            patches.enter_context(compat.repeated_key_value_heads(self.device, self.dtype))
+            patches.enter_context(compat.masks_without_waits())
+            if self.device.type == "cpu" and not machine.has_bfloat16(on_gpu=False):
+                patches.enter_context(compat.widened_bfloat16())
             yield

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Mapping
 from dataclasses import astuple, replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from composer_ext.config import checks
 from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError
 from composer_ext.parallel import collectives
-from composer_ext.planning.plan import WEIGHTS_DTYPE, Limits, Plan
+from composer_ext.planning.plan import CHANGE_THE_RESULT, Limits, Plan
 from composer_ext.planning.search import Planner
 
 log = logging.getLogger(__name__)
@@ -18,13 +19,13 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 0.1  # The estimate's error. A run with no budget is refused only if it is over by more.
 
 
-def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, weights_dtype: str | None) -> Plan:
+def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, earlier: Mapping[str, str]) -> Plan:
     """Return the same plan on all ranks.
 
-    `weights_dtype` is the one that an earlier start's plan chose, if any. The checkpoints are in it, so it is kept,
-    while all else is planned afresh.
+    Of the overrides of an `earlier` start's plan, those that the checkpoints depend on are kept. All else is planned
+    afresh.
     """
-    kept = {} if weights_dtype is None else {WEIGHTS_DTYPE: weights_dtype}
+    kept = {key: earlier[key] for key in CHANGE_THE_RESULT if key in earlier}
     job = checks.with_overrides(job, kept)
     # The plan travels from rank 0, but each machine keeps its own job, with its own paths and data files.
     planner = Planner(replace(job, domains=[]), _smallest_limits(job, scratch), precision, fixed_dtype=resumed)

@@ -69,9 +69,10 @@ def _disk(work: Workload) -> Counter[str]:
         scratch = (state + gradients + weights * work.streams_weights) * work.ranks_per_disk // work.shards
     if work.cutting and work.calibration_place == "disk":
         scratch = max(scratch, work.cutting.held * work.compute_bytes * work.ranks_per_disk // work.ranks)
-    sizes = Counter(scratch=scratch, checkpoints=(weights + state) * work.checkpoints, exports=weights * work.exports)
+    checkpoint = work.parameters * work.weight_bytes + state
+    sizes = Counter(scratch=scratch, checkpoints=checkpoint * work.checkpoints, exports=weights * work.exports)
     if work.teacher and work.stores_teacher and work.steps:
-        tokens = work.steps * work.microbatches * work.tokens * work.ranks
+        tokens = work.steps * work.step_tokens * work.ranks
         sizes["teacher"] = tokens * work.teacher.sizes.hidden * work.compute_bytes
     return _without_zeros(sizes)
 
@@ -82,10 +83,11 @@ class _Phases:
     def __init__(self, work: Workload) -> None:
         self.work = work
         model = work.model
-        self.weights = model.weights * work.weight_bytes // work.shards
+        self.weights = work.held_bytes
+        self.saved = work.parameters * work.weight_bytes // work.shards
         self.state = model.trained * work.state_bytes // work.shards
         # FSDP makes a gradient for all of a block, frozen weights included.
-        self.gradients = (model.weights if work.strategy else model.trained) * work.weight_bytes // work.shards
+        self.gradients = (work.parameters if work.strategy else model.trained) * work.weight_bytes // work.shards
         # A machine holds mapped files, and what rank 0 gathers, only once. A CPU rank has them resident.
         self.ranks_sharing = work.ranks_per_machine if work.on_gpu else 1
         self.offloads_gradients = work.offload != "none" and not work.strategy
@@ -168,7 +170,7 @@ class _Phases:
         if work.teacher and work.offloads_frozen and not work.stores_teacher:
             memory.host["teacher"] += work.teacher.on_host
         if work.background_save and (work.saves_midway or phase == "saving"):
-            memory.host["save buffers"] += self.weights + self.state
+            memory.host["save buffers"] += self.saved + self.state
         memory.device.update(on_device)
         return memory
 
@@ -177,7 +179,7 @@ class _Phases:
         memory = self._libraries_only("loading")
         self._place_weights(memory, in_use=0)
         memory.device["teacher"] += self._teacher()
-        mapped = work.model.weights if work.strategy else work.model.head
+        mapped = work.model.weights if work.strategy and not work.in_4_bits else work.model.head
         if work.shards > 1:  # A block, or all that is outside them, both as it is and flattened.
             mapped = 2 * max(work.model.block, work.model.outside)
         memory.host["buffers"] += max(mapped * work.weight_bytes, work.copied_to_load)
@@ -234,14 +236,14 @@ class _Phases:
         # Logits, log-probabilities, their gradient and a cast; and three of those again for a teacher.
         float32_copies = 7 if work.teacher else 4
         size = rows * vocabulary * float32_copies * 4
-        if work.compute_bytes != work.weight_bytes:  # The output layer is cast for the product.
+        if work.compute_bytes != work.weight_bytes and not work.in_4_bits:  # The output layer is cast for the product.
             size += model.head * work.compute_bytes
         return size
 
     def _gathered_by_fsdp(self) -> int:
         """Return the whole weights that FSDP holds beside the shards, and one block's whole gradient."""
         work, model = self.work, self.work.model
-        if not work.strategy:
+        if not work.strategy or work.in_4_bits:
             return 0
         casts = work.on_gpu and work.compute_bytes != work.weight_bytes
         weights = 0
@@ -273,7 +275,7 @@ class _Phases:
         memory = self._in_training("saving", has_gradients=work.offload == "none")
         memory.host["save buffers"] += work.model.largest * work.weight_bytes
         if work.gathers_to_save and work.shards > 1:
-            memory.host["save buffers"] += (self.weights + self.state) * work.shards // self.ranks_sharing
+            memory.host["save buffers"] += (self.saved + self.state) * work.shards // self.ranks_sharing
         return memory
 
     def _running(self, phase: str, model: Frozen, tokens: int) -> PhaseMemory:
@@ -322,7 +324,7 @@ class _Phases:
         work, model = self.work, self.work.model
         memory = self._libraries_only("generating")
         reference = Frozen("weights", model, work.weight_bytes)
-        memory.device["weights"] += self._frozen_model(reference, work.shards_reference)
+        memory.device["weights"] += self._frozen_model(reference, work.shards_reference) + self.weights * work.in_4_bits
         memory.device["weights"] += (
             model.outside * (work.weight_bytes - work.compute_bytes) * (not work.offloads_frozen)
         )

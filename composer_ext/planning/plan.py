@@ -8,12 +8,14 @@ import torch
 
 from composer_ext import machine
 from composer_ext.config.job import Job
+from composer_ext.planning import timing
 from composer_ext.planning.estimate import Estimate
-from composer_ext.planning.timing import offload_note
 from composer_ext.report.tables import table
 
 MICROBATCH = "device_train_microbatch_size"
 WEIGHTS_DTYPE = "model.master_weights_dtype"
+IN_4_BITS = "model.load_in_4bit"
+CHANGE_THE_RESULT = (WEIGHTS_DTYPE, IN_4_BITS)
 _ITEMS = (
     "libraries",
     "weights",
@@ -88,11 +90,14 @@ class Plan:
         return self.estimate.work.shards_reference
 
     @property
+    def step(self) -> timing.Step:
+        host, estimate = self.limits.host, self.estimate
+        return timing.step(estimate.work, None if host is None else host - estimate.peak("host", "training"))
+
+    @property
     def time_note(self) -> str | None:
-        if not self.estimate.work.trains:
-            return None
-        host = self.limits.host
-        return offload_note(self.estimate.work, None if host is None else host - self.estimate.peak("host", "training"))
+        work = self.estimate.work
+        return timing.note(self.step, work.steps) if work.trains else None
 
     @property
     def fits(self) -> bool:
@@ -133,6 +138,8 @@ class Plan:
         """Return the plan as `plan --json` prints it and summary.json holds it."""
         estimate = self.estimate
         described = {"fits": self.fits, "overrides": self.arguments(), "microbatch": self.microbatch_size}
+        if estimate.work.trains:
+            described["seconds_a_step"] = round(self.step.seconds, 2)
         for place in estimate.places:
             described[place] = {
                 "peak": estimate.peak(place),

@@ -10,18 +10,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from composer_ext import machine
+from composer_ext import machine, stack
 from composer_ext.config import checks
 from composer_ext.config.job import Job
 from composer_ext.config.load import overridden
 from composer_ext.errors import ConfigError
 from composer_ext.planning.estimate import Estimate
-from composer_ext.planning.plan import MICROBATCH, WEIGHTS_DTYPE, Limits, Plan
+from composer_ext.planning.plan import CHANGE_THE_RESULT, IN_4_BITS, MICROBATCH, WEIGHTS_DTYPE, Limits, Plan
 from composer_ext.planning.workload import Workload, ranks_per_machine, workload
 
 # Tokens in an `auto` microbatch: enough to keep the hardware busy.
 _CPU_MICROBATCH_TOKENS, _GPU_MICROBATCH_TOKENS = 1024, 4096
-_OFFLOAD_COST = 2  # A guess, in sequences' worth of computing a step, for each step further from the device.
+# A setting that changes the result must make a step so many times as fast, counting no time under a second.
+_WORTH_CHANGING_THE_RESULT = 1.5
+_STORED_TEACHER = "distill.precompute"
+_MOST_FOR_TEACHER = 256 << 30  # On a disk of unknown size.
 _COMFORTABLE = 0.85  # The share of memory up to which a choice that the user cannot overrule may fill it.
 _AFTER_RUNNING_OUT = 0.8  # The share of a failed plan's peak to aim for next.
 
@@ -39,6 +42,7 @@ class Planner:
         """With `fixed_dtype`, the run has begun, so its weights stay in the dtype that they have."""
         self.job, self.limits, self.precision, self.fixed_dtype = job, limits, precision, fixed_dtype
         self.on_gpu = limits.device is not None
+        self._fastest: Plan | None = None
 
     def as_written(self) -> Plan:
         """Return the job's own plan. What it leaves open, such as an automatic microbatch, is fitted."""
@@ -50,12 +54,15 @@ class Planner:
             choices = [{"memory.offload": place} for place in self._offload_places()[1:]]
         elif config.memory.background_save is None:
             choices.append({"memory.background_save": False})
-        plan = _first_that_fits(self._plan(choice, size) for size, choice in itertools.product(sizes, choices))
+        plans = (self._plan(choice, size) for size, choice in itertools.product(sizes, choices))
+        plan = _first_that_fits(filter(self._is_prudent, plans))
         return replace(plan, overrides={}, filled_in=plan.overrides)
 
     def fastest(self) -> Plan:
-        """Return the fastest plan that fits, or else the leanest."""
-        return _first_that_fits(itertools.chain([self.as_written()], self._leaner_plans()))
+        """Return the job's own plan if that fits, or else the fastest that does, or else the leanest."""
+        if self._fastest is None:
+            self._fastest = _first_that_fits(itertools.chain([self.as_written()], self._leaner_plans()))
+        return self._fastest
 
     def advice(self) -> str:
         plan = self.fastest()
@@ -64,6 +71,11 @@ class Planner:
             advice = f"The fastest settings that fit: {settings}"
             if WEIGHTS_DTYPE in plan.overrides:
                 advice += "\nThat trains bfloat16 weights, so the result differs a little."
+            if IN_4_BITS in plan.overrides:
+                advice += "\nThat trains the adapters on a base in 4 bits, so the result differs a little."
+            if _STORED_TEACHER in plan.overrides:
+                stored = machine.gibibytes(plan.estimate.disk["teacher"])
+                advice += f"\nThat runs the teacher first, and keeps {stored} of its states on the disk."
             return "\n".join(filter(None, [advice, plan.time_note]))
         return (
             f"No settings fit. With the leanest ({settings}), it needs {'; '.join(plan.shortfalls())}.\n"
@@ -86,14 +98,23 @@ class Planner:
     def _largest_microbatch(self, job: Job) -> int:
         size = job.config.device_train_microbatch_size
         if size == "auto":
-            tokens = _GPU_MICROBATCH_TOKENS if self.on_gpu else _CPU_MICROBATCH_TOKENS
-            size = max(1, tokens // job.config.max_seq_len // job.recipe.sequences_per_sample)
+            size = job.rank_batch_size if self.on_gpu and job.config.memory.offloads else self._busy_microbatch(job)
         return min(size, job.rank_batch_size)
 
-    def _plan(self, overrides: dict[str, Any], largest_microbatch: int) -> Plan:
+    def _busy_microbatch(self, job: Job) -> int:
+        tokens = _GPU_MICROBATCH_TOKENS if self.on_gpu else _CPU_MICROBATCH_TOKENS
+        return max(1, tokens // job.sample_length // job.recipe.sequences_per_sample)
+
+    def _is_prudent(self, plan: Plan) -> bool:
+        """A microbatch that is larger only to save transfers leaves some of the device free."""
+        is_ours = plan.job.config.device_train_microbatch_size == "auto"
+        is_enlarged = is_ours and plan.microbatch_size > self._busy_microbatch(plan.job)
+        return not is_enlarged or plan.peak <= _COMFORTABLE * (self.limits.device or 0)
+
+    def _plan(self, overrides: dict[str, Any], largest_microbatch: int, traced: bool = True) -> Plan:
         job = checks.with_overrides(self.job, overrides)
         size = min(self._largest_microbatch(job), largest_microbatch)
-        work = workload(job, self.on_gpu, self.precision, size)
+        work = workload(job, self.on_gpu, self.precision, size, traced)
         # Two choices have no key. Each concerns one phase, and takes the fastest way in which that fits.
         further: list[Any] = ["host", "disk"] if self.on_gpu else ["disk"]
         while work.cutting and further and not self._phase_fits(work, "cutting"):
@@ -110,63 +131,69 @@ class Planner:
         )
 
     def _leaner_plans(self) -> Iterator[Plan]:
-        """Yield plans from fast to lean. Those that leave the numbers as they are come before any that do not."""
-        config = self.job.config
-        if not config.trains:
+        """Yield plans that may fit, from fast to slow, and at last the leanest."""
+        if not self.job.config.trains:
             yield self._plan({"memory.offload_weights": True}, 1)
             return
+        drafts = []
+        for dtype, teacher, savings in itertools.product(self._dtypes(), self._teachers(), self._savings()):
+            overrides = {**dtype, **teacher, **savings}
+            with suppress(ConfigError):  # The recipe has something that does not go with them.
+                largest = self._largest_microbatch(checks.with_overrides(self.job, overrides))
+                drafts += [self._plan(overrides, size, traced=False) for size in _halvings(largest)]
+        for draft in sorted(filter(self._has_disk_for_teacher, drafts), key=_cost):
+            if self._with_generation_fitted(draft, traced=False).fits:
+                plan = self._with_generation_fitted(self._plan(draft.overrides, draft.microbatch_size))
+                yield from filter(self._is_prudent, [plan])
+        leanest = [draft for draft in drafts if not draft.overrides.keys() & {IN_4_BITS, _STORED_TEACHER}][-1]
+        yield self._with_generation_fitted(self._plan(leanest.overrides, 1))
+
+    def _dtypes(self) -> list[dict[str, Any]]:
+        config = self.job.config
         dtypes: list[dict[str, Any]] = [{}]
+        if self.fixed_dtype:
+            return dtypes
+        if config.model.peft_config and not config.is_given(IN_4_BITS) and stack.has("bitsandbytes"):
+            dtypes.append({IN_4_BITS: True})
         # A CPU without bfloat16 widens its products. A GPU would emulate them, and attention would grow.
         can_compute = not self.on_gpu or machine.has_bfloat16(on_gpu=True)
-        if (
-            config.optimizer["name"] == "adam_mini"
-            and can_compute
-            and not (self.fixed_dtype or config.model.in_bfloat16)
-        ):
+        if config.optimizer["name"] == "adam_mini" and can_compute and not config.model.in_bfloat16:
             dtypes.append({WEIGHTS_DTYPE: "bf16"})
-        sizes = _halvings(self._largest_microbatch(self.job))
+        return dtypes
 
-        for dtype, savings in itertools.product(dtypes, self._savings_by_speed()):
-            overrides = dict(dtype)
-            if savings.offload != config.memory.offload:
+    def _teachers(self) -> list[dict[str, Any]]:
+        config = self.job.config
+        return [{}, {_STORED_TEACHER: True}] if config.teacher and not config.is_given(_STORED_TEACHER) else [{}]
+
+    def _has_disk_for_teacher(self, plan: Plan) -> bool:
+        room = _MOST_FOR_TEACHER if self.limits.disk is None else self.limits.disk // 2
+        return _STORED_TEACHER not in plan.overrides or 0 < plan.estimate.disk["teacher"] <= room
+
+    def _savings(self) -> Iterator[dict[str, Any]]:
+        """Yield the overrides that leave the numbers as they are, and save at least as much as the recipe does."""
+        config, places = self.job.config, self._offload_places()
+        memory, offloads = config.memory, places[places.index(config.memory.offload) :]
+        recomputes = [True] if memory.activation_checkpointing else [False, True]
+        found = [_Savings(offload, recompute, False) for offload in offloads for recompute in recomputes]
+        streamed = [_Savings(offload, True, True) for offload in offloads if offload != "none" or self.job.sharded]
+        for savings in streamed if memory.offload_weights else found + streamed:
+            overrides: dict[str, Any] = {}
+            if savings.offload != memory.offload:
                 overrides["memory.offload"] = savings.offload
-            if savings.offload_weights != config.memory.offload_weights:
+            if savings.offload_weights != memory.offload_weights:
                 overrides["memory.offload_weights"] = True
-            if savings.recompute != config.memory.activation_checkpointing and not savings.offload_weights:
+            if savings.recompute != memory.activation_checkpointing and not savings.offload_weights:
                 overrides["memory.activation_checkpointing"] = True
             if overridden(config, overrides).memory.saves_in_background:
                 overrides["memory.background_save"] = False
-            for size in sizes:
-                try:
-                    plan = self._plan(overrides, size)
-                except ConfigError:  # The recipe has something that cannot be offloaded.
-                    break
-                yield self._with_generation_fitted(plan)
-
-    def _savings_by_speed(self) -> list[_Savings]:
-        """List the settings that save at least as much as the recipe's own, the fastest first."""
-        memory = self.job.config.memory
-        places = self._offload_places()
-
-        def slowdown(savings: _Savings) -> tuple[bool, float]:
-            # Recomputing costs a third. Offload costs less than that with many microbatches, and more with few.
-            recomputing = 1 / 3 if savings.recompute else 0
-            offloading = _OFFLOAD_COST * places.index(savings.offload) / self.job.rank_batch_size
-            return savings.offload_weights, recomputing + offloading
-
-        offloads = places[places.index(memory.offload) :]
-        recomputes = [True] if memory.activation_checkpointing else [False, True]
-        found = [_Savings(offload, True, True) for offload in offloads if offload != "none" or self.job.sharded]
-        if not memory.offload_weights:
-            found += [_Savings(offload, recompute, False) for offload in offloads for recompute in recomputes]
-        return sorted(found, key=slowdown)
+            yield overrides
 
     def _offload_places(self) -> list[str]:
         """On a CPU, offloading to the host saves nothing."""
         has_host = self.on_gpu or self.job.config.memory.offload == "cpu"
         return ["none", "cpu", "disk"] if has_host else ["none", "disk"]
 
-    def _with_generation_fitted(self, plan: Plan) -> Plan:
+    def _with_generation_fitted(self, plan: Plan, traced: bool = True) -> Plan:
         """Halve the number of answers that are generated at once, until generating fits."""
         key = self.job.recipe.generation_batch_key
         if key is None:
@@ -175,7 +202,7 @@ class Planner:
         for size in _halvings(plan.job.generation_batch_size // 2):
             if plan.estimate.peak(place, "generating") <= getattr(self.limits, place):
                 break
-            plan = self._plan({**plan.overrides, key: size}, plan.microbatch_size)
+            plan = self._plan({**plan.overrides, key: size}, plan.microbatch_size, traced)
         return plan
 
 
@@ -204,6 +231,11 @@ def next_step(failed: Plan, fixed_dtype: bool) -> str:
     if plan.peak < failed.peak and plan.arguments():
         return f"Try: {' '.join(plan.arguments())}"
     return "Try a lower max_seq_len, or more ranks with fsdp_config.sharding_strategy=FULL_SHARD."
+
+
+def _cost(plan: Plan) -> float:
+    seconds = plan.step.seconds
+    return _WORTH_CHANGING_THE_RESULT * max(seconds, 1) if plan.overrides.keys() & CHANGE_THE_RESULT else seconds
 
 
 def _cause(plan: Plan) -> str:

@@ -5,12 +5,15 @@ import logging
 import math
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from composer_ext import files, stack
 from composer_ext.errors import first_line
@@ -25,6 +28,8 @@ from composer_ext.storage import checked
 log = logging.getLogger(__name__)
 
 _VERSION = 4
+# A CPU's SDPA keeps all attention scores under dropout. A GPU's is either fused, or keeps them always.
+Attention = Literal["cpu", "fused", "whole"]
 
 
 class Sizes(NamedTuple):
@@ -89,20 +94,21 @@ def activations(
     compute: torch.dtype,
     checkpointing: bool,
     dropout: bool,
+    attention: Attention,
 ) -> Activations:
     """Return what a microbatch of `shape` takes, without its logits."""
 
     def measure() -> Activations:
         model = sizes(spec)
         try:
-            return _trace(spec, shape, weights, compute, checkpointing, dropout)
+            return _trace(spec, shape, weights, compute, checkpointing, dropout, attention)
         except Exception as error:  # A model that branches on its data.
             log.warning("This model cannot be traced (%s), so its activations are a rough guess.", first_line(error))
             hidden_states = math.prod(shape) * model.hidden * weights.itemsize
             per_layer = hidden_states * (1 if checkpointing else 24)
             return Activations(model.layers * per_layer, working=32 * hidden_states)
 
-    return Activations(*_cached(spec, [shape, str(weights), str(compute), checkpointing, dropout], measure))
+    return Activations(*_cached(spec, [shape, str(weights), str(compute), checkpointing, dropout, attention], measure))
 
 
 def _trace(
@@ -112,6 +118,7 @@ def _trace(
     compute: torch.dtype,
     checkpointing: bool,
     dropout: bool,
+    attention: Attention,
 ) -> Activations:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
@@ -139,7 +146,7 @@ def _trace(
         tracker.track_external(model)
         # Without its hooks on gradients, which frozen weights refuse and which would keep them in the count.
         vars(tracker)["_track_module_params_and_buffers"] = lambda *_, **__: (0, 0)
-        with tracker:
+        with tracker, _attending(attention):
             at_start = used()
             with torch.autocast("cpu", compute, cache_enabled=False) if compute != torch.float32 else nullcontext():
                 loss = model(input_ids=torch.zeros(shape, dtype=torch.long), use_cache=False).logits.sum()
@@ -148,6 +155,18 @@ def _trace(
     by_block = zip(traced, around_blocks[::2], around_blocks[1::2], strict=False)  # Recomputed, they run again later.
     untraced = sum((kinds.count(kinds[index]) - 1) * (after - before) for index, before, after in by_block)
     return Activations(after_forward - at_start + untraced, used("peak") - after_forward)
+
+
+def _attending(attention: Attention) -> AbstractContextManager[Any]:
+    """Have the CPU's SDPA keep what the kernel that will run does."""
+    stock = F.scaled_dot_product_attention
+
+    def fused(*inputs: Any, **options: Any) -> Tensor:
+        return stock(*inputs, **{**options, "dropout_p": 0.0})
+
+    if attention == "fused":
+        return patch.object(F, "scaled_dot_product_attention", fused)
+    return sdpa_kernel(SDPBackend.MATH) if attention == "whole" else nullcontext()
 
 
 def _kinds(model: Any) -> list[Any]:

@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from composer_ext import stack
+from composer_ext import machine, stack
 from composer_ext.calibration.text import BATCH_TOKENS
 from composer_ext.config.job import Job, Pruning
 from composer_ext.config.schema import Config
+from composer_ext.memory import four_bits
 from composer_ext.models import quantized
 from composer_ext.parallel.shim import save_format
 from composer_ext.planning import trace
@@ -85,20 +86,40 @@ class Workload:
     microbatches: int = 1  # In a step, on one rank.
     copied_to_load: int = 0  # Bytes on the host, until the model in training is in its place.
     steps: int | None = None  # If that is known without the data.
+    step_tokens: int = 0  # On one rank.
+    recomputes: bool = False
+    in_4_bits: bool = False
+
+    @property
+    def held_bytes(self) -> int:
+        """Of the model in training, on one rank."""
+        model = self.model
+        if not self.in_4_bits:
+            return model.weights * self.weight_bytes // self.shards
+        quantized = int((model.weights - model.outside - model.trained) * four_bits.BYTES_PER_WEIGHT)
+        return quantized + model.outside * self.compute_bytes + model.trained * self.weight_bytes // self.shards
+
+    @property
+    def parameters(self) -> int:
+        """Those that FSDP shards and checkpoints hold."""
+        return self.model.trained if self.in_4_bits else self.model.weights
 
 
-def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Workload:
+def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int, traced: bool = True) -> Workload:
+    """Unless `traced`, it leaves out the activations, which take long to find."""
     config, pruning, fsdp = job.config, job.pruning, job.fsdp_to_wrap_with or {}
     weights_dtype = DTYPES[config.model.master_weights_dtype]
     compute_dtype = weights_dtype if precision == "fp32" else DTYPES[precision]
     sequences = microbatch_size * job.recipe.sequences_per_sample
-    tokens = sequences * config.max_seq_len
+    tokens = sequences * job.sample_length
 
     def frozen(role: str, name: str) -> Frozen:
         spec = ModelSpec.of(job, name)
         return Frozen(role, trace.sizes(spec), _stored_bytes(spec.config))
 
     measured = [frozen("reference", name) for name in config.reference_models]
+    if config.model.load_in_4bit:  # It, and then the export.
+        measured.append(frozen("source", config.source))
     source = ModelSpec.of(job)
     in_training = source.with_adapters(config.model.adapters)
     cutting = None
@@ -111,14 +132,13 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
             gate_bytes = _gated_values_per_token(pruning, job.recomputes) * tokens * weights_dtype.itemsize
         else:
             in_training = source.resized(largest)
-    activations = trace.activations(
-        in_training,
-        (sequences, config.max_seq_len),
-        weights_dtype,
-        compute_dtype,
-        job.recomputes,
-        job.recipe.has_dropout,
-    )
+    attention: trace.Attention = "cpu"
+    if on_gpu:  # Before `sm_80`, no fused kernel takes bfloat16.
+        attention = "whole" if compute_dtype == torch.bfloat16 and not machine.has_bfloat16(on_gpu=True) else "fused"
+    settings = weights_dtype, compute_dtype, job.recomputes, job.recipe.has_dropout, attention
+    activations = Activations(0, 0)
+    if traced:
+        activations = trace.activations(in_training, (sequences, job.sample_length), *settings)
 
     # With no room to gather, the saver takes another format. So a GPU's host need not have that room.
     must_gather = not on_gpu or fsdp.get("fallback") == "error"
@@ -141,16 +161,16 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         shards=_shard_degree(job),
         fsdp_offload=bool(fsdp.get("cpu_offload")),
         offload=config.memory.offload,
-        offloads_frozen=config.memory.offload_weights,
+        offloads_frozen=config.offloads_frozen,
         streams_weights=job.streams_weights,
         trains=config.trains,
         teacher=frozen("teacher", config.teacher) if config.teacher else None,
         stores_teacher=config.stores_teacher,
         measured=tuple(measured),
-        eval_tokens=min(config.device_eval_batch_size, config.eval_sequences) * config.max_seq_len,
+        eval_tokens=min(config.device_eval_batch_size, config.eval_sequences) * job.sample_length,
         cutting=cutting,
         # Scoring pairs, with no cache, takes less than generating as many tokens.
-        generation_tokens=max(job.generation_batch_size, job.recipe.has_rounds) * config.max_seq_len,
+        generation_tokens=max(job.generation_batch_size, job.recipe.has_rounds) * job.sample_length,
         gathers_to_save=save_format(job.fsdp.config) == "full" and must_gather,
         background_save=config.memory.saves_in_background and fsdp.get("offload_to_cpu") is not False,
         saves_midway=saves > 1,
@@ -160,6 +180,9 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int) -> Wo
         copied_to_load=trace.sizes(in_training).copied
         * (weights_dtype.itemsize if pruning else _stored_bytes(source.config)),
         steps=_steps(config),
+        step_tokens=job.rank_batch_size * job.recipe.sequences_per_sample * job.sample_length,
+        recomputes=job.recomputes,
+        in_4_bits=config.model.load_in_4bit,
     )
 
 

@@ -39,7 +39,8 @@ class Units:
         return cls(*(torch.full(size, value, device=device) for size in sizes))
 
     def to(self, place: torch.device | torch.dtype | str) -> "Units":
-        return Units(*(tensor.to(place) for tensor in self.by_axis().values()))
+        to_gpu = isinstance(place, torch.device) and place.type == "cuda"
+        return Units(*(tensor.to(place, non_blocking=to_gpu) for tensor in self.by_axis().values()))
 
     def by_axis(self) -> dict[str, Tensor]:
         return {axis.name: getattr(self, axis.name) for axis in fields(self)}

@@ -73,7 +73,7 @@ class SelfPlay:
             checkpoint = fit(trainer, folder)
             free_memory(trainer)
             for name in names.results(self.run.job):
-                folder.export(checkpoint, name)
+                folder.export(checkpoint, name, base=self._model_path(number - 1))
             self._model_paths[number] = folder.fetch_model(RESULT)
             self._update_round(number, trained=True)
             yield trainer
@@ -168,7 +168,8 @@ class SelfPlay:
         # The round's model is scored as a reference model is, which it will be in the next round.
         latest = self._reference(number)
         pairs = latest.score(self._store(number, "held-out-pairs"), at_start)
-        measured = held_out.measure(latest.model, run.data.held_out, run.runtime, run.config.eval_subset_num_batches)
+        model = run.frozen.load(latest.name) if run.config.model.load_in_4bit else latest.model
+        measured = held_out.measure(model, run.data.held_out, run.runtime, run.config.eval_subset_num_batches)
         row = self.name_of(number)
         held_out.require_finite_losses(f"The model '{row}'", measured.loss)
 

@@ -175,5 +175,5 @@ class RunFolder:
         collectives.on_first_rank(lambda: reader.fetch_rest(self.storage, checkpoint))
         return checkpoint
 
-    def export(self, checkpoint: Path, name: str = names.RESULT) -> None:
-        self.write_model(name, lambda path: export(checkpoint, path, adapter=name == names.ADAPTER))
+    def export(self, checkpoint: Path, name: str = names.RESULT, base: str | Path | None = None) -> None:
+        self.write_model(name, lambda path: export(checkpoint, path, adapter=name == names.ADAPTER, base=base))

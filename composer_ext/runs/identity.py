@@ -17,6 +17,7 @@ _BUILT_MODEL = "model"  # A fingerprint of the arguments from which llm-foundry 
 _KEYS = (
     "model.master_weights_dtype",
     "model.peft_config",
+    "model.load_in_4bit",
     "mixture",
     "max_seq_len",
     "global_train_batch_size",

@@ -160,6 +160,11 @@ class RunRecord(_Entry):
         return None if shape is None else shape.as_dict()
 
     @property
+    def in_4_bits(self) -> bool:
+        key = "model.load_in_4bit"
+        return bool(self.identity.get(key) or (self.memory and key in self.memory.plan.overrides))
+
+    @property
     def holds_work(self) -> bool:
         """Whether the run has left more than measurements, even if it has no checkpoint."""
         return self.kept is not None or self.rounds is not None or self.finished is not None

@@ -14,7 +14,7 @@ from composer_ext.runs.record import RunRecord
 
 class Found(NamedTuple):
     checkpoint: Path | None
-    result: Path | None = None  # Only where no checkpoint holds it: a cut, or a run whose checkpoints were deleted.
+    result: Path | None = None  # Only where no checkpoint holds it: a cut, QLoRA, or a run without checkpoints.
 
 
 def find(location: str) -> Found:
@@ -31,7 +31,8 @@ def find(location: str) -> Found:
         numbers = [record.best_round] if is_finished and record.best_round else range(len(record.rounds), 0, -1)
         folders = [run.subfolder(names.of_round(number)) for number in numbers]
     checkpoint = next((reader.locate(folder.location) for folder in folders if folder.checkpoints()), None)
-    if not is_finished or (checkpoint and not record.result_is_cut and record.gates is None):
+    holds_result = not (record.result_is_cut or record.in_4_bits) and record.gates is None
+    if not is_finished or (checkpoint and holds_result):
         return Found(checkpoint or reader.locate(location))
     return Found(checkpoint, verified_result(run, record))
 

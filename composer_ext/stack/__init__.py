@@ -5,6 +5,7 @@ Importing this, or `configs`, loads neither torch nor transformers.
 
 import importlib.metadata
 import importlib.util
+import logging
 import re
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -28,7 +29,8 @@ NO_HUB_KERNELS = {"use_kernels": False} if IS_CURRENT else {}
 HUB_LOGIN = "hf auth login" if IS_CURRENT else "huggingface-cli login"
 HUB_CERTIFICATES = "SSL_CERT_FILE" if IS_CURRENT else "REQUESTS_CA_BUNDLE"  # The hub's client is httpx, or requests.
 
-_PACKAGES = {"llmfoundry": "llm-foundry", "streaming": "mosaicml-streaming"}  # Those of the extra `foundry`.
+_PACKAGES = {"llmfoundry": "llm-foundry", "streaming": "mosaicml-streaming"}
+_EXTRAS = {"llmfoundry": "foundry", "streaming": "foundry", "bitsandbytes": "qlora"}
 
 
 def has(module: str) -> bool:
@@ -38,7 +40,7 @@ def has(module: str) -> bool:
 def require(module: str, key: str) -> None:
     """Refuse `key` if the optional library that it needs is not installed."""
     if not has(module):
-        cure = "\n`make setup` brings it, and so does the extra [foundry]." if module in _PACKAGES else ""
+        cure = f"\n`make setup` brings it, and so does the extra [{_EXTRAS[module]}]." if module in _EXTRAS else ""
         raise ConfigError(f"{key}: this needs a package that is not installed: {_PACKAGES.get(module, module)}.{cure}")
 
 
@@ -60,3 +62,11 @@ def without_loading_bar() -> AbstractContextManager[Any]:
 def hidden_states(layer_output: Any) -> Any:
     """A decoder layer or a mixture of experts returns them in a tuple in transformers 4, and alone in 5."""
     return layer_output[0] if isinstance(layer_output, tuple) else layer_output
+
+
+def import_bitsandbytes() -> None:
+    """Call this before `peft` does it. On some CPUs, the import would fetch an unpinned kernel from the hub."""
+    if has("bitsandbytes"):
+        with patch("kernels.get_kernel", side_effect=ImportError) if has("kernels") else nullcontext():
+            logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+            importlib.import_module("bitsandbytes")

@@ -7,15 +7,19 @@ import xxhash
 from torch import Tensor
 
 LONGEST = 1 << 22  # The most elements that one call may round.
-_PERIOD = LONGEST + 15  # A prime, so that the noise lines up with no row length.
+PERIOD = LONGEST + 15  # A prime, so that the noise lines up with no row length.
 _NAN = 0x7FC00000
 _BFLOAT16_BITS = -1 << 16  # 0xFFFF0000 as an int32: the half of a float32 that bfloat16 keeps.
 
 
 @functools.cache
-def _noise(device: torch.device) -> Tensor:
-    table = torch.randint(1 << 16, (_PERIOD,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+def noise(device: torch.device) -> Tensor:
+    table = torch.randint(1 << 16, (PERIOD,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     return torch.cat([table, table[:LONGEST]]).to(device)
+
+
+def start_of(key: str) -> int:
+    return xxhash.xxh3_64_intdigest(key.encode()) % PERIOD
 
 
 def store(target: Tensor, exact: Tensor, key: str, position: int) -> None:
@@ -25,9 +29,8 @@ def store(target: Tensor, exact: Tensor, key: str, position: int) -> None:
     weight. That is faster than drawing it, and the same after a resume and under any sharding.
     """
     if target.dtype == torch.bfloat16:
-        start = (xxhash.xxh3_64_intdigest(key.encode()) + position) % _PERIOD
+        start = (start_of(key) + position) % PERIOD
         bits = exact.view(-1).view(torch.int32)
         bits.clamp_(max=_NAN)  # Or a NaN could carry into the sign bit and become zero.
-        noise = _noise(exact.device)[start : start + len(bits)]
-        bits.add_(noise).bitwise_and_(_BFLOAT16_BITS)
+        bits.add_(noise(exact.device)[start : start + len(bits)]).bitwise_and_(_BFLOAT16_BITS)
     target.copy_(exact)

@@ -15,13 +15,12 @@ from composer_ext.config.schema import Config
 from composer_ext.config.unused import warnings_for
 from composer_ext.errors import ComposerExtError, first_line
 from composer_ext.loading import data_notes, earlier_tokens, inputs
-from composer_ext.loading.data import Data
+from composer_ext.loading.data import Data, with_real_lengths
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.loading.trainable import rows_to_train
 from composer_ext.parallel import collectives
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.planning.budget import choose_plan, warn_of_small_disk
-from composer_ext.planning.plan import WEIGHTS_DTYPE
 from composer_ext.planning.search import next_step
 from composer_ext.report import history, page
 from composer_ext.runs import config_file, identity, names, resuming
@@ -87,11 +86,12 @@ def _confirm_finished(job: Job, folder: RunFolder, record: RunRecord) -> None:
 
 def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord, resumed: bool) -> Run:
     """The plan comes first, since it may change the config, from which all else is built."""
-    weights_dtype = record.memory.plan.overrides.get(WEIGHTS_DTYPE) if record.memory else None
-    plan = choose_plan(given, runtime.precision, folder.scratch(given.config), resumed, weights_dtype)
+    job, chats = with_real_lengths(given)
+    earlier = record.memory.plan.overrides if record.memory else {}
+    plan = choose_plan(job, runtime.precision, folder.scratch(given.config), resumed, earlier)
     if not folder.storage.is_remote:
         collectives.on_first_rank(lambda: warn_of_small_disk(plan, folder.root))
-    data = Data(plan.job)
+    data = chats or Data(plan.job)
     earlier_tokens.adopt_todays_tokens(record, folder, data)
     identity.require_same(record.identity, {identity.DATA: data.identity()}, folder.location)
     if given.recipe.has_rounds or given.config.mixture.dynamic:

@@ -13,7 +13,7 @@ from composer import Algorithm, Callback
 from composer_ext.checkpoint.folder import batch_of
 from composer_ext.data.batching.mixture import predict_loss
 from composer_ext.loading.models import read_model
-from composer_ext.loading.trainable import foundry_model, trainable_model
+from composer_ext.loading.trainable import compile_options, foundry_model, trainable_model
 from composer_ext.models import wrappers
 from composer_ext.objectives.causal_lm import CausalLM, Teacher
 from composer_ext.objectives.packing import require_packable
@@ -36,10 +36,15 @@ log = logging.getLogger(__name__)
 
 def train_and_export(run: Run, model_path: str | Path, row_before: str, row_after: str) -> None:
     """Train as `train_next_token` does, and make the outcome the run's result."""
-    checkpoint = train_next_token(run, model_path, row_before, row_after)
-    for name in names.results(run.job):
-        run.folder.export(checkpoint, name)
     models = run.record.models
+    in_4_bits = run.config.model.load_in_4bit  # The Trainer's model is then neither the source nor the export.
+    if in_4_bits and run.config.eval_first and row_before not in models:
+        run.record_model(row_before, run.measure(model_path))
+    checkpoint = train_next_token(run, model_path, row_before, None if in_4_bits else row_after)
+    for name in names.results(run.job):
+        run.folder.export(checkpoint, name, base=model_path)
+    if in_4_bits:
+        run.record_model(row_after, run.measure(run.folder.fetch_model(names.RESULT)))
     if row_before in models and sum(models[row_after].loss.values()) > sum(models[row_before].loss.values()):
         log.warning("Training raised the held-out loss. Try a lower optimizer.lr, in a new save_folder.")
     if (run.job.tasks or run.config.eval_prompts) and not run.config.model.foundry_arguments:
@@ -67,7 +72,7 @@ def train_next_token(
     run: Run,
     model_path: str | Path,
     row_before: str | None,
-    row_after: str,
+    row_after: str | None,
     algorithms: Sequence[Algorithm] = (),
     teacher_channels: Sequence[int] | None = None,
     while_finding_rate: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
@@ -122,7 +127,8 @@ def train_next_token(
             guard.start = max(run.record.models[row_before].loss.values(), default=0.0)
         run.record_training(trainer)
         checkpoint = fit(trainer, run.folder)
-        record_losses(row_after)
+        if row_after is not None:
+            record_losses(row_after)
     finally:
         trainer.engine.close()  # Trainer.close() adds a barrier, at which a rank that failed alone would hang.
     # A dead model gives every token the same probability, and so a finite loss.
@@ -176,8 +182,8 @@ def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -
     if run.job.built_by_foundry:
         return foundry_model(run.job, run.runtime, run.data.tokenizer)
     model = trainable_model(run.plan, run.runtime, run.data, model_path, run.record.token_rows or ())
-    if run.config.packs:
-        require_packable(model, run.config.max_seq_len)
+    if run.config.packing is True:
+        require_packable(model, run.data.longest)
     return CausalLM(model, run.data.tokenizer, run.runtime, teacher, with_tasks=bool(run.job.foundry_tasks))
 
 
@@ -185,11 +191,16 @@ def _teacher(run: Run, channels: Sequence[int] | None, finds_rate: bool) -> Teac
     config, name, pruning = run.config, run.config.teacher, run.job.pruning
     if config.distill is None or name is None:
         return None
+    if config.packing is True:
+        require_packable(run.frozen.load(name, run.frozen.offloaded, "distill.teacher"), run.data.longest)
     if config.stores_teacher:
         batches = batches_to_come(run.data, run.plan.microbatch_size, run.folder.newest_batch(), finds_rate)
         model = StoredTeacher(run.frozen, run.folder, run.record.identity, batches)
     else:
-        model = run.frozen.load(name, key="distill.teacher")
+        options = run.frozen.options(run.job.sharded)
+        if not run.job.sharded:  # FSDP2 has its weights whole only within its own hooks.
+            options = options._replace(compile_options=compile_options(run.plan, run.data, name))
+        model = run.frozen.load(name, options, key="distill.teacher")
     return Teacher(
         model=model,
         weight=config.distill.weight,

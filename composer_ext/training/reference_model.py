@@ -95,11 +95,13 @@ class ReferenceModel:
         """Return the pairs with this model's log-probabilities as their `opponent`."""
         lengths = {number: pair_length(pairs[number]) for number in store.missing(len(pairs))}
         longest_first = sorted(lengths, key=lambda number: -lengths[number])
-        microbatches = self.data.layout(self.plan.microbatch_size).divide([lengths[number] for number in longest_first])
-        batches = [[longest_first[position] for (position,) in rows] for rows in microbatches]
+        layout = self.data.layout(self.plan.microbatch_size)
+        microbatches = layout.divide([lengths[number] for number in longest_first])
+        batches = [[longest_first[position] for row in rows for position in row] for rows in microbatches]
 
         def score_batch(numbers: list[int]) -> list[Row]:
-            batch = collate_pairs([[pairs[number]] for number in numbers])
+            own = [pairs[number] for number in numbers]
+            batch = collate_pairs([own] if layout.packing else [[pair] for pair in own])
             with self.runtime.autocast():
                 scores = answer_scores(self.model, self.runtime.composer_device.batch_to_device(batch)).tolist()
             return [{**pairs.rows[number], "opponent": both} for number, both in zip(numbers, scores, strict=True)]

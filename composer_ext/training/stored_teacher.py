@@ -43,16 +43,17 @@ _ENTRY_BYTES, _ENTRY_SECONDS = 1 << 26, 60
 Batches = tuple[int, Iterator[list[Batch]]]  # Their number, and this rank's microbatches of each.
 
 
-def _rows(batch: Batch) -> dict[int, tuple[str, Tensor]]:
-    """Return, for each row that has labels, its digest and the positions that predict them."""
-    ids = batch["input_ids"].cpu()
-    rows = {}
-    for row, labels in enumerate(next_tokens(batch["labels"].cpu()).view_as(ids)):
-        positions = (labels != IGNORE).nonzero()[:, 0]
+def _samples(batch: Batch) -> dict[int, tuple[str, Tensor]]:
+    """Return, for each sample that has labels, its digest and the flattened positions that predict them."""
+    ids, labels = batch["input_ids"].cpu(), next_tokens(batch["labels"].cpu())
+    starts = batch["by_example"][:, 0].tolist() if "by_example" in batch else range(0, ids.numel(), ids.shape[1])
+    samples = {}
+    for start, stop in itertools.pairwise([*starts, ids.numel()]):
+        positions = (labels[start:stop] != IGNORE).nonzero()[:, 0]
         if len(positions):
-            seen = torch.cat([ids[row, : positions[-1] + 1], torch.tensor([IGNORE]), positions])
-            rows[row] = xxhash.xxh3_128_hexdigest(seen.numpy().tobytes()), positions
-    return rows
+            seen = torch.cat([ids.flatten()[start : start + positions[-1] + 1], torch.tensor([IGNORE]), positions])
+            samples[start] = xxhash.xxh3_128_hexdigest(seen.numpy().tobytes()), start + positions
+    return samples
 
 
 class StoredTeacher:
@@ -74,17 +75,17 @@ class StoredTeacher:
 
     def __call__(self, batch: Batch) -> Logits:
         assert self._head.weight is not None
-        hidden, rows = None, _rows(batch)
-        for row, (digest, positions) in rows.items():
+        hidden = None
+        for digest, positions in _samples(batch).values():
             if digest not in self._entry_of:
                 raise CheckpointError("distill.precompute: a sample is not in the store. Run the same command again.")
             states = self.entries.tensor(self._entry_of[digest], digest)
             if hidden is None:
-                hidden = states.new_zeros(*batch["input_ids"].shape, states.shape[1])
-            hidden[row, positions] = states
+                hidden = states.new_zeros(batch["input_ids"].numel(), states.shape[1])
+            hidden[positions] = states
         if hidden is None:
-            hidden = torch.zeros(*batch["input_ids"].shape, self._head.weight.shape[1])
-        return self._head._replace(hidden=hidden.flatten(0, 1).to(self._head.weight.device))
+            hidden = torch.zeros(batch["input_ids"].numel(), self._head.weight.shape[1])
+        return self._head._replace(hidden=hidden.to(self._head.weight.device))
 
     def remove(self) -> None:
         self.folder.on_each_disk(lambda: files.remove(self.entries.root))
@@ -105,11 +106,11 @@ class StoredTeacher:
         written = time.monotonic()
         for _, microbatches in zip(reporting("running the teacher", range(count)), batches, strict=True):
             for microbatch in microbatches:
-                rows = _rows(microbatch)
-                for digest, _ in rows.values():
+                samples = _samples(microbatch)
+                for digest, _ in samples.values():
                     if digest not in self._entry_of and (whole := next(filter(is_whole, listed[digest]), None)):
                         self._entry_of[digest] = whole
-                missing = {row: each for row, each in rows.items() if each[0] not in self._entry_of}
+                missing = {start: each for start, each in samples.items() if each[0] not in self._entry_of}
                 if any(collectives.gather(bool(missing))):  # A sharded teacher needs every rank.
                     self._compute(microbatch, missing)
             is_large = sum(states.nbytes for states in self._waiting.values()) >= _ENTRY_BYTES
@@ -119,14 +120,14 @@ class StoredTeacher:
         collectives.together(self._write)
 
     @torch.no_grad()
-    def _compute(self, microbatch: Batch, rows: dict[int, tuple[str, Tensor]]) -> None:
+    def _compute(self, microbatch: Batch, samples: dict[int, tuple[str, Tensor]]) -> None:
         runtime, model = self.frozen.runtime, self.frozen.load(self.name, key=_KEY)
         with runtime.autocast():
             logits = logits_of(model, inputs_of(model, runtime.composer_device.batch_to_device(dict(microbatch))))
         if logits.weight is None:
             raise ConfigError("distill.precompute: this teacher's last hidden states cannot be read. Set it to false.")
-        hidden = logits.hidden.cpu().unflatten(0, microbatch["input_ids"].shape)
-        self._waiting.update({digest: hidden[row, positions] for row, (digest, positions) in rows.items()})
+        hidden = logits.hidden.cpu()
+        self._waiting.update({digest: hidden[positions] for digest, positions in samples.values()})
 
     def _write(self) -> None:
         if self._waiting:

@@ -18,6 +18,7 @@ from composer_ext.config.components import enabled
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.memory.recompute import checkpoint_blocks
+from composer_ext.memory.weights import rounded_by_autocast
 from composer_ext.models import hub
 from composer_ext.parallel import compat, shim
 from composer_ext.parallel.runtime import Runtime
@@ -143,7 +144,7 @@ def _trainer(
             patches.enter_context(compat.leaving_weights(model, runtime.composer_device))
         if job.sharded:
             patches.enter_context(compat.converting_while_wrapping(DTYPES[config.model.master_weights_dtype]))
-        return Trainer(
+        return compat.TrainerWithFewWaits(
             model=model,
             seed=config.seed,
             device=runtime.composer_device,
@@ -221,7 +222,9 @@ def _memory_callbacks(plan: Plan, runtime: Runtime, model: HuggingFaceModel) -> 
     callbacks: list[Callback] = [PeakMemory(plan.peak)]
     if config.memory.offload != "none":
         weights = model.model.offloaded_weights if job.streams_weights else None
-        callbacks.append(Offloading(plan.offload_folder, enabled(config.algorithms).get("gradient_clipping"), weights))
+        clipping = enabled(config.algorithms).get("gradient_clipping")
+        rounded = rounded_by_autocast(model.model, runtime.dtype) if runtime.device.type == "cuda" else {}
+        callbacks.append(Offloading(plan.offload_folder, clipping, weights, rounded))
     if runtime.device.type == "cpu":
         # The heap is checked only between blocks, so the limit leaves room for what comes after the last check.
         callbacks.append(HeapLimit(hub.blocks_of(model.model), plan.peak - plan.estimate.largest_allocation))

@@ -121,4 +121,4 @@ def test_a_layout_uses_each_example_once_and_stays_within_its_tokens(seed):
     assert sorted(position for rows in microbatches for row in rows for position in row) == list(range(len(lengths)))
     for rows in microbatches:
         width = max(lengths[row].sum() for row in rows)
-        assert width <= 64 and width * len(rows) <= 64 * layout.rows
+        assert (len(rows) == 1 if layout.packing else width <= 64) and width * len(rows) <= 64 * layout.rows

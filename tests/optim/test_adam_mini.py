@@ -42,12 +42,10 @@ def fit(model, optimizer, steps, microbatches=1):
 
 
 @pytest.mark.parametrize("changes", [{}, {"attention_bias": True, "tie_word_embeddings": False}])
-@pytest.mark.parametrize("path", ["tiled", "compiled", "batched"])
+@pytest.mark.parametrize("path", ["tiled", "compiled"])
 def test_it_matches_the_published_package(changes, path, monkeypatch):
     monkeypatch.setattr(adam_mini, "_WORTH_COMPILING", 0 if path == "compiled" else 10**9)
-    monkeypatch.setattr(adam_mini, "_BATCHING_DEVICES", ("cpu",) if path == "batched" else ())
     monkeypatch.setattr(kernel, "update", Mock(wraps=kernel.update))
-    monkeypatch.setattr(torch, "_foreach_mul_", Mock(wraps=torch._foreach_mul_))
     ours = tiny_model(head_dim=4, **changes)
     theirs = copy.deepcopy(ours)
     mine = AdamMini(ours, **SETTINGS)
@@ -64,7 +62,7 @@ def test_it_matches_the_published_package(changes, path, monkeypatch):
             oracle.step()
             mine.zero_grad()
     assert largest_difference(ours.state_dict(), theirs.state_dict()) < 1e-6
-    assert (kernel.update.called, torch._foreach_mul_.called) == (path == "compiled", path == "batched")
+    assert kernel.update.called == (path == "compiled")
 
 
 def family(name):

@@ -193,7 +193,7 @@ def test_only_transformers_5_on_an_older_torch_keeps_a_score_for_each_pair_of_to
         return (60, 60) in shapes
 
     assert keeps_scores() == (stack.IS_CURRENT and stack.release(torch.__version__) < (2, 11))
-    with compat.repeated_key_value_heads():
+    with compat.repeated_key_value_heads(torch.device("cpu"), torch.float32):
         assert not keeps_scores()
 
 

@@ -38,18 +38,46 @@ def plan(recipe, model, *settings, card="24GiB"):
 def test_the_plan_fits_large_models_on_one_card(case, llamas, corpus):
     references = f"mixture.reference_models=[{llamas['7b']},{llamas['8b']},{llamas['70b']}]"
     arguments = {
-        "distil": ["prune", llamas["8b"], "prune.target.parameters=4B", "max_seq_len=2048"],
+        "distil": [
+            "prune",
+            llamas["8b"],
+            "prune.target.parameters=4B",
+            "max_seq_len=2048",
+            "global_train_batch_size=16",
+        ],
         "shear": ["sheared_llama_1.3b", llamas["7b"], f"data_local={corpus}", "mixture.proportions=equal", references],
         "cut": ["prune", llamas["70b"], "max_duration=0ba", "max_seq_len=2048"],
     }[case]
     found = plan(*arguments)
-    assert not found["as_written"]["fits"] and WEIGHTS in found["choice"]["overrides"], found["advice"]
+    assert not found["as_written"]["fits"] and found["choice"]["fits"], found["advice"]
     assert plan(*arguments, *found["choice"]["overrides"])["as_written"]["fits"]
-    assert ("expect roughly" in found["advice"]) == (case != "cut")
     if case == "distil":
-        assert "no room to cache the teacher's files" in found["advice"]
+        assert found["choice"]["seconds_a_step"] <= 45
+        assert not any("offload" in each for each in plan(*arguments, card="80GiB")["choice"]["overrides"])
+    else:
+        assert WEIGHTS in found["choice"]["overrides"]
     if case == "shear":
         assert found["as_written"]["device"]["phases"]["measuring"] > 140e9
+
+
+@pytest.mark.slow
+def test_the_plan_takes_4_bits_only_where_that_is_much_faster_and_never_takes_adapters(llamas):
+    lora = ["finetune", llamas["8b"], "model.peft_config.r=16", "max_seq_len=512", "global_train_batch_size=2"]
+    small, large = plan(*lora, card="10GiB"), plan(*lora, card="48GiB")
+    assert "model.load_in_4bit=true" in small["choice"]["overrides"] and "4 bits" in small["advice"]
+    assert large["as_written"]["fits"]
+    full = plan("finetune", llamas["8b"], "max_seq_len=512", card="10GiB")["choice"]["overrides"]
+    assert not any("peft" in each or "4bit" in each for each in full)
+
+
+def test_the_plan_is_for_the_lengths_that_the_chats_have(source, examples):
+    def activations(*data):
+        found = plan("finetune", source, "max_seq_len=64", "device_train_microbatch_size=2", *data)
+        return found["as_written"]["device"]["phases"]["training"]
+
+    assert (
+        activations(f"data_local={examples}", "max_seq_len=63") == activations(f"data_local={examples}") < activations()
+    )
 
 
 @pytest.mark.slow
@@ -102,7 +130,7 @@ def test_recent_models_are_checked_and_fitted_to_one_card(config, billions, tmp_
     assert code == 0 and source["parameters"] / 1e9 == pytest.approx(billions, abs=0.01)
     assert all(0.62 < target["parameters"] / source["parameters"] <= 0.68 for target in targets)
     assert plan("finetune", tmp_path, "max_seq_len=512", "model.peft_config.r=16")["choice"]["fits"]
-    assert plan("prune", tmp_path, "max_seq_len=512", "distill.precompute=true")["choice"]["fits"]
+    assert plan("prune", tmp_path, "max_seq_len=512")["choice"]["fits"]
 
 
 def test_experts_that_are_restacked_count_on_the_host(tmp_path):

@@ -95,7 +95,10 @@ def test_the_plan_traces_a_mixture_to_a_little_more_than_it_keeps(name, corpus, 
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with compat.repeated_key_value_heads(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with (
+        compat.repeated_key_value_heads(torch.device("cpu"), torch.float32),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+    ):
         output = model.base_model(torch.randint(300, (4, 256)), use_cache=False)
     real = sum(kept.values()) - 4 * model.base_model.num_parameters(exclude_embeddings=True)
     assert output.last_hidden_state.requires_grad

@@ -18,13 +18,17 @@ from composer_ext.models.labels import IGNORE, predicting
 from composer_ext.parallel import collectives
 
 _MOST_PADDING = 0.15  # Of a microbatch's tokens, when it is filled by tokens and not by rows.
+_MOST_IN_ATTENTION = 1.5  # Times the tokens of a packed microbatch. Only attention pads its examples.
 # On a GPU, one more microbatch costs about as much as this many tokens, in launches and in passes over the weights.
 FREE_PADDING_ON_GPU = 1024
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A microbatch holds `rows` rows of up to `length` tokens; or, if `flexible`, as many tokens in shorter rows."""
+    """A microbatch holds `rows` rows of up to `length` tokens; or, if `flexible`, as many tokens in shorter rows.
+
+    With `packing`, it holds as many tokens in one row.
+    """
 
     length: int
     rows: int
@@ -34,9 +38,6 @@ class Layout:
 
     def divide(self, lengths: Sequence[int]) -> list[list[list[int]]]:
         """Return microbatches of rows of positions in `lengths`, which is sorted with the longest first."""
-        if self.packing:
-            rows = self._pack(lengths)
-            return [rows[first : first + self.rows] for first in range(0, len(rows), self.rows)]
         microbatches: list[list[list[int]]] = []
         first = 0  # The position at which the last microbatch begins.
         for position in range(len(lengths)):
@@ -44,23 +45,14 @@ class Layout:
                 microbatches.append([])
                 first = position
             microbatches[-1].append([position])
+        if self.packing:
+            return [[[position for (position,) in rows]] for rows in microbatches]
         return microbatches
 
-    def _pack(self, lengths: Sequence[int]) -> list[list[int]]:
-        """Put each example in the first row that has room for it."""
-        rows: list[list[int]] = []
-        room: list[int] = []
-        for position, length in enumerate(lengths):
-            row = next((row for row, left in enumerate(room) if length <= left), None)
-            if row is None:
-                rows.append([position])
-                room.append(self.length - length)
-            else:
-                rows[row].append(position)
-                room[row] -= length
-        return rows
-
     def _fits(self, lengths: Sequence[int]) -> bool:
+        if self.packing:
+            tokens = self.rows * self.length
+            return sum(lengths) <= tokens and len(lengths) * lengths[0] <= _MOST_IN_ATTENTION * tokens
         if not self.flexible:
             return len(lengths) <= self.rows
         padded = len(lengths) * lengths[0]
@@ -88,19 +80,23 @@ def collate(samples: Sequence[Sequence[Example | np.ndarray]]) -> Batch:
             lengths[number, place] = len(example.ids)
             start = stop
     counts = {"samples": sum(map(len, rows)), "tokens": int(lengths.sum())}
-    return {"input_ids": ids, "labels": labels, "lengths": lengths, "predicting": predicting(labels), **counts}
+    batch = {"input_ids": ids, "labels": labels, "lengths": lengths, "predicting": predicting(labels), **counts}
+    return {**batch, **_places(lengths[0])} if lengths.shape[1] > 1 else batch
 
 
-def packed_inputs(lengths: Tensor, width: int, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Return the mask and the positions with which each example of a packed row sees only itself."""
-    positions = torch.arange(width, device=lengths.device)
-    queries = positions[:, None]  # [width, 1]
-    ends = lengths.cumsum(1)[:, None, :]  # [rows, 1, examples]
-    # A token's example begins at the last end that is not after the token.
-    starts = torch.where(ends <= queries, ends, 0).amax(2)  # [rows, width]
-    visible = (positions <= queries) & (positions >= starts[:, :, None])  # [rows, width, width]
-    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-    return {"attention_mask": mask[:, None], "position_ids": positions - starts}
+def _places(lengths: Tensor) -> dict[str, Tensor]:
+    """Say where the examples of a packed row are.
+
+    `by_example` picks its tokens as [examples, longest], in which each example's last token repeats to pad it.
+    `in_row` picks the row back from that, flattened.
+    """
+    positions = torch.arange(int(lengths.max()))
+    is_token = positions < lengths[:, None]
+    return {
+        "position_ids": positions.expand_as(is_token)[is_token][None],
+        "by_example": (lengths.cumsum(0) - lengths)[:, None] + positions.minimum(lengths[:, None] - 1),
+        "in_row": is_token.flatten().nonzero()[:, 0],
+    }
 
 
 class TrainingExamples(TrainingRows):

@@ -4,7 +4,7 @@ tests/parallel/test_compat.py shows that each patch is still needed. docs/archit
 elsewhere whose whole job is to read a dependency's internals.
 """
 
-from composer_ext.parallel.compat.attention import repeated_key_value_heads
+from composer_ext.parallel.compat.attention import masks_without_waits, repeated_key_value_heads
 from composer_ext.parallel.compat.bfloat16 import widened_bfloat16
 from composer_ext.parallel.compat.foundry import model_being_optimized
 from composer_ext.parallel.compat.fsdp import (
@@ -27,8 +27,10 @@ from composer_ext.parallel.compat.trainer import (
     without_ddp,
     wrap_with_fsdp,
 )
+from composer_ext.parallel.compat.waits import TrainerWithFewWaits
 
 __all__ = [
+    "TrainerWithFewWaits",
     "checkpoint_loading",
     "clip_adaptively",
     "converting_while_wrapping",
@@ -38,6 +40,7 @@ __all__ = [
     "free_ddp_buckets",
     "fsdp_wrapping",
     "leaving_weights",
+    "masks_without_waits",
     "model_being_optimized",
     "repeated_key_value_heads",
     "state_without_weights",

@@ -1,4 +1,4 @@
-"""Keep attention's memory linear in the length, with the torch that a plain install brings."""
+"""Keep attention on the kernels whose memory is linear in the length, and its masks from waiting for a GPU."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -6,11 +6,25 @@ from unittest.mock import patch
 
 import torch
 
-from composer_ext import stack
+from composer_ext import machine, stack
 
 
-def repeated_key_value_heads() -> AbstractContextManager[Any]:
-    """transformers 5 leaves grouped queries to torch. On a CPU, torch 2.7 then keeps all attention scores."""
-    if not stack.IS_CURRENT or stack.release(torch.__version__) >= (2, 11):
+def repeated_key_value_heads(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """transformers 5 leaves grouped queries to torch, which keeps all attention scores unless a flash kernel runs.
+
+    On a GPU, that takes 16 bits and `sm_80`. On a CPU, it takes torch 2.11.
+    """
+    if device.type == "cuda":
+        has_flash = dtype != torch.float32 and machine.has_bfloat16(on_gpu=True)
+    else:
+        has_flash = stack.release(torch.__version__) >= (2, 11)
+    if has_flash or not stack.IS_CURRENT:
         return nullcontext()
     return patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: False)
+
+
+def masks_without_waits() -> AbstractContextManager[Any]:
+    """transformers 5 reads the positions in every forward pass, and builds a whole mask if they show packed rows."""
+    if not stack.IS_CURRENT:
+        return nullcontext()
+    return patch("transformers.masking_utils.find_packed_sequence_indices", lambda positions: None)

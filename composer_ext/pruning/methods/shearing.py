@@ -69,7 +69,7 @@ class Shearing(Algorithm):
         self._current: Units | None = None
 
     def match(self, event: Event, state: State) -> bool:
-        return event in (Event.INIT, *_GATES_ON, *_GATES_OFF)
+        return event in (Event.INIT, Event.BATCH_END, *_GATES_ON, *_GATES_OFF)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event == Event.INIT:
@@ -82,7 +82,9 @@ class Shearing(Algorithm):
         if self._gates.keep and event == Event.BEFORE_TRAIN_BATCH:
             self._draw(state)
         elif self._gates.keep and event == Event.AFTER_TRAIN_BATCH:
-            self._learn(state, logger)
+            self._fetch_gradients(state)
+        elif self._gates.keep and event == Event.BATCH_END:
+            self._learn(logger)
 
     def _draw(self, state: State) -> None:
         # The same noise on every rank, and again after a resume.
@@ -121,14 +123,20 @@ class Shearing(Algorithm):
             self._current = self._gates.expected().to(self._device)
         return self._current
 
-    def _learn(self, state: State, logger: Logger) -> None:
+    def _fetch_gradients(self, state: State) -> None:
+        """Nothing waits for them. They have reached the host once the Trainer has read the losses."""
         leaves = [getattr(self._current, axis) for axis in self._gates.keep]
-        self._current = None
+        self._current, self._elapsed = None, compat.elapsed(state)
         scale = collectives.world_size() * (state.scaler.get_scale() if state.precision == Precision.AMP_FP16 else 1)
-        flat = collectives.sum_over_ranks(torch.cat([leaf.grad.flatten() for leaf in leaves])).cpu() / scale
-        parts = flat.split([leaf.numel() for leaf in leaves])
-        gradients = {axis: part.view_as(leaf) for axis, part, leaf in zip(self._gates.keep, parts, leaves, strict=True)}
-        elapsed = compat.elapsed(state)
+        flat = collectives.sum_over_ranks(torch.cat([leaf.grad.flatten() for leaf in leaves])) / scale
+        self._gradients = flat.to("cpu", non_blocking=True)
+
+    def _learn(self, logger: Logger) -> None:
+        flat, elapsed, drawn = self._gradients, self._elapsed, [getattr(self._drawn, axis) for axis in self._gates.keep]
+        parts = flat.split([gates.numel() for gates in drawn])
+        gradients = {
+            axis: part.view_as(gates) for axis, part, gates in zip(self._gates.keep, parts, drawn, strict=True)
+        }
         ramp = min(1.0, elapsed / self._warmup) if self._warmup else 1.0
         if flat.isfinite().all():  # Under fp16, a step that overflows is skipped.
             self._gates.step(self._drawn, gradients, ramp, rate=1 - elapsed)

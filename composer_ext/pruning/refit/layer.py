@@ -79,8 +79,10 @@ class Trace:
                 if post_norm:
                     trace.outputs.append(calls[final].output)
                 for number, norm in enumerate(trace.sublayer.norms_across_heads):
-                    x = calls[norm].input[batch.present > 0]
-                    trace.head_energy[number] += (x * relative_scale(x)).square().sum(0).double()
+                    x = calls[norm].input
+                    trace.head_energy[number] += (
+                        (x * relative_scale(x) * batch.present[..., None]).square().sum((0, 1)).double()
+                    )
         for trace in traces:
             trace.head_energy[:] = [total / total.mean() for total in map(calibration.total, trace.head_energy)]
         return cls(index, traces, output)

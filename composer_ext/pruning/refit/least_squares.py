@@ -42,8 +42,7 @@ class Fitter:
 
     def __init__(self, calibration: Calibration, channels: Tensor) -> None:
         self.calibration, self.channels = calibration, channels
-        batches = calibration.on_this_rank(channels.device)
-        self.tokens = [batch.present.flatten().nonzero()[:, 0] for batch in batches]  # Those to fit to.
+        self.tokens = calibration.places(channels.device)
 
     def _rows(self, *columns: ActivationCache) -> Iterable[list[Tensor]]:
         return ([column.rows(number, tokens) for column in columns] for number, tokens in enumerate(self.tokens))
@@ -67,7 +66,8 @@ class Fitter:
             energy = gram.diagonal()
             energy += strength * (energy + 0.01 * energy.median()) + 1e-12
             factors, pivots = gram.T, gram.new_empty(len(gram), dtype=torch.int32)
-            torch.linalg.lu_factor(factors, out=(factors, pivots))  # In place, which its transposed layout allows.
+            # In place, which its transposed layout allows. With a ridge it is never singular, so nothing checks.
+            torch.linalg.lu_factor_ex(factors, out=(factors, pivots, pivots.new_empty(())))
             cross.copy_(torch.linalg.lu_solve(factors, pivots, cross))
         return self.calibration.from_leader(cross)
 

@@ -21,12 +21,13 @@ class FiniteGuard(Callback):
         self.gradient_norm = torch.zeros(())
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
-        """The norm stays on the device until the batch ends, so that the optimizer's step need not wait for it."""
+        """Nothing waits for the norm. It has reached the host once the Trainer has read the losses."""
         if state.precision == Precision.AMP_FP16:  # There, overflow is routine, and the step is skipped.
             return
         gradients = [layout.local(weight.grad) for weight in state.model.parameters() if weight.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients).to(compat.torch_device(state.device), torch.float32)
-        self.gradient_norm = collectives.sum_over_ranks(norm) if self.sharded else norm
+        norm = torch.nn.utils.get_total_norm(gradients).float()
+        norm = state.device.tensor_to_device(norm)
+        self.gradient_norm = (collectives.sum_over_ranks(norm) if self.sharded else norm).to("cpu", non_blocking=True)
 
     def batch_end(self, state: State, logger: Logger) -> None:
         updates = int(state.timestamp.batch) - 1  # Both are of the weights before this batch's update.

@@ -23,15 +23,22 @@ class Offloading(Callback):
     """
 
     def __init__(
-        self, folder: Path | None, clipping: Mapping[str, Any] | None, weights: OffloadedWeights | None
+        self,
+        folder: Path | None,
+        clipping: Mapping[str, Any] | None,
+        weights: OffloadedWeights | None,
+        computed_in: Mapping[Tensor, torch.dtype],
     ) -> None:
-        self.folder, self.clipping, self.weights = folder, clipping, weights
+        self.folder, self.clipping, self.weights, self.computed_in = folder, clipping, weights, computed_in
 
     def before_load(self, state: State, logger: Logger) -> None:
         """The weights are now where they will stay, and the optimizer's state is yet to be loaded."""
         self._release_weights()
         optimizer = state.optimizers[0]
-        self.offload = Offload(state.model, optimizer, self.folder, gradients=not state.fsdp_enabled)
+        device = self.weights.device if self.weights else None
+        self.offload = Offload(state.model, optimizer, self.folder, not state.fsdp_enabled, device, self.computed_in)
+        if self.weights is not None:
+            self.weights.add_gradient = self.offload.add_gradient
         optimizer.offload_state = self.offload.offload_state  # Loading a checkpoint calls it for each parameter.
 
     def after_load(self, state: State, logger: Logger) -> None:
@@ -64,7 +71,10 @@ class Offloading(Callback):
             return
         kind, threshold = self.clipping["clipping_type"], self.clipping["clipping_threshold"]
         if kind == "norm":
-            torch.nn.utils.clip_grads_with_norm_(parameters, threshold, total_norm)
+            if (scale := threshold / (float(total_norm) + 1e-6)) < 1:  # As torch does, with no transfer.
+                for parameter in parameters:
+                    assert parameter.grad is not None
+                    parameter.grad.mul_(scale)
         elif kind == "value":
             torch.nn.utils.clip_grad_value_(parameters, threshold)
         else:
