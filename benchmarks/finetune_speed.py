@@ -1,4 +1,4 @@
-"""Tokens a second on the same chats, batches and precision: `finetune` against TRL, and `distill` against a plain loop."""
+"""Tokens a second on the same chats, batches and precision: `finetune` against TRL, `distill` against a plain loop."""
 
 import argparse
 import itertools
@@ -19,6 +19,7 @@ from composer_ext.config.load import load
 from composer_ext.data.batching.microbatches import collate
 from composer_ext.loading.data import Data
 from composer_ext.models import hub
+from composer_ext.tensors import heap
 from composer_ext.training.callbacks.peak_memory import PeakMemory
 from tests.support.recipes import said_by
 
@@ -81,7 +82,8 @@ def theirs(train, arguments, options, held_out):
         del os.environ[name]
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     torch.distributed.destroy_process_group()
-    ends, model = train(*arguments, **options)
+    with heap.keeping(2 << 30):  # As we do. Page faults would take a quarter of its time.
+        ends, model = train(*arguments, **options)
     return ends, held_out_loss(model, held_out)
 
 

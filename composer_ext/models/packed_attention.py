@@ -22,6 +22,8 @@ class _ByExample:
             return self.stock(module, query, key, value, *mask, **options)
         by_example, in_row = options.pop("by_example"), options.pop("in_row")
         options.pop("attention_mask", None)
+        if query.is_cpu:
+            return self._one_by_one(module, (query, key, value), by_example, options), None
         apart = [
             states[0]
             .transpose(0, 1)
@@ -32,6 +34,13 @@ class _ByExample:
         ]
         outputs, _ = self.stock(module, *apart, None, **options)
         return outputs.flatten(0, 1).index_select(0, in_row)[None], None
+
+    @torch.compiler.disable
+    def _one_by_one(self, module: Any, states: tuple[Tensor, ...], by_example: Tensor, options: Any) -> Tensor:
+        """On a CPU, padding costs more than calls do."""
+        lengths = (by_example[:, -1] - by_example[:, 0] + 1).tolist()
+        examples = zip(*(each.split(lengths, dim=2) for each in states), strict=True)
+        return torch.cat([self.stock(module, *example, None, **options)[0] for example in examples], dim=1)
 
 
 def needs_mask(model: Any) -> bool:

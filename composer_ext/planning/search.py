@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -103,7 +104,7 @@ class Planner:
 
     def _busy_microbatch(self, job: Job) -> int:
         tokens = _GPU_MICROBATCH_TOKENS if self.on_gpu else _CPU_MICROBATCH_TOKENS
-        return max(1, tokens // job.sample_length // job.recipe.sequences_per_sample)
+        return math.ceil(tokens / job.sample_length / job.recipe.sequences_per_sample)
 
     def _is_prudent(self, plan: Plan) -> bool:
         """A microbatch that is larger only to save transfers leaves some of the device free."""

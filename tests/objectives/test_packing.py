@@ -52,4 +52,4 @@ def test_attention_gets_no_mask_so_a_flash_kernel_can_run(monkeypatch):
     model = tiny_model()
     assert packing.is_known_to_pack(model, 64) and not packing.is_known_to_pack(tiny_model("mistral"), 64)
     summed_losses(model, collate([[np.arange(5), np.arange(3)]]))
-    assert calls == [(2, None, True)] * 3
+    assert calls == [(1, None, True)] * 6

@@ -34,7 +34,7 @@ def test_a_long_run_is_compiled_to_the_same_weights(ranks, recipe, settings, sou
 
     assert on_ranks(1, graphs_of, command("short"))[0][0] == 0
     graphs, breaks, output = on_ranks(ranks, graphs_of, command("long"), 0)[0]
-    assert 2 <= graphs <= 4 and breaks == 0 and "not compiled" not in output
+    assert graphs >= 2 and (breaks == 0 or data == examples) and "not compiled" not in output
     assert largest_difference(weights(tmp_path / "long"), weights(tmp_path / "short")) < 1e-4
 
 

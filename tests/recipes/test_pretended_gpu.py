@@ -6,7 +6,7 @@ import torch
 from tests.support import pretend
 from tests.support.models import largest_difference, questions, write_records
 from tests.support.ranks import on_ranks
-from tests.support.recipes import summary, tiny, weights
+from tests.support.recipes import run_all, summary, tiny, weights
 
 slow = pytest.mark.slow
 LORA = "model.peft_config.r=2"
@@ -56,6 +56,13 @@ def test_a_step_waits_at_most_twice(recipe, settings, source, corpus, examples, 
     counts = counted(recipe, source, data, tmp_path / "run", "device_train_microbatch_size=1", *settings)
     # The rate finder reads a loss of its own after each step.
     assert max(step["waits"] for step in counts.steps[-2:]) <= 2, counts.waits_in_steps
+
+
+@slow
+def test_packed_attention_gives_the_weights_that_a_cpu_gets(source, examples, tmp_path):
+    on_ranks(1, run_all, tiny("finetune", source, examples, tmp_path / "cpu", "finetune.packing=false"))
+    on_ranks(1, pretend.counted_steps, tiny("finetune", source, examples, tmp_path / "gpu"))
+    assert largest_difference(weights(tmp_path / "gpu"), weights(tmp_path / "cpu")) < 1e-5
 
 
 @slow
