@@ -23,7 +23,7 @@ from composer_ext.tensors import heap
 from composer_ext.training.callbacks.peak_memory import PeakMemory
 from tests.support.recipes import said_by
 
-BATCH, HELD_OUT = 16, 16
+BATCH, HELD_OUT = 8, 16
 KINDS = ("full", "lora", "distill")
 # Ours, and AdamW's. On so short a run, AdamMini wants the lower rate.
 RATES = {"full": (5e-5, 1e-4), "lora": (5e-4, 5e-4), "distill": (5e-5, 1e-4)}
@@ -132,7 +132,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chats", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     given = parser.parse_args()
     compare(
@@ -142,6 +142,5 @@ if __name__ == "__main__":
         given.work,
         given.steps,
         given.kinds,
-        their_settings=({"at_once": 1}, {"at_once": 2}, {"at_once": 4, "padding_free": True}),
-        our_settings=(["compile_config=false"], ["compile_config=true"]),
+        their_settings=({"at_once": 1}, {"at_once": 4, "padding_free": True}),
     )

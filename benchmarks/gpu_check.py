@@ -17,21 +17,24 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from benchmarks import checkpoint_stall, optimizer_step, shapes, stock_trainer
+from benchmarks import checkpoint_stall, finetune_speed, main_job, optimizer_step, shapes
 from benchmarks.common import show, wait_for_gpu
 from benchmarks.finetune_speed import step_seconds
-from composer_ext import machine
+from composer_ext import AdamMini, machine, stack
 from composer_ext.models import hub
 from composer_ext.training.callbacks.peak_memory import PeakMemory
-from tests.support.models import tiny_tokenizer
+from tests.support.models import questions, tiny_tokenizer, write_records
 from tests.support.ranks import Ranks
 from tests.support.recipes import said_by
 
 SECONDS = 570
 STEPS = 4
+QLORA = ["model.peft_config.r=16", "model.load_in_4bit=true", "device_train_microbatch_size=1"]
 PLANS = [
     ("finetune", []),
     ("finetune", [*shapes.LEAN, "memory.offload=cpu"]),
+    ("finetune", [shapes.WEIGHTS]),
+    ("finetune", ["compile_config=true"]),
     ("finetune", [shapes.SHARD, "fsdp_config.cpu_offload=true"]),
     (
         "prune",
@@ -90,17 +93,18 @@ def compare_stalls(folder, scratch):
     checkpoint_stall.compare(on_device(folder), scratch, ["full"], rounds=1, with_async_save=False)
 
 
-def stock_step_seconds(folder, work, scale):
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):  # Or it would wrap the model in DDP.
-        del os.environ[name]
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    in_bfloat16 = torch.cuda.is_available() and machine.has_bfloat16(on_gpu=True)
-    halves = {"per_device_train_batch_size": scale.batch // 2, "gradient_accumulation_steps": 2}
-    return step_seconds(
-        stock_trainer.step_ends(
-            str(folder), shapes.long_examples_file(work), scale.length, STEPS, bf16=in_bfloat16, **halves
-        )
-    )
+def count_an_optimizer_step(folder):
+    """Print the kernels that AdamMini launches, by torch's profiler."""
+    model = on_device(folder).bfloat16()
+    for weight in model.parameters():
+        weight.grad = torch.randn_like(weight)
+    optimizer = AdamMini(model)
+    optimizer.step()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+        wait_for_gpu()
+    launches = sum(event.device_type.name == "CUDA" for event in profile.events())
+    print(f"In bfloat16, a step of AdamMini makes {launches} launches on a GPU.", flush=True)
 
 
 class Check:
@@ -130,6 +134,18 @@ class Check:
         self.failed.append(name)
         return None
 
+    def within_time(self, name, function, *arguments, **options):
+        """For a comparison that starts processes of its own."""
+        try:
+            assert self.seconds_left > 60, "the time was up"
+            function(*arguments, **options)
+        except AssertionError as error:
+            print(f"FAILED: {name}: {error}", flush=True)
+            self.failed.append(name)
+
+    def short_examples(self):
+        return write_records(self.work / "short.jsonl", questions(100))
+
     def tests(self):
         workers = ["--numprocesses=4"] if self.on_gpu and importlib.util.find_spec("xdist") else []
         command = [sys.executable, "-m", "pytest", "-m", "gpu", "--gpu-or-cpu", "--durations=0", "--durations-min=60"]
@@ -146,7 +162,12 @@ class Check:
         scale = self.scale
         command = ["train", recipe, f"{hub.MODEL_KEY}={self.model(model)}", f"save_folder={self.scratch}"]
         command += [f"max_seq_len={scale.length}", f"global_train_batch_size={scale.batch}", f"max_duration={STEPS}ba"]
-        command += ["eval_sequences=1", "memory.background_save=false", *([] if self.on_gpu else ["precision=fp32"])]
+        command += [
+            "eval_sequences=1",
+            "optimizer.lr=1e-5",
+            "memory.background_save=false",
+            *([] if self.on_gpu else ["precision=fp32"]),
+        ]
         if recipe == "finetune":
             command.append(shapes.long_examples(self.work))
         half = shapes.CONFIGS[model].intermediate_size // 2
@@ -175,20 +196,34 @@ class Check:
         print(f"\nThe stall of a save of {scale.model}, with AdamW's state", flush=True)
         self.attempt("the savers", compare_stalls, folder, str(self.scratch))
 
-        print(f"\nFine-tuning {scale.model} on {scale.batch} sequences of {scale.length} tokens a step", flush=True)
-        stock = self.attempt("the Hugging Face Trainer", stock_step_seconds, folder, self.work, scale)
-        if stock and rows[0]:
-            show(
-                ["", "tokens/s"],
-                ["composer-ext", rows[0][-1]],
-                ["Hugging Face Trainer", round(scale.batch * scale.length / stock)],
-            )
+        self.attempt("the launches", count_an_optimizer_step, folder)
 
-        print("\nThe largest model, in bfloat16 and within memory.budget=auto", flush=True)
+        print(f"\nTraining {scale.model}, beside other trainers", flush=True)
+        chats = shapes.long_examples_file(self.work) if self.on_gpu else self.short_examples()
+        their_settings = [{"at_once": 4 if self.on_gpu else 1}]
+        self.within_time(
+            "other trainers",
+            finetune_speed.compare,
+            folder,
+            folder,
+            chats,
+            self.work,
+            STEPS,
+            their_settings=their_settings,
+        )
+
+        print("\nThe main job. Name a checkout of another release in COMPARE_WITH, to time that too.", flush=True)
+        job = [f"{hub.MODEL_KEY}={folder}", "prune.calibration_sequences=auto" if self.on_gpu else "max_seq_len=32"]
+        self.within_time(
+            "the main job", main_job.compare, [*filter(None, [os.environ.get("COMPARE_WITH")]), "."], self.work, job
+        )
+
+        print("\nThe largest model in bfloat16, and with QLoRA if bitsandbytes is installed", flush=True)
         if scale.largest == "llama-8b" and shutil.disk_usage(self.work).free < 50 << 30:
             print(f"Left out: it needs 50 GiB free in {self.work.parent}. TMPDIR names another folder.")
-        elif row := self.run(scale.largest, "finetune", ["memory.budget=auto", shapes.BF16]):
-            show(header, row)
+        else:
+            runs = [["memory.budget=auto", shapes.BF16], *([QLORA] if stack.has("bitsandbytes") else [])]
+            show(header, *filter(None, (self.run(scale.largest, "finetune", settings) for settings in runs)))
 
         took = time.monotonic() - self.started
         print(f"\nFailed: {'; '.join(self.failed)}." if self.failed else f"\nAll passed, in {took:.0f} s.")

@@ -60,7 +60,7 @@ def torch_pruning(source, shapes, calibration, *_):
     """
     [shape] = shapes
     layers = activation.score_units(source, calibration).layers
-    layers = activation.layers_by_loss(source, for_measuring(calibration), layers, shape)
+    layers = activation.layers_by_loss(source, for_measuring(calibration, source.shape), layers, shape)
     parts = DecoderModules(hub.load_model(source.model.name_or_path).float())
     for ids, *_ in calibration.batches:
         parts.model.zero_grad()

@@ -48,13 +48,13 @@ class ActivationCache:
     def __getitem__(self, number: int) -> Tensor:
         kept = self._batches[number]
         pages.prepare_to_read(kept)
-        return self._fetched(kept.to(self.device, copy=bool(self._scratch)), kept)
+        return self._fetched(kept.to(self.device, non_blocking=True, copy=bool(self._scratch)), kept)
 
     def rows(self, number: int, tokens: Tensor) -> Tensor:
         """Return some tokens of a batch, as [tokens, width]."""
         kept = self._batches[number]
         rows = kept.flatten(0, 1).index_select(0, tokens.to(kept.device))  # Ten times as fast as `[tokens]` on a CPU.
-        return self._fetched(rows.to(self.device), kept)
+        return self._fetched(rows.to(self.device, non_blocking=True), kept)
 
     def add_to_rows(self, number: int, tokens: Tensor, values: Tensor) -> None:
         kept = self._batches[number]

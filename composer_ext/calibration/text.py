@@ -111,9 +111,12 @@ class Calibration:
         return [batch.to(device) for batch in self.batches[rank::ranks] or [self.batches[0].as_padding()]]
 
     def places(self, device: torch.device) -> list[Tensor]:
-        """Return the flattened positions of the tokens to fit to, in each of this rank's batches."""
+        """Return the flattened positions of the tokens to fit to, in each of this rank's batches.
+
+        They are where the activations wait, so that picking rows never waits for the `device`.
+        """
         found = (batch.present.flatten().nonzero()[:, 0] for batch in self.on_this_rank(torch.device("cpu")))
-        return [places.to(device, non_blocking=True) for places in found]
+        return [places.to(device, non_blocking=True) if self.place == "device" else places for places in found]
 
     def hold(self, batches: Iterable[Tensor] = ()) -> ActivationCache:
         """Keep one tensor for each of this rank's batches."""

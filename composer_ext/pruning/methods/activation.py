@@ -34,7 +34,7 @@ _MOST_ROUNDS = 4
 def choose_units(source: DecoderModules, shapes: list[Shape], calibration: Calibration) -> Selection:
     scores = score_units(source, calibration)
     shape = best_shape(source, scores, shapes, calibration)
-    scores.layers = layers_by_loss(source, for_measuring(calibration), scores.layers, shape)
+    scores.layers = layers_by_loss(source, for_measuring(calibration, source.shape), scores.layers, shape)
     return select_by_heads(scores, source.shape, shape)
 
 
@@ -149,18 +149,25 @@ def layers_by_loss(decoder: DecoderModules, calibration: Calibration, scores: Te
     shortlist = [index for index in by_score if _can_go(index, shape, spare)][: surplus + _SHORTLIST]
     result = scores.argsort(stable=True).argsort().float()
     rounds = torch.arange(surplus).tensor_split(min(surplus, _MOST_ROUNDS))
+    losses: dict[int, float] = {}
     for number, dropped_in_round in enumerate(rounds, 1):
+        # After the first round, only those that came near to going are tried again.
+        tried = (
+            sorted(shortlist, key=losses.__getitem__)[: len(dropped_in_round) + _SHORTLIST // 2]
+            if losses
+            else shortlist
+        )
         states, arguments = start, all_arguments.branch()
         without: dict[int, tuple[ActivationCache, LayerArguments]] = {}  # Of the model that lacks one layer.
         for index in reporting(f"choosing layers, round {number} of {len(rounds)}", range(len(scores))):
             without = {skipped: (through(index, *each), each[1]) for skipped, each in without.items()}
-            if index in shortlist:
+            if index in tried:
                 without[index] = skipping(index, states), arguments.branch()
-            if index < max(shortlist):
+            if index < max(tried):
                 states = through(index, states, arguments)
-        losses = {index: calibration.mean_loss(decoder.output_head, without[index][0]) for index in shortlist}
+        losses |= {index: calibration.mean_loss(decoder.output_head, without[index][0]) for index in tried}
         for _ in dropped_in_round:
-            index = min(shortlist, key=losses.__getitem__)
+            index = min(shortlist, key=lambda index: (index not in tried, losses[index]))
             result[index] = -len(kept)
             kept.remove(index)
             spare -= Counter(shape.layers.kinds[index : index + 1])

@@ -46,7 +46,7 @@ def best_shape(source: DecoderModules, scores: Units, shapes: list[Shape], calib
         return shapes[0]
     assert calibration is not None
     log.info("Searching among %d shapes.", len(shapes))
-    little = for_searching(calibration)
+    little = for_searching(calibration, source.shape)
     first, losses = shapes[0], _explore(source, scores, shapes, little)
     better = [shape for shape in sorted(losses, key=losses.__getitem__) if losses[shape] < losses[first] - _CLEAR_GAIN]
     if not better:

@@ -150,7 +150,8 @@ class LayerFit:
         """Fit the MLP of a layer that is otherwise unknown."""
         fitter.fit_output(mlp.output, self._inputs_of(mlp.output, entering), None, trace.states)
         if descends and len(inspect.signature(mlp.module.forward).parameters) == 1:
-            descent.fit_mlp(mlp.module, self._inputs_of(mlp.module, entering), None, trace.states, 1, self.calibration)
+            inputs = self._inputs_of(mlp.module, entering)
+            descent.fit_mlp(mlp.module, mlp.inputs, inputs, None, trace.states, 1, self.calibration)
 
     def _kept(self, cache: ActivationCache) -> ActivationCache:
         return cache.narrowed(self.selection.hidden)
@@ -201,7 +202,7 @@ class LayerFit:
                 return (sublayer.output(batch) for batch in features)
             del features
             mlp = nn.Sequential(sublayer.module, *filter(None, [sublayer.post_norm]))
-            descent.fit_mlp(mlp, inputs, states, wanted, gain, self.calibration)
+            descent.fit_mlp(mlp, sublayer.inputs, inputs, states, wanted, gain, self.calibration)
         return (stack.hidden_states(sublayer.module(hidden)) for hidden in inputs)
 
     def _fit_output(

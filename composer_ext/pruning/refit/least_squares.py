@@ -99,7 +99,7 @@ class Fitter:
         """The same for the output projections of a mixture. Each in turn takes up what the others leave wrong."""
         errors, shares = self.calibration.hold(), []
         for hidden, state, target, tokens in zip(inputs, states, wanted, self.tokens, strict=True):
-            flat, scale = hidden.flatten(0, 1), relative_scale(target)
+            flat, scale, tokens = hidden.flatten(0, 1), relative_scale(target), tokens.to(hidden.device)
             routing = moe.route(flat)
             output = moe.output(flat, routing, routing.tokens_of_each()).view_as(hidden)
             errors.append(((target.float() - state) / gain - output) * scale)
