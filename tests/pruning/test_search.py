@@ -176,7 +176,7 @@ def test_the_search_leaves_its_first_shape_only_for_a_clear_gain_that_holds_on_o
 ):
     parts, ids = DecoderModules(tiny_model()), token_ids(24 * 64, 16)
     shapes, calibration = shapes_for(parts.architecture, {"parameters": "80%"}), Calibration.of(ids)
-    searched = {id(batch.ids) for batch in for_searching(calibration, source.shape).batches}
+    searched = {id(batch.ids) for batch in for_searching(calibration, parts.shape).batches}
 
     def measure(source, scores, tried, text):
         is_other = searched.isdisjoint(id(batch.ids) for batch in text.batches) and text.labelled_tokens > 3000
