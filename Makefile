@@ -40,10 +40,16 @@ lint: setup
 test: lint
 	$(PYTEST) -m "not slow and not both_stacks"
 
-test-slow: setup
+# The slow tests run llama.cpp's programs: those on the PATH, or else conda-forge's, if micromamba is there.
+.llama-cpp:
+	if command -v micromamba; then micromamba create --quiet --yes --prefix $(CURDIR)/$@ --override-channels --channel conda-forge 'llama.cpp=*=cpu*'; fi
+
+test-slow test-stacks: export PATH := $(PATH):$(CURDIR)/.llama-cpp/bin
+
+test-slow: setup .llama-cpp
 	$(PYTEST) -m "slow and not both_stacks"
 
-test-stacks:
+test-stacks: .llama-cpp
 	$(MAKE) setup STACK=pinned
 	$(MAKE) setup STACK=current
 	$(PYTEST:$(VENV)/%=.venv/%) -m both_stacks

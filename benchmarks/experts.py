@@ -59,7 +59,7 @@ def main():
     models, data = FrozenModels(job, Runtime.start(job.precision)), Data(job)
     source = DecoderModules(models.load(arguments.model, models.offloaded))
     tokens = job.calibration_sequences * job.config.max_seq_len
-    scores = scores_by_method(source, as_calibration(data.calibration_examples(tokens)), arguments.seeds)
+    scores = scores_by_method(source, data.calibration(tokens // data.config.max_seq_len), arguments.seeds)
     rows = [domain.held_out for domain in data.domains.values()]
     held_out = as_calibration([Example.from_sample(each[index]) for each in rows for index in range(len(each))])
     wanted = last_states(source, Selection.whole(source.shape), held_out)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 from benchmarks.common import wait_for_gpu
+from composer_ext import stack
 from composer_ext.config.schema import Adapters
 from composer_ext.data.batching.microbatches import collate
 from composer_ext.models import hub
@@ -21,6 +22,7 @@ def trainer(name, batches, work, rate, bf16, lora, at_once, **settings):
     """TRL's, or else the one that it is built on. It takes `at_once` examples in a microbatch."""
     import peft
 
+    stack.import_bitsandbytes()
     ends = []
 
     class Clock(transformers.TrainerCallback):

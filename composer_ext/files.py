@@ -80,6 +80,13 @@ def set_aside(path: Path, is_taken: Callable[[str], bool] = lambda name: False) 
     return path.rename(next(free for free in candidates if not os.path.lexists(free) and not is_taken(free.name)))
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every file system has links.
+        shutil.copyfile(source, target)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -22,7 +22,6 @@ class _CgroupFiles(NamedTuple):
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_V2 = _CgroupFiles(_CGROUP, "memory.max", "memory.current", "")
 _CGROUP_V1 = _CgroupFiles(_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-_UNIT_BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
 def available_memory(shared: bool = True) -> int:
@@ -92,20 +91,25 @@ def has_bfloat16(on_gpu: bool) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
-def parse_size(size: object) -> int:
-    """Read `24GiB` as bytes. `24GB` means the same, as it does on a GPU's box."""
-    match = re.fullmatch(r"(?P<number>\d*\.?\d+) *(?:(?P<unit>[kmgt])i?)?b?", str(size).strip().lower())
+def parse_size(size: object, of_a_file: bool = False) -> int:
+    """Read `24GiB` as bytes. `24GB` means the same, as it does on a GPU's box, unless it is the size `of_a_file`."""
+    match = re.fullmatch(r"(?P<number>\d*\.?\d+) *(?:(?P<unit>[kmgt])(?P<binary>i)?)?b?", str(size).strip().lower())
     amount = 0
     if match:
-        unit_bytes = _UNIT_BYTES[match["unit"]] if match["unit"] else 1
-        amount = int(float(match["number"]) * unit_bytes)
-    if amount < 1 << 20:
-        raise ValueError("it needs an amount and a unit, such as 24GiB")
+        base = 1000 if of_a_file and not match["binary"] else 1024
+        amount = int(float(match["number"]) * base ** " kmgt".index(match["unit"] or " "))
+    if amount < (1 << 13 if of_a_file else 1 << 20):
+        raise ValueError(f"it needs an amount and a unit, such as {'64MiB' if of_a_file else '24GiB'}")
     return amount
 
 
 def gibibytes(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
+
+
+def mebibytes(size: float) -> str:
+    """Rounded up, so that a size which is said to be possible is."""
+    return f"{math.ceil(100 * size / 2**20) / 100:,.2f} MiB"
 
 
 def first_rank_here() -> int:

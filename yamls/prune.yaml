@@ -11,6 +11,7 @@ prune:
   method: activation
   target:
     parameters: auto  # 68%, unless you add a size such as num_hidden_layers; or write 90M or 70%
+    size: null  # or the bytes of the first export, such as 64MiB
 
 distill:
   weight: 1.0  # the teacher's share of the loss; the text has the rest
@@ -40,6 +41,9 @@ algorithms:
   gradient_clipping:
     clipping_type: norm
     clipping_threshold: 1.0
+
+export:
+  formats: auto  # q4_0 if the model has a GGUF form; or a list, such as [q4_0, w4a16]
 
 fsdp_config:
   sharding_strategy: FULL_SHARD

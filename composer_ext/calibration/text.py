@@ -15,6 +15,7 @@ from composer_ext.models.decoder import OutputHead
 from composer_ext.models.labels import IGNORE, next_tokens
 from composer_ext.parallel import collectives
 from composer_ext.progress import reporting_part
+from composer_ext.tensors.grids import Grid
 
 BATCH_TOKENS = 1024
 ROWS_OF_LOGITS = 128  # At once.
@@ -52,6 +53,7 @@ class Calibration:
     batches: list[Batch]
     shared: bool  # Whether the ranks divide the batches between them.
     place: Place = "device"  # Of the activations that wait for their turn.
+    grid: Grid | None = None  # What the result will be rounded to, if a search is to allow for that.
 
     @classmethod
     def of(cls, samples: Tensor | Iterable[Tensor | Mapping[str, Tensor]], shared: bool = False) -> "Calibration":

@@ -17,6 +17,7 @@ from composer_ext.cli import commands
 from composer_ext.errors import ComposerExtError, disk_problem
 from composer_ext.files import cache_root, for_terminal
 from composer_ext.machine import parse_size
+from composer_ext.models.formats import FORMATS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -86,8 +87,10 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--host-memory", type=_size, metavar="32GiB", help="that of one machine; by default, this one's")
     add("verify", commands.verify).add_argument("checkpoint", metavar="CHECKPOINT")
     export = add("export", commands.export)
-    export.add_argument("checkpoint", metavar="CHECKPOINT")
-    export.add_argument("out", metavar="OUT", help="a folder that is new or empty")
+    export.add_argument("checkpoint", metavar="SOURCE", help="a run, a checkpoint, or a model's folder or hub name")
+    export.add_argument("out", metavar="DESTINATION", help="a new or empty folder, or a new .gguf file")
+    export.add_argument("items", metavar="key=value", nargs="*", default=[], help="such as data_local=FOLDER")
+    export.add_argument("--format", type=str.lower, choices=FORMATS, help="by default, q4_0 for a .gguf file")
     export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, and do not merge it")
     add("eval", commands.evaluate, json=True).add_argument(
         "items", metavar="MODEL", nargs="+", help="models or runs, then overrides such as data_local=FOLDER"

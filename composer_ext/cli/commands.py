@@ -18,6 +18,7 @@ from composer_ext.config.unused import warnings_for
 from composer_ext.data.reading import first_records, sources, tasks
 from composer_ext.errors import ConfigError
 from composer_ext.files import atomic, for_terminal
+from composer_ext.models.formats import FORMATS, USUAL
 from composer_ext.report import tables
 from composer_ext.runs import names
 from composer_ext.runs.saved import SavedRun
@@ -65,6 +66,12 @@ def train(arguments: Namespace) -> None:
         folder = job.config.folder.rstrip("/")
         _show(f"\n{tables.results_tables(finished.as_json())}\n")
         _show(f"The report is in {folder}/report.html\nThe model is in {folder}/{names.RESULT}")
+        has_chats = finished.examples is not None
+        for format in job.formats:
+            path = f"{folder}/{names.export(format)}"
+            _show(f"Its {format.name} export is {path}. To run it: {format.command(path, has_chats)}")
+        if job.without_gguf:
+            _show(job.without_gguf)
 
 
 def check(arguments: Namespace) -> None:
@@ -74,6 +81,10 @@ def check(arguments: Namespace) -> None:
         log.info("data_local: it is remote, so it was not read. `composer-ext prepare` downloads and reads it.")
     elif job.config.data_local:
         first_records.check(job.domains, job.recipe.reads)
+    if job.trims and not sources.is_remote(job.config.data_local):
+        from composer_ext.loading.data import with_vocabulary
+
+        job = with_vocabulary(job)
     for warning in warnings_for(job):
         log.warning("%s", warning)
     models = []
@@ -119,11 +130,11 @@ def plan(arguments: Namespace) -> None:
     """Itemise the memory that a recipe needs, and find the fastest settings that fit. No weights are loaded."""
     job = recipes.check(load(arguments.recipe, arguments.items), arguments.world_size, download=False)
 
-    from composer_ext.loading.data import with_real_lengths
+    from composer_ext.loading.data import with_real_lengths, with_vocabulary
     from composer_ext.planning.search import planner_for
 
-    if job.config.data_local and not sources.is_remote(job.config.data_local):
-        job, _ = with_real_lengths(job)
+    if (job.config.data_local or job.trims) and not sources.is_remote(job.config.data_local):
+        job, _ = with_real_lengths(with_vocabulary(job))
     planner = planner_for(job, arguments.device_memory, arguments.host_memory)
     written, fastest = planner.as_written(), planner.fastest()
     if arguments.json:
@@ -155,10 +166,24 @@ def verify(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    """Write a run's result, or a checkpoint of any format, as a Hugging Face folder."""
+    """Write a run's result, a checkpoint or a model as a Hugging Face folder, a GGUF file or compressed-tensors."""
+    from composer_ext.runs.result import is_model
+
     out = Path(arguments.out).expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ConfigError(f"{arguments.out}: this exists already. Name a new or empty folder.")
+    is_plain = not (arguments.items or is_model(arguments.checkpoint))
+    format = FORMATS.get(arguments.format or (USUAL if out.suffix == ".gguf" else "" if is_plain else "bf16"))
+    is_file = format is not None and format.is_gguf
+    if out.exists() and (is_file or not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(
+            f"{arguments.out}: this exists already. Name a new {'file' if is_file else 'or empty folder'}."
+        )
+    if format is not None:
+        if arguments.adapter:
+            raise ConfigError("--adapter: it takes a run or a checkpoint, and no format or settings.")
+        from composer_ext.cli import exporting
+
+        told = exporting.export(arguments.checkpoint, out, format, arguments.items)
+        return _show(f"\n{told}") if _is_first_rank() else None
 
     from composer_ext.checkpoint import reader
     from composer_ext.export.checkpoints import export as write

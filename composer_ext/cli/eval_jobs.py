@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from composer_ext import recipes
 from composer_ext.checkpoint.folder import Folder
@@ -23,23 +24,30 @@ _LENT = (
 
 def of(models: Sequence[str], overrides: Sequence[str]) -> list[Job]:
     """The first run's settings apply to all models. A model that lies in a run's folder lends only the seed."""
-    runs = {name: folder for name in models if (folder := _run_at(name))}
-    around = [folder for name in models if Path(name).is_dir() and (folder := _run_at(str(Path(name).parent)))]
-    lent, recipe = {}, recipes.CONTINUE_PRETRAIN
-    if runs:
-        config = _config_of(next(iter(runs.values())))
+    runs = {name: folder for name in models if (folder := run_at(name))}
+    around = [folder for name in models if Path(name).is_dir() and (folder := run_at(str(Path(name).parent)))]
+    paths = [_result_of(runs[name]) if name in runs else name for name in models]
+    if around and not runs:
+        return lent_by(None, paths, overrides, {"seed": _config_of(around[0]).seed})
+    return lent_by(next(iter(runs.values()), None), paths, overrides)
+
+
+def lent_by(
+    run: Folder | None, paths: Sequence[str], overrides: Sequence[str], lent: dict[str, Any] | None = None
+) -> list[Job]:
+    """Return a job for each model, with the data of any `run`."""
+    recipe = recipes.CONTINUE_PRETRAIN
+    if run is not None:
+        config = _config_of(run)
         lent = {key: config.lookup(key) for key in _LENT}
         if not any(override.startswith("data_local=") for override in overrides):
             if config.train_loader or config.eval_loader:
-                raise ConfigError("data_local: name the data, since eval does not take the run's own loaders.")
+                raise ConfigError("data_local: name the data, since only a run takes its own loaders.")
             recipe = replace(recipe, reads=recipes.recipe_for(config).reads)
-    elif around:
-        lent = {"seed": _config_of(around[0]).seed}
-    paths = [_result_of(runs[name]) if name in runs else name for name in models]
     return [checks.check(load_for_eval(path, overrides, lent), recipe, 1, {}, download=True) for path in paths]
 
 
-def _run_at(location: str) -> Folder | None:
+def run_at(location: str) -> Folder | None:
     if "://" not in location and not Path(location).expanduser().is_dir():
         return None
     folder = open_folder(location)

@@ -10,21 +10,21 @@ from composer_ext import files, stack
 from composer_ext.checkpoint.folder import Folder
 from composer_ext.config import hf_checkpointer
 from composer_ext.config.components import check_components, enabled
-from composer_ext.config.job import Job, Pruning
+from composer_ext.config.job import Job
 from composer_ext.config.load import overridden
 from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config, Mixture
+from composer_ext.config.targets import Targets
 from composer_ext.config.tasks import check_tasks
 from composer_ext.config.teacher import check_teacher
 from composer_ext.config.unused import unused_keys
 from composer_ext.data.reading import sources
 from composer_ext.errors import ConfigError, suggest
 from composer_ext.models import hub
-from composer_ext.models.architecture import Architecture, Shape
+from composer_ext.models.architecture import Shape
 from composer_ext.models.families import FAMILIES
 from composer_ext.parallel.shim import Resolution, resolve
 from composer_ext.pruning.methods import METHODS
-from composer_ext.pruning.target import shapes_for
 
 _UNSUPPORTED_FSDP = {
     "load_planner": "checkpoints are read without a planner",
@@ -42,8 +42,12 @@ def check(
     pinned: Mapping[str, str],
     download: bool,
     chosen: Shape | None = None,
+    kept_tokens: list[int] | None = None,
 ) -> Job:
-    """`pinned` has the hub commits that a resumed run started with, and `chosen` any shape that it has settled on."""
+    """`pinned` has the hub commits that a resumed run started with, and `chosen` any shape that it has settled on.
+
+    Without `kept_tokens`, a vocabulary of `auto` is taken to be the smallest.
+    """
     check_components(config)
     fsdp = resolve(config.fsdp_config, world_size)
     _check_fsdp(config, fsdp)
@@ -78,12 +82,11 @@ def check(
     for name in config.reference_models:
         read_config(name, "mixture.reference_models")
 
-    pruning = None
-    if config.prune:
-        source = Architecture.of(model_config)
-        search = config.prune.search
-        targets = [chosen] if chosen else shapes_for(source, config.prune.wanted, search.keep, search.multiple_of)
-        pruning = Pruning(config.prune, source, targets)
+    targets = Targets(config, model_config, commits)
+    pruning = targets.pruning(chosen, kept_tokens)
+    formats, without_gguf = targets.formats(pruning)
+    if kept_tokens:
+        untaught = [kept_tokens.index(token) for token in untaught if token in kept_tokens]
     if hf_checkpointer.settings_of(config) and (recipe.has_rounds or (pruning and pruning.method.learned)):
         raise ConfigError(
             f"callbacks.{hf_checkpointer.NAME}: remove this callback: this recipe makes its models after it trains."
@@ -109,6 +112,9 @@ def check(
         untaught_tokens=untaught,
         commits=commits,
         unused=unused_keys(config, pruning),
+        formats=formats,
+        without_gguf=without_gguf,
+        kept_tokens=kept_tokens,
     )
     _check_offloaded_weights(job)
     return job
@@ -267,6 +273,10 @@ def _check_keys_together(config: Config) -> None:
         raise ConfigError("max_duration: 0ba cuts a model without training it, so it needs a one-shot prune.method.")
     if config.finds_learning_rate and (config.spin or config.dpo):
         raise ConfigError("optimizer.lr: auto goes by the next-token loss, which spin and dpo lack. Give a number.")
+    if config.lookup("prune.target.vocab_size") and (config.train_loader or config.eval_loader):
+        raise ConfigError(
+            "prune.target.vocab_size: llm-foundry's loaders may hold the source's tokens. Use data_local."
+        )
     if config.train_loader:
         if config.data_local:
             raise ConfigError("data_local: train_loader takes its place. Set one of them to null.")

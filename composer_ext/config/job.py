@@ -10,6 +10,7 @@ from composer_ext.config.schema import Config, Prune
 from composer_ext.data.reading.sources import Domain
 from composer_ext.data.reading.tasks import Task
 from composer_ext.models.architecture import Architecture, Shape
+from composer_ext.models.formats import Format
 from composer_ext.parallel.shim import Resolution
 from composer_ext.pruning.methods import METHODS, Method
 
@@ -22,6 +23,7 @@ class Pruning:
     settings: Prune
     source: Architecture
     targets: list[Shape]  # Several if `prune.target.parameters` leaves the choice to measurement.
+    small_tables: bool = False  # `prune.target.size` needs the output layer in 4 bits.
 
     @property
     def method(self) -> Method:
@@ -43,8 +45,15 @@ class Job:
     untaught_tokens: list[int]  # The special tokens that the teacher knows as others, or not at all.
     commits: dict[str, str]  # Of each hub repository, by `Config.hub_request`.
     unused: dict[str, str]  # Keys and sections that have no effect, with the reason.
+    formats: list[Format]  # Those that it exports.
+    without_gguf: str | None  # Why `export.formats: auto` gives none.
+    kept_tokens: list[int] | None = None  # The source's ids, once a run that trims its vocabulary has read its data.
     without_towers: bool = False  # Release 2ea0a17 loaded a wrapper so, and began this run.
     longest_sample: int | None = None  # In tokens, once the data is known to be chats.
+
+    @property
+    def trims(self) -> bool:
+        return self.config.lookup("prune.target.vocab_size") is not None
 
     @property
     def sample_length(self) -> int:

@@ -49,7 +49,7 @@ def load_for_eval(model: str, overrides: Sequence[str], defaults: Mapping[str, A
     for override in overrides:
         key, _, _ = override.partition("=")
         if not {key, key.split(".")[0]} & set(_EVAL_KEYS):
-            raise ConfigError(f"{key}: eval does not take this key. {suggest(key, _EVAL_KEYS)}")
+            raise ConfigError(f"{key}: eval and export do not take this key. {suggest(key, _EVAL_KEYS)}")
     _require_utf8(model)
     both = _read("continue_pretrain")
     for recipe in both:

@@ -2,12 +2,14 @@
 
 import os
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from composer_ext.machine import parse_size
 from composer_ext.models.family import AXES
+from composer_ext.models.formats import FORMATS
 from composer_ext.pruning.methods import METHODS
 
 
@@ -72,6 +74,14 @@ def _switched(components: Any) -> Any:
     return result
 
 
+def _formats(names: Any) -> Any:
+    if isinstance(names, list | str) and names != "auto":
+        names = [str(name).strip().lower() for name in (names.split(",") if isinstance(names, str) else names)]
+        if unknown := [name for name in names if name not in FORMATS]:
+            raise ValueError(f"{unknown[0]} is none of {', '.join(FORMATS)}")
+    return names or []
+
+
 def _as_options(options: Any) -> Any:
     return ({} if options else None) if isinstance(options, bool) else options
 
@@ -91,9 +101,11 @@ Components = Annotated[dict[str, dict[str, Any] | None], BeforeValidator(_switch
 if TYPE_CHECKING:
     MethodName = str
     AxisName = str
+    FormatName = str
 else:
     MethodName = Literal[tuple(METHODS)]
     AxisName = Literal[AXES]
+    FormatName = Literal[tuple(FORMATS)]
 
 
 class Section(BaseModel):
@@ -169,6 +181,8 @@ class Target(Section):
     intermediate_size: Count | None = None
     num_experts: Count | None = None
     parameters: Literal["auto"] | Text | None = None
+    size: Annotated[int, BeforeValidator(partial(parse_size, of_a_file=True))] | None = None
+    vocab_size: Count | Literal["auto"] | None = None
 
 
 class Search(Section):
@@ -238,6 +252,10 @@ class Spin(Dpo):
     generation_batch_size: Count = 8
 
 
+class Export(Section):
+    formats: Annotated[Literal["auto"] | list[FormatName], BeforeValidator(_formats)] = []
+
+
 class Memory(Section):
     budget: Annotated[int | str, BeforeValidator(_budget)] | None = None
     offload: Annotated[Literal["none", "cpu", "disk"], BeforeValidator(lambda place: place or "none")] = "none"
@@ -272,6 +290,7 @@ class Config(Section):
     spin: Spin | None = None
     dpo: Dpo | None = None
     memory: Memory = Memory()
+    export: Export = Export()
 
     data_local: Text | None = None
     mixture: Mixture = Mixture()

@@ -16,7 +16,7 @@ def unused_keys(config: Config, pruning: Pruning | None) -> dict[str, str]:
     if pruning is not None:
         method, reason = pruning.method, f"prune.method is {pruning.settings.method}"
         add(reason, *(f"prune.{name}" for name, other in METHODS.items() if other.learned and other is not method))
-        if "parameters" not in pruning.settings.wanted:
+        if not pruning.settings.wanted.keys() & {"parameters", "size"}:
             add("prune.target names the sizes", "prune.search")
         if not method.refits:
             add(reason, "prune.refit")
@@ -47,4 +47,4 @@ def warnings_for(job: Job) -> list[str]:
     lines = [f"{', '.join(keys)}: ignored, since {reason}." for reason, keys in by_reason.items()]
     if job.pruning is not None and (warning := serving_warning(job.pruning.source, job.pruning.targets[0])):
         lines.append(warning)
-    return lines
+    return [*lines, *filter(None, [job.without_gguf])]

@@ -1,8 +1,12 @@
 """Measure models side by side: on held-out data, on tasks, and by their answers to a few prompts."""
 
+import functools
 import logging
+import math
+from typing import Self
 
 import numpy as np
+import torch
 from transformers import PreTrainedModel
 
 from composer_ext.config.job import Job
@@ -17,8 +21,10 @@ from composer_ext.generation import sampler
 from composer_ext.loading import data_notes
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
-from composer_ext.models import wrappers
+from composer_ext.models import hub, wrappers
 from composer_ext.models.architecture import Architecture
+from composer_ext.models.labels import IGNORE
+from composer_ext.parallel import collectives
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.runs.record import Answer, MeasuredModel
 
@@ -36,6 +42,23 @@ class ModelComparison:
         self.job, self.data, self.runtime = job, data, runtime
         self.held_out = HeldOutComparison(data.held_out, runtime, job.config.eval_subset_num_batches)
 
+    def only_with_first(self) -> Self:
+        """From now on, no model becomes the first. If there is none yet, none is compared."""
+        self.held_out.takes_first = False
+        return self
+
+    @functools.cached_property
+    def _bytes_a_token(self) -> dict[str, float]:
+        """Of the held-out tokens that count, by domain."""
+        found = {}
+        for domain, evaluator in self.data.held_out.items():
+            labels = (batch["labels"][:, 1:].cpu() for batch in self.held_out.microbatches(evaluator))
+            rows = [row[row != IGNORE].tolist() for batch in labels for row in batch]
+            sizes = [sum(len(self.data.tokenizer.decode(row).encode()) for row in rows), sum(map(len, rows))]
+            size, tokens = collectives.sum_over_ranks(torch.tensor(sizes)).tolist()
+            found[domain] = max(1, size) / max(1, tokens)
+        return found
+
     def of(self, model: PreTrainedModel) -> tuple[MeasuredModel, float]:
         """Also return its tokens a second, the one figure that does not repeat."""
         config, metrics = self.job.config, self.held_out.add(model)
@@ -47,6 +70,9 @@ class ModelComparison:
         figures = metrics._asdict()
         speed = round(figures.pop("tokens_per_second"), 1)
         measured = MeasuredModel(**wrappers.sizes(model), **figures, tasks=tasks, answers=self._answers(model))
+        measured.bits_per_byte = {
+            name: loss / math.log(2) / self._bytes_a_token[name] for name, loss in measured.loss.items()
+        }
         architecture = Architecture.if_known(model.config.to_dict(), model)
         if architecture is not None and architecture.active_parameters:
             measured.active_parameters = architecture.active_parameters
@@ -108,4 +134,5 @@ def of_jobs(jobs: list[Job]) -> list[tuple[MeasuredModel, float]]:
         if comparison.data.identity() == first.data.identity():
             comparison.held_out.first = first.held_out.first
         results.append(comparison.of(FrozenModels(job, runtime).load(job.config.source)))
+        results[-1][0].bytes = hub.bytes_of_weights(job.config.source, job.commit_of(job.config.source))
     return results

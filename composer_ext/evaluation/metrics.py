@@ -46,24 +46,25 @@ class HeldOutComparison:
         self.evaluators, self.runtime = evaluators, runtime
         self.most_batches = None if most_batches < 0 else most_batches
         self.first: dict[str, list[_Batch]] | None = None
+        self.takes_first = True
         self._kept_bytes = 0
         self._head: Logits | None = None  # An offloaded model has a new copy of it for each batch.
 
     @torch.no_grad()
     def add(self, model: PreTrainedModel) -> HeldOutMetrics:
         """All ranks must call this."""
-        first = self.first
+        first, is_first = self.first, self.first is None and self.takes_first
         seen: dict[str, list[_Batch]] = {}
         losses, against_first, speeds = {}, [], []
         for domain, evaluator in reporting("measuring", self.evaluators.items()):
             seen[domain], sums = [], torch.zeros(3, dtype=torch.float64)
-            for number, batch in enumerate(self._microbatches(evaluator)):
+            for number, batch in enumerate(self.microbatches(evaluator)):
                 started = time.perf_counter()
                 result = self._run(model, batch)
                 speeds.append(batch["input_ids"].numel() / (time.perf_counter() - started))
                 if first is not None:
                     sums += self._divergence(result.logits, first[domain][number].logits)
-                seen[domain].append(result._replace(logits=self._to_keep(result.logits) if first is None else None))
+                seen[domain].append(result._replace(logits=self._to_keep(result.logits) if is_first else None))
             totals = torch.tensor([[float(batch.losses.sum()), float(batch.tokens.sum())] for batch in seen[domain]])
             loss, tokens = collectives.sum_over_ranks(totals.double().view(-1, 2).sum(0))
             losses[domain] = float(loss / tokens)
@@ -72,7 +73,7 @@ class HeldOutComparison:
                 against_first.append([kl / compared, agreeing / compared, _gap_variance(seen[domain], first[domain])])
 
         speed = max(speeds, default=0.0)  # The others paid for warming up, or for a busy machine.
-        if first is None:
+        if is_first:
             self.first = seen
         if not against_first:
             return HeldOutMetrics(losses, speed)
@@ -80,7 +81,7 @@ class HeldOutComparison:
         figures = (kl, agreement, math.sqrt(variance / len(against_first)))
         return HeldOutMetrics(losses, speed, *(figure if math.isfinite(figure) else None for figure in figures))
 
-    def _microbatches(self, evaluator: Evaluator) -> Iterator[dict[str, Any]]:
+    def microbatches(self, evaluator: Evaluator) -> Iterator[dict[str, Any]]:
         for batch in itertools.islice(evaluator.dataloader.dataloader, self.most_batches):
             for microbatch in batch if isinstance(batch, list) else [batch]:  # Examples come already divided.
                 yield self.runtime.composer_device.batch_to_device(microbatch)

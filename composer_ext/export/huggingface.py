@@ -1,13 +1,13 @@
 """Write a model as a folder that stock transformers loads, or an adapter as `peft` does, one weight at a time."""
 
 import json
-import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -20,13 +20,16 @@ from composer_ext.stack.weights import as_in_files
 from composer_ext.tensors.finite import is_finite
 from composer_ext.tensors.streaming import LazyTensor, write_safetensors, write_weights
 
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
-def write_model(path: Path, model: LazyModel) -> None:
+
+def write_model(path: Path, model: LazyModel, lay_out: Callable[..., Any] | None = None) -> None:
+    """`lay_out` turns its weights into the tensors of the files, if those are not the usual ones."""
     skeleton, weights = model.skeleton, _checked_weights(model)
     setattr(skeleton.config, stack.DTYPE, max(weights.values(), key=lambda weight: weight.nbytes).dtype)
     skeleton.config.architectures = [type(skeleton).__name__]
     with _new_folder(path, model.files) as folder:
-        write_weights(folder, as_in_files(skeleton, weights))
+        write_weights(folder, lay_out(weights) if lay_out else as_in_files(skeleton, weights))
         if type(skeleton).__module__.startswith(("llmfoundry.", "transformers_modules.")):
             _copy_code(skeleton, folder)
         else:
@@ -75,6 +78,8 @@ def _refusing_non_finite(origin: str, name: str, weight: LazyTensor) -> LazyTens
         tensor = weight.produce()
         if not is_finite(tensor):
             raise DivergedError(f"{origin}: its weight {name} is not finite.")
+        if weight.dtype == torch.float16 and tensor.numel() and max(map(abs, tensor.aminmax())) > _LARGEST_HALF:
+            raise DivergedError(f"{origin}: its weight {name} is too large for float16. Use bfloat16.")
         return tensor
 
     return weight._replace(produce=produce)
@@ -127,9 +132,5 @@ def copy_model(source: Path, target: Path) -> None:
     """Only weights are linked: people edit the other files, and a link would carry that into the other folder."""
     target.mkdir()
     for file in source.iterdir():
-        if file.suffix == ".safetensors":
-            with suppress(OSError):  # Not every file system has links.
-                os.link(file, target / file.name)
-                continue
         if file.is_file():
-            shutil.copyfile(file, target / file.name)
+            (files.link_or_copy if file.suffix == ".safetensors" else shutil.copyfile)(file, target / file.name)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import json
 import logging
 import math
 from collections import Counter
@@ -11,11 +12,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from composer import Callback, DataSpec, Evaluator, Time
 from transformers import PreTrainedTokenizerBase
 
 from composer_ext import files, machine
+from composer_ext.calibration.text import Calibration
+from composer_ext.config import checks
 from composer_ext.config.components import building
 from composer_ext.config.job import Job
 from composer_ext.data.batching import loaders, microbatches
@@ -26,13 +30,18 @@ from composer_ext.data.tokenizing.examples import Example, Examples
 from composer_ext.data.tokenizing.formatter import CLOSERS
 from composer_ext.data.tokenizing.samples import Samples
 from composer_ext.errors import ConfigError, DataError, first_line
+from composer_ext.loading import trimming
+from composer_ext.models import hub
 from composer_ext.objectives import packing
 from composer_ext.objectives.causal_lm import LanguageCrossEntropy
 from composer_ext.parallel import collectives
 from composer_ext.planning.model_spec import ModelSpec
+from composer_ext.pruning import vocabulary
 from composer_ext.stack import tokenizers
 
 log = logging.getLogger(__name__)
+
+_MOST_SAMPLES_TO_COUNT = 50_000  # Of each domain, to choose a vocabulary by.
 
 
 def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
@@ -58,7 +67,25 @@ def load_tokenizer(job: Job) -> PreTrainedTokenizerBase:
         **tokenizers.other_files(name, job.commit_of(name), tokenizer),
         **(tokenizers.processor_files(config.source, job.commit_of(config.source)) if config.source else {}),
     }
-    return tokenizer
+    return trimming.trim_tokenizer(tokenizer, job.kept_tokens) if job.kept_tokens else tokenizer
+
+
+def with_vocabulary(job: Job) -> Job:
+    """Choose the tokens that a job keeps, by its training data. Its shapes follow from them."""
+    if not job.trims or job.kept_tokens:
+        return job
+    data, config = Data(job), job.config
+    counts = np.zeros(job.vocabulary or len(data.tokenizer), np.int64)
+    for domain in data.domains.values():
+        for index in loaders.evenly_spaced(len(domain.train), _MOST_SAMPLES_TO_COUNT):
+            np.add.at(counts, Example.from_sample(domain.train[index]).ids, 1)
+    tokenizer = json.loads(data.tokenizer.backend_tokenizer.to_str())
+    needed = vocabulary.needed(tokenizer, hub.read_config(config.source, revision=job.commit_of(config.source)))
+    size = config.lookup(vocabulary.KEY)
+    kept = vocabulary.choose(tokenizer, needed | data.closing_tokens, counts.tolist(), size)
+    share = counts[kept].sum() / counts.sum()
+    log.info("Keeping %d of %d tokens, which make up %.1f%% of the data.", len(kept), len(data.tokenizer), 100 * share)
+    return checks.check(config, job.recipe, job.world_size, job.commits, download=True, kept_tokens=kept)
 
 
 def with_real_lengths(job: Job) -> tuple[Job, "Data | None"]:
@@ -96,6 +123,26 @@ class Data:
             raise ConfigError(
                 "data_local: the machines read different data. Give each the same files, or share a folder."
             )
+
+    def in_whole_vocabulary(self) -> "Data":
+        """Return the same text as the source reads it, to measure or calibrate that on."""
+        other = copy.copy(self)
+        for name in ("held_out", "closing_tokens"):
+            vars(other).pop(name, None)
+        other.tokenizer = load_tokenizer(replace(self._job, kept_tokens=None))
+        if self.has_chats:
+            templating.ensure_template(other.tokenizer)
+        other.closing_tokens = {(self._job.kept_tokens or [])[token] for token in self.closing_tokens}
+        other.has_chats = True  # Its samples differ in length.
+
+        def retokenized(samples: Samples) -> Any:
+            return trimming.Retokenized(samples, self.tokenizer, other.tokenizer)
+
+        other.domains = {
+            name: replace(domain, train=retokenized(domain.train), held_out=retokenized(domain.held_out))
+            for name, domain in self.domains.items()
+        }
+        return other
 
     def counts(self) -> Counter[str]:
         """Return what was counted while the data was read, in all domains."""
@@ -195,8 +242,15 @@ class Data:
         with building("train_loader"):
             return build_dataloader(copy.deepcopy(self.config.train_loader), self.tokenizer, size // ranks)
 
-    def calibration(self, sequences: int) -> Iterable[Any]:
+    def calibration(self, sequences: int) -> Calibration:
         """Return the same training samples on every rank, without moving the training order."""
+        if not self.has_chats:
+            return Calibration.of(self._calibration_batches(sequences), shared=True)
+        examples = self._calibration_examples(sequences * self.config.max_seq_len)
+        pairs = [(torch.from_numpy(example.ids), torch.from_numpy(example.is_answer)) for example in examples]
+        return Calibration.of_examples(pairs, shared=True)
+
+    def _calibration_batches(self, sequences: int) -> Iterable[Any]:
         if self.domains:
             return [torch.from_numpy(self.new_order(f"calibration/{self.config.seed}").take(sequences))]
         batches = math.ceil(sequences / self.config.global_train_batch_size)
@@ -204,8 +258,8 @@ class Data:
         by_step = zip(*collectives.gather(on_this_rank), strict=False)
         return [batch for step in by_step for batch in step]
 
-    def calibration_examples(self, tokens: int) -> list[Example]:
-        """The same for data with chats: whole examples, up to about so many tokens."""
+    def _calibration_examples(self, tokens: int) -> list[Example]:
+        """Return whole examples, up to about so many tokens."""
         order = self.new_order(f"calibration/{self.config.seed}")
         examples: list[Example] = []
         while tokens > 0 and len(examples) < sum(map(len, order.domains.values())):

@@ -1,7 +1,7 @@
 """The one way in which a model is loaded: read it, convert it, add adapters, and place it. No weight is held twice."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from composer_ext import stack
 from composer_ext.config.components import building
 from composer_ext.config.job import Job
+from composer_ext.loading import trimming
 from composer_ext.memory import four_bits
 from composer_ext.memory.compiling import compile_blocks
 from composer_ext.memory.weights import OffloadedWeights, move_out, rounded_by_autocast
@@ -36,6 +37,7 @@ class LoadOptions(NamedTuple):
     unrounded_dtype: torch.dtype | None = None  # For all but linear layers' weights, which autocast would not round.
     compute_dtype: torch.dtype | None = None  # Of a trainable model's products, if its weights can be moved or held so.
     compile_options: Mapping[str, Any] | None = None
+    fill: Callable[[Any], None] | None = None  # It gives a frozen model other weights, in files in `offload_folder`.
 
 
 def load_model(job: Job, name: str | Path, options: LoadOptions, key: str = hub.MODEL_KEY) -> PreTrainedModel:
@@ -50,6 +52,9 @@ def load_model(job: Job, name: str | Path, options: LoadOptions, key: str = hub.
         wrappers.freeze_towers(model, options.dtype)
     else:
         model.requires_grad_(False)
+    if options.fill is not None:
+        move_out(model, options.dtype, options.offload_folder)
+        options.fill(model)
     dtypes = _unrounded(model, options.unrounded_dtype)
     if options.weights == "offloaded" and options.trainable:
         move_out(model, options.dtype, options.offload_folder)
@@ -83,9 +88,12 @@ def read_model(job: Job, name: str | Path, key: str = hub.MODEL_KEY) -> PreTrain
     """The first step alone, to look at a model: its weights are mapped from its files, and in their dtype."""
     settings = job.config.model
     overrides = settings.config_overrides if str(name) == job.config.source and not job.built_by_foundry else None
-    return hub.load_model(
+    model = hub.load_model(
         name, key, overrides, job.without_towers, revision=job.commit_of(str(name)), **settings.loading_options
     )
+    if job.kept_tokens and len(model.get_input_embeddings().weight) > len(job.kept_tokens):
+        trimming.trim_model(model, job.kept_tokens)
+    return model
 
 
 def convert(weights: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype) -> None:

@@ -15,11 +15,11 @@ _NEAR = 0.05  # Of a usual row's size.
 
 def stop_at(model: PreTrainedModel, tokens: Collection[int]) -> None:
     """Add the tokens to those that end generation. A base model knows only the end of text."""
-    if missing := sorted(set(tokens) - set(_stops(model))):
-        model.generation_config.eos_token_id = _stops(model) + missing
+    if missing := sorted(set(tokens) - set(stops(model))):
+        model.generation_config.eos_token_id = stops(model) + missing
 
 
-def _stops(model: PreTrainedModel) -> list[int]:
+def stops(model: PreTrainedModel) -> list[int]:
     known = model.generation_config.eos_token_id
     return [] if known is None else [known] if isinstance(known, int) else list(known)
 
@@ -27,7 +27,7 @@ def _stops(model: PreTrainedModel) -> list[int]:
 def unlearned_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, closers: Collection[int]) -> list[int]:
     """Return the chat's own tokens if the model never learned to close an answer. Adapters alone cannot teach that."""
     head = model.get_output_embeddings().weight.detach()
-    known = {tokenizer.eos_token_id, *_stops(model)}
+    known = {tokenizer.eos_token_id, *stops(model)}
     if all(closer in known and not _is_untrained(head, closer) for closer in closers):
         return []
     added = tokenizer.added_tokens_decoder.items()

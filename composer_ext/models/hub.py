@@ -116,6 +116,27 @@ def read_config(name: str, key: str = MODEL_KEY, revision: str | None = None) ->
     return config
 
 
+def other_file(name: str, file: str, revision: str | None) -> Path | None:
+    """Return a file of a model that it need not have."""
+    if Path(name).exists():
+        return Path(name) / file if (Path(name) / file).is_file() else None
+    with suppress(ConfigError):
+        return _download(name, file, MODEL_KEY, revision)
+    return None
+
+
+def read_tokenizer(name: str, revision: str | None) -> dict[str, Any] | None:
+    """Return the contents of its tokenizer.json. One that does not load is refused with the tokenizer."""
+    path = other_file(name, "tokenizer.json", revision)
+    with suppress(ValueError):
+        return path and json.loads(path.read_bytes())
+    return None
+
+
+def bytes_of_weights(name: str, revision: str | None) -> int:
+    return sum(path.stat().st_size for path in _weight_files(config_file(name, revision=revision).parent))
+
+
 @functools.cache
 def _warn_once(message: str) -> None:
     log.warning("%s", message)

@@ -13,6 +13,7 @@ from composer_ext.errors import ConfigError, first_line, suggest
 from composer_ext.models import hub, lora
 from composer_ext.models.architecture import Architecture, Shape
 from composer_ext.pruning.selection import Units, select
+from composer_ext.pruning.vocabulary import changed_settings
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class ModelSpec:
             revision=job.commit_of(name),
             overrides=None if job.built_by_foundry else overrides,
         )
+        if job.kept_tokens:
+            model_config.get_text_config().update(
+                changed_settings(model_config.get_text_config().to_dict(), job.kept_tokens)
+            )
         if job.built_by_foundry:
             model_config.update({key: value for key, value in overrides.items() if not isinstance(value, dict)})
         if options["attn_implementation"] == "flash_attention_2":

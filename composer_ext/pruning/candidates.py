@@ -1,4 +1,4 @@
-"""The shapes that meet a parameter count, and which of them lie next to each other."""
+"""The shapes that meet a count of parameters or of bytes, and which of them lie next to each other."""
 
 import bisect
 import itertools
@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from composer_ext.errors import ConfigError
 from composer_ext.models import serving
@@ -22,27 +23,42 @@ LEAST_SHARE = 0.95  # Of the largest candidate's parameters, that any other has.
 _SIZES = ("intermediate_size", "num_hidden_layers", "hidden_size", "group_size", "num_key_value_heads", "num_experts")
 
 
-def candidates(
-    source: Architecture, parameters: object, fixed: Mapping[str, int], multiple_of: int | None
-) -> list[Shape]:
-    """Return the shapes just within the count that have the `fixed` sizes. The first cuts least apart from the FFN."""
-    budget = _count(parameters, source.parameters)
-    if budget > source.parameters:
-        raise ConfigError(f"{_KEY}: {budget:,} is more than the source's {source.parameters:,}.")
-    if budget == source.parameters and source.shape.with_sizes(fixed) == source.shape:
-        return [source.shape]
+class Budget(NamedTuple):
+    """The most that a model may have of some measure, and how an error words that."""
+
+    key: str
+    most: int
+    measure: Callable[[Architecture], int]
+    text: Callable[[int], str]
+    too_little: str
+
+
+def of_parameters(parameters: object, of_source: int) -> Budget:
+    count = _count(parameters, of_source)
+    if count > of_source:
+        raise ConfigError(f"{_KEY}: {count:,} is more than the source's {of_source:,}.")
+    return Budget(_KEY, count, lambda model: model.parameters, "{:,}".format, "too few")
+
+
+def candidates(source: Architecture, budget: Budget, fixed: Mapping[str, int], multiple_of: int | None) -> list[Shape]:
+    """Return the shapes just within the budget that have the `fixed` sizes. The first cuts least apart from the FFN."""
 
     def size(shape: Shape) -> int:
-        return source.resized(shape).parameters
+        return budget.measure(source.resized(shape))
 
-    grid = _Grid(source, fixed, multiple_of)
-    shapes = list(grid.largest_within(budget))
+    if size(source.shape) <= budget.most and source.shape.with_sizes(fixed) == source.shape:
+        return [source.shape]
+    grid = _Grid(source, fixed, multiple_of, size)
+    shapes = list(grid.largest_within(budget.most))
     if not shapes:
-        limits = " with the sizes in prune.target and prune.search" if fixed or multiple_of else ""
+        limits = " with the sizes in prune.target and prune.search" if fixed else ""
         least = min(map(size, grid.smallest()), default=None)
         if least is None:
-            raise ConfigError(f"{_KEY}: no shape that the engines serve goes{limits}. Name fewer sizes.")
-        raise ConfigError(f"{_KEY}: {budget:,} is too few. This model cannot go below {least:,}{limits}.")
+            raise ConfigError(f"{budget.key}: no shape that the engines serve goes{limits}. Name fewer sizes.")
+        raise ConfigError(
+            f"{budget.key}: {budget.text(budget.most)} is {budget.too_little}. "
+            f"This model cannot go below {budget.text(least)}{limits}."
+        )
     closest = max(map(size, shapes))
     near_the_budget = [shape for shape in dict.fromkeys(shapes) if size(shape) >= LEAST_SHARE * closest]
     return sorted(near_the_budget, key=lambda shape: _distance(shape, source.shape, _SIZES[1:]))
@@ -86,9 +102,11 @@ def _alignment(size: int) -> int:
 class _Grid:
     """One size, the `filling` one, takes every aligned value. The others take a few, and make an outline."""
 
-    def __init__(self, source: Architecture, fixed: Mapping[str, int], multiple_of: int | None) -> None:
+    def __init__(
+        self, source: Architecture, fixed: Mapping[str, int], multiple_of: int | None, size: Callable[[Shape], int]
+    ) -> None:
         fixed = {**{axis: getattr(source.shape, axis) for axis in AXES if axis not in source.family.axes}, **fixed}
-        self.source, self.fixed = source, fixed
+        self.source, self.fixed, self.size = source, fixed, size
         full, family = source.shape, source.family
         self.steps = {
             name: math.lcm(multiple_of or _alignment(getattr(full, name)), source.width_step) for name in _ALIGNED
@@ -112,19 +130,19 @@ class _Grid:
         """Yield one shape for each outline that has any, unless it is sure to fall far short of an earlier one."""
         sizes, closest = self._options(self.filling), 0
         for outline in self._outlines():
-            if self._parameters(outline, sizes[-1]) < LEAST_SHARE * closest:
+            if self._measure(outline, sizes[-1]) < LEAST_SHARE * closest:
                 continue
-            fitting = bisect.bisect_right(sizes, budget, key=partial(self._parameters, outline))
+            fitting = bisect.bisect_right(sizes, budget, key=partial(self._measure, outline))
             for shape in self._first_allowed(map(outline, reversed(sizes[:fitting]))):
-                closest = max(closest, self.source.resized(shape).parameters)
+                closest = max(closest, self.size(shape))
                 yield shape
 
     def smallest(self) -> Iterator[Shape]:
         for outline in self._outlines():
             yield from self._first_allowed(map(outline, self._options(self.filling)))
 
-    def _parameters(self, outline: Callable[[int], Shape], size: int) -> int:
-        return self.source.resized(outline(size)).parameters
+    def _measure(self, outline: Callable[[int], Shape], size: int) -> int:
+        return self.size(outline(size))
 
     def _first_allowed(self, shapes: Iterator[Shape]) -> Iterator[Shape]:
         if self.filling == "intermediate_size":  # It has no bearing on what is allowed.

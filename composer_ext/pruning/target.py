@@ -7,27 +7,31 @@ from composer_ext.errors import ConfigError, suggest
 from composer_ext.models import serving
 from composer_ext.models.architecture import Architecture, Shape
 from composer_ext.models.family import AXES
-from composer_ext.pruning.candidates import candidates
+from composer_ext.pruning.candidates import Budget, candidates, of_parameters
 
 _KEY = "prune.target"
 
 
 def shapes_for(
-    source: Architecture, target: Mapping[str, Any], keep: Collection[str] = (), multiple_of: int | None = None
+    source: Architecture,
+    target: Mapping[str, Any],
+    keep: Collection[str] = (),
+    multiple_of: int | None = None,
+    budget: Budget | None = None,
 ) -> list[Shape]:
-    """Return the one shape that `target` names or, with `parameters`, all that the search may choose."""
+    """Return the one shape that `target` names or, with `parameters` or a `budget`, all that a search may choose."""
     for key in target:
         if key not in (*AXES, "parameters"):
             raise ConfigError(f"{_KEY}.{key}: unknown key. {suggest(key, (*AXES, 'parameters'))}")
     sizes = {axis: target[axis] for axis in AXES if target.get(axis) is not None}
-    if target.get("parameters") is None:
+    if target.get("parameters") is not None:
+        budget = of_parameters(target["parameters"], source.parameters)
+    if budget is None:
         return [_exact(source, sizes)]
     _check_each(source, sizes)
     for axis in sizes.keys() & set(keep):
         raise ConfigError(f"{_KEY}.{axis}: prune.search.keep leaves this size alone. Remove it from one of them.")
-    return candidates(
-        source, target["parameters"], {**{axis: getattr(source.shape, axis) for axis in keep}, **sizes}, multiple_of
-    )
+    return candidates(source, budget, {**{axis: getattr(source.shape, axis) for axis in keep}, **sizes}, multiple_of)
 
 
 def serving_warning(source: Architecture, shape: Shape) -> str | None:

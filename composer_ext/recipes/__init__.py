@@ -83,14 +83,15 @@ def recipe_for(config: Config) -> Recipe:
 
 
 def check(config: Config, world_size: int, resumed: RunRecord | None = None, download: bool = True) -> Job:
-    """A `resumed` run keeps to its hub commits and its shape. Without `download`, remote data is only listed."""
-    commits, shape = (resumed.commits, resumed.shape) if resumed else ({}, None)
-    job = checks.check(config, recipe_for(config), world_size, commits, download, shape)
+    """A `resumed` run keeps to its hub commits, shape and tokens. Without `download`, remote data is only listed."""
+    commits, shape, tokens = (resumed.commits, resumed.shape, resumed.kept_tokens) if resumed else ({}, None, None)
+    job = checks.check(config, recipe_for(config), world_size, commits, download, shape, tokens)
     return replace(job, without_towers=bool(resumed and resumed.without_towers))
 
 
 def train(job: Job) -> RunRecord:
     """Run the job, or resume it, and return the finished run's record."""
+    from composer_ext.recipes import exports
     from composer_ext.training.lifecycle import execute
 
-    return execute(job, importlib.import_module(job.recipe.module).train)
+    return execute(job, importlib.import_module(job.recipe.module).train, exports.write)

@@ -6,6 +6,8 @@ from typing import Any
 
 from plotly.colors import qualitative
 
+from composer_ext.report.tables import quality
+
 Figure = dict[str, Any]
 Rows = Sequence[Mapping[str, Any]]
 
@@ -52,6 +54,15 @@ def _lines(rows: Rows, prefix: str, suffix: str = "", **style: Any) -> list[dict
         label = html.escape(name, quote=False)  # Plotly reads some HTML tags in a name.
         lines.append({"name": label, "x": x, "y": y, "mode": mode, "line": line})
     return lines
+
+
+def quality_against_size(models: Mapping[str, Mapping[str, Any]]) -> Figure | None:
+    points = [
+        {"name": name, "x": [model["bytes"] / 2**20], "y": [quality(model)], "mode": "markers", "marker": {"size": 12}}
+        for name, model in models.items()
+        if model.get("bytes") and quality(model)
+    ]
+    return _figure(points, "MiB on disk", "held-out bits a byte", xaxis={"rangemode": "tozero"})
 
 
 def held_out_loss(rows: Rows) -> Figure | None:

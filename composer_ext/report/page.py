@@ -13,7 +13,9 @@ from composer_ext.report import charts, history, tables
 
 def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> None:
     rows = history.read_metrics(folder / history.METRICS)
+    models = tables.side_by_side(summary)
     figures = {
+        "Quality against size": charts.quality_against_size(models),
         "Held-out loss by domain": charts.held_out_loss(rows),
         "Training loss": charts.training_loss(rows),
         "Margin and log-probabilities in training": charts.self_play(rows),
@@ -23,7 +25,6 @@ def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> Non
         "Experts that were kept": charts.kept_experts(summary.get("kept"), summary.get("source_shape", {})),
         "Predicted and measured memory": charts.memory(summary.get("memory", {})),
     }
-    models = tables.models_of(summary)
     config = folder / "config.yaml"
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     environment.filters["gibibytes"] = machine.gibibytes
@@ -34,6 +35,7 @@ def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> Non
         losses=tables.loss_rows(models),
         comparison=tables.comparison_rows(models),
         answers=tables.answers_by_prompt(models),
+        headline=tables.headline(summary),
         verdict=tables.verdict(summary),
         figures={title: figure for title, figure in figures.items() if figure},
         events=history.read_lines(folder / history.EVENTS),

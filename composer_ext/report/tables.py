@@ -55,6 +55,43 @@ def models_of(summary: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def exports_of(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the exports of today's result, each followed by the source in its format."""
+    found = {}
+    for format, export in summary.get("exports", {}).items():
+        if export["made_from"]:
+            found[format] = export
+            if format in summary.get("quantized_sources", {}):
+                found[f"source in {format}"] = summary["quantized_sources"][format]
+    return found
+
+
+def quality(model: Mapping[str, Any]) -> float | None:
+    """Return its bits a byte, which compare across vocabularies."""
+    return mean(model["bits_per_byte"]) if model.get("bits_per_byte") else None
+
+
+def headline(summary: Mapping[str, Any]) -> str | None:
+    """Say so if quantising alone gives a model that is both smaller and better than a pruned one."""
+    models, exports = summary.get("models", {}), exports_of(summary)
+    pruned = {"the pruned model": models.get("recovered") or models.get("cut") or {}}
+    pruned |= {f"its {name} export": export for name, export in exports.items() if not name.startswith("source")}
+    for name, source in ((name, each) for name, each in exports.items() if name.startswith("source") and quality(each)):
+        beaten = [
+            label
+            for label, model in pruned.items()
+            if source["bytes"] < (model.get("bytes") or 0) and (quality(source) or 0) < (quality(model) or 0)
+        ]
+        if beaten:
+            own = exports[name.split()[-1]]
+            return (
+                f"Quantising alone is both smaller and better than {' and '.join(beaten)}: the {name} has "
+                f"{_mebibytes(source)} MiB. Pruning pays only below that size, as in its {name.split()[-1]} export of "
+                f"{_mebibytes(own)} MiB, or in speed."
+            )
+    return None
+
+
 def verdict(summary: Mapping[str, Any]) -> str | None:
     if not summary.get("result_is_cut"):
         return None
@@ -62,9 +99,25 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
     return f"{harm}The result is the cut."
 
 
+def side_by_side(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """An export is compared with the first model, even if that has no other figure than its loss."""
+    models, exports = models_of(summary), exports_of(summary)
+    first = {name: {"answers": [], **model} for name, model in list(models.items())[: bool(exports)]}
+    return {**models, **first, **exports}
+
+
 def results_tables(summary: Mapping[str, Any]) -> str:
-    models = models_of(summary)
-    return "\n\n".join(filter(None, [loss_table(models), *comparisons(models), verdict(summary)]))
+    models = {**models_of(summary), **exports_of(summary)}
+    note = (
+        "The source has other tokens, so compare bits a byte, and not losses." if summary.get("kept_tokens") else None
+    )
+    parts = [headline(summary), loss_table(models), note, *comparisons(side_by_side(summary)), verdict(summary)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _mebibytes(model: Mapping[str, Any]) -> str:
+    size = model["bytes"] / 2**20
+    return f"{size:,.1f}" if size >= 1 else f"{size:.2f}"
 
 
 def comparisons(models: Mapping[str, Mapping[str, Any]]) -> list[str]:
@@ -91,24 +144,27 @@ def comparison_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
         return []
     first = next(iter(models.values()))
     columns = [_figures(model, first) for model in models.values()]
-    labels = max(columns, key=len)
+    labels = dict.fromkeys(label for column in sorted(columns, key=len, reverse=True) for label in column)
     return [["", *models], *([label, *(column.get(label, "") for column in columns)] for label in labels)]
 
 
 def _figures(model: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, str]:
     figures = {}
-    if model["kl"] is not None:
+    if model.get("kl") is not None:
         error = "" if model["loss_gap_error"] is None else f" +-{model['loss_gap_error']:.3f}"
         figures["loss gap"] = f"{mean(model['loss']) - mean(first['loss']):+.3f}{error}"
         figures["KL divergence"] = f"{model['kl']:.3f}"
         figures["same top token"] = f"{model['agreement']:.1%}"
-    for name, task in model["tasks"].items():
+    if quality(model):
+        figures["bits a byte"] = f"{quality(model):.3f}"
+    for name, task in model.get("tasks", {}).items():
         figures[name] = f"{task['accuracy']:.1%} +-{100 * task['standard_error']:.1f}"
-    if model["tokens_per_second"]:  # It is 0 if no data is held out.
+    if model.get("tokens_per_second"):  # It is 0 if no data is held out.
         figures["tokens/s"] = f"{model['tokens_per_second']:,.0f}"
     if model.get("active_parameters"):
         figures["active parameters"] = f"{model['active_parameters']:,}"
-    figures["MiB in 16 bits"] = f"{model['parameters'] / 2**19:,.0f}"
+    if model.get("bytes"):
+        figures["MiB on disk"] = _mebibytes(model)
     return figures
 
 

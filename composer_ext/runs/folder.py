@@ -16,10 +16,11 @@ from composer_ext.config.schema import Config
 from composer_ext.errors import CheckpointError
 from composer_ext.export import huggingface
 from composer_ext.export.checkpoints import export
+from composer_ext.models import hub
 from composer_ext.parallel import collectives
 from composer_ext.runs import config_file, names
 from composer_ext.runs.record import RunRecord
-from composer_ext.storage import checksums
+from composer_ext.storage import checked, checksums
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ class RunFolder:
         def write() -> None:
             path = self.storage.pull(names.CONFIG)
             if path.exists() and not config_file.is_unedited(path.read_bytes()):
-                self._keep_edits(path)
+                self.keep_edits(path)
             self._write_text(names.CONFIG, text)
 
         collectives.on_first_rank(write)
@@ -111,8 +112,10 @@ class RunFolder:
         if self.has(name):
             collectives.on_first_rank(rename)
 
-    def _keep_edits(self, path: Path) -> None:
-        aside = files.set_aside(path, is_taken=self.storage.has).name
+    def keep_edits(self, path: Path) -> None:
+        within = path.parent.relative_to(self.root)
+        aside = files.set_aside(path, lambda name: self.storage.has((within / name).as_posix())).name
+        aside = (within / aside).as_posix()
         self.storage.push(aside)
         log.warning("%s/%s may hold changes of yours, so it is kept as %s.", self.location, path.name, aside)
 
@@ -129,6 +132,19 @@ class RunFolder:
         if any(problems):
             log.warning("%s/%s is damaged. %s", self.location, name, max(problems))
         return None if problems else path
+
+    def identity_of(self, name: str) -> str:
+        """Return something that changes when a model's weights do."""
+
+        def read() -> str:
+            listed = checked.read(self.storage.pull(name) / checksums.NAME)
+            return files.fingerprint(listed["files"] if listed else hub.checksum_of_folder(str(self.root / name)))
+
+        return collectives.on_first_rank(read)
+
+    def remove(self, name: str) -> None:
+        collectives.on_first_rank(lambda: self.storage.remove(name))
+        self.on_each_disk(lambda: files.remove(self.root / name))
 
     def has_its_weights(self, name: str) -> bool:
         """Whether a model that `model` has just found changed is still complete, with the weights that were written."""
@@ -156,7 +172,7 @@ class RunFolder:
                 checksums.write(scratch)
                 self.storage.require_locked()
                 if self.storage.has(name) and not checksums.is_untouched(self.storage.pull(name)):
-                    self._keep_edits(path)
+                    self.keep_edits(path)
             self.storage.push(name)
 
         collectives.on_first_rank(replace)

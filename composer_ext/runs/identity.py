@@ -33,7 +33,14 @@ _KEYS = (
 )
 _OPTIONAL_SECTIONS = ("eval_loader", "model.peft_config")
 # Users can add keys to these sections. A new key anywhere else comes from a later release, and is no change.
-_FREE_FORM = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")
+_FREE_FORM = (
+    "prune.target.",
+    "optimizer.",
+    "scheduler.",
+    "algorithms.",
+    "mixture.proportions.",
+    "mixture.reference_losses.",
+)
 
 
 def of_settings(job: Job) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from composer_ext.checkpoint.folder import LATEST, LATEST_POINTER
 from composer_ext.config.job import Job
+from composer_ext.models.formats import Format
 from composer_ext.report.history import EVENTS, METRICS, REPORT
 
 RECORD = "summary.json"
@@ -10,15 +11,21 @@ CONFIG = "config.yaml"
 RESULT = "huggingface"
 ADAPTER = "adapter"
 CUT = "cut"
+EXPORTS = "exports"
 # Hidden, and deleted once they have served.
 CUTTING = ".cutting"
 UNCUT = ".uncut"
 TEACHER = ".teacher"
+EXPORTING = ".exporting"
 OF_EVERY_RUN = (CONFIG, REPORT, METRICS, EVENTS, LATEST, LATEST_POINTER)
 
 
 def of_round(number: int) -> str:
     return f"round-{number}"
+
+
+def export(format: Format) -> str:
+    return f"{EXPORTS}/{format.file_name}"
 
 
 def results(job: Job) -> list[str]:
@@ -29,7 +36,7 @@ def results(job: Job) -> list[str]:
 
 def written_by(job: Job) -> list[str]:
     """Return all that the job may write, apart from its record, its checkpoints and hidden scratch files."""
-    names = [*OF_EVERY_RUN, *results(job)]
+    names = [*OF_EVERY_RUN, *results(job), *map(export, job.formats)]
     if job.pruning is not None and not job.pruning.method.learned:
         names.append(CUT)
     if job.recipe.has_rounds:

@@ -35,12 +35,21 @@ class MeasuredModel(_Entry):
     language_parameters: int | None = None  # Of a multimodal wrapper: those of its language model.
     active_parameters: int | None = None  # Of a mixture of experts: those that one token uses.
     loss: dict[str, float]  # Held out, by domain.
+    bits_per_byte: dict[str, float] | None = None  # The same, in a measure that no tokenizer changes.
+    bytes: int | None = None  # On disk.
     # Against the first model of the table.
     kl: float | None = None
     agreement: float | None = None
     loss_gap_error: float | None = None
     tasks: dict[str, Accuracy] = {}
     answers: list[Answer] = []
+
+
+class Export(MeasuredModel):
+    """Measured with the weights that its files hold."""
+
+    made_from: str
+    checksum: str | None = None  # Of a file.
 
 
 class ExampleCounts(_Entry):
@@ -119,6 +128,8 @@ class RunRecord(_Entry):
     identity: dict[str, Any]  # The settings that must not change within the run, by dotted key.
     models: dict[str, MeasuredModel]  # By their names in the results table, in its order.
     tokens_per_second: dict[str, float] = {}  # Of those models, on one rank, forward only.
+    exports: dict[str, Export] = {}  # Of the result, by format.
+    quantized_sources: dict[str, Export] = {}  # The source of a pruned model, in the same formats.
     commits: dict[str, str] = {}  # Of each hub model, by the name or `name@revision` that it was asked for by.
     # The `LOAD_KEYS` and the `max_duration` that took effect. A later start's may not.
     applied: dict[str, Any] = {}
@@ -148,6 +159,8 @@ class RunRecord(_Entry):
     source_shape: Shape | None = None
     shape: Shape | None = None
     kept: KeptUnits | None = None
+    kept_tokens: list[int] | None = None  # The source's ids.
+    small_tables: bool = False  # Its size needs the output layer in 4 bits.
     result_is_cut: bool = False  # There was no training, or it did harm.
     gates: dict[str, dict[str, float]] | None = None
 

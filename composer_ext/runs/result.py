@@ -1,5 +1,6 @@
 """What a run's folder stands for on the command line: the result that it reported, or else its newest checkpoint."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,14 @@ from composer_ext.runs.record import RunRecord
 class Found(NamedTuple):
     checkpoint: Path | None
     result: Path | None = None  # Only where no checkpoint holds it: a cut, QLoRA, or a run without checkpoints.
+
+
+def is_model(name: str) -> bool:
+    """Whether it is a Hugging Face folder or a name on the hub, and not a run or a checkpoint."""
+    path = Path(name).expanduser()
+    if path.exists() or path.parent.exists():
+        return (path / "config.json").is_file()
+    return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None and not name.endswith(".pt")
 
 
 def find(location: str) -> Found:

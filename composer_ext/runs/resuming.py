@@ -2,15 +2,19 @@
 
 import logging
 import shlex
+from pathlib import Path
 
+from composer_ext import files
 from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError
 from composer_ext.models import hub
+from composer_ext.models.formats import Format
 from composer_ext.parallel import collectives
 from composer_ext.runs import identity, migrations, names
 from composer_ext.runs.folder import RunFolder
 from composer_ext.runs.record import LOAD_KEYS, VERSION, RunRecord
 from composer_ext.runs.saved import SavedRun
+from composer_ext.storage import checksums
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +60,31 @@ def is_finished(job: Job, saved: SavedRun, folder: RunFolder) -> bool:
         log.warning("Its weights are whole, so that is taken for an edit of yours, and kept.")
         return True
     return not damaged
+
+
+def missing_exports(job: Job, record: RunRecord, folder: RunFolder) -> list[Format]:
+    """Return the formats in which the run's result is not there as it was written."""
+
+    def is_there(format: Format) -> bool:
+        export = record.exports.get(format.name)
+        if export is None or export.made_from != identity:
+            return False
+        return collectives.on_first_rank(lambda: _is_whole(folder.storage.pull(names.export(format)), export.checksum))
+
+    identity = folder.identity_of(names.RESULT) if job.formats else None
+    return [format for format in job.formats if not is_there(format)]
+
+
+def _is_whole(export: Path, checksum: str | None) -> bool:
+    """A folder's other files may have been edited."""
+    return checksums.problem(export, ".safetensors") is None if export.is_dir() else is_as_exported(export, checksum)
+
+
+def is_as_exported(export: Path, checksum: str | None) -> bool:
+    """A folder holds its own checksums."""
+    return (
+        checksums.is_untouched(export) if export.is_dir() else export.is_file() and files.checksum(export) == checksum
+    )
 
 
 def refuse_to_start_over(job: Job, saved: SavedRun, folder: RunFolder) -> None:

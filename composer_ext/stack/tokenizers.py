@@ -15,10 +15,10 @@ from composer_ext import stack
 from composer_ext.stack.configs import any_hidden_size
 
 _SETTINGS = "tokenizer_config.json"
-_BY_ITS_FILE = "PreTrainedTokenizerFast"  # The class with which both versions go by tokenizer.json alone.
+BY_ITS_FILE = "PreTrainedTokenizerFast"  # The class with which both versions go by tokenizer.json alone.
 _CHANGING_RULES = ("add_prefix_space", "legacy", "from_slow")
 # Converters and other loaders read these, and transformers may not write them again.
-_VOCABULARIES = (
+VOCABULARIES = (
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "qwen.tiktoken", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"),
 )
@@ -35,7 +35,7 @@ def load(name: str, **options: Any) -> PreTrainedTokenizerBase:
     settings = get_tokenizer_config(name, revision=options.get("revision"))
     is_plain = "auto_map" not in settings
     if stack.IS_CURRENT:
-        if is_plain and settings.get("tokenizer_class") in (_BY_ITS_FILE, "TokenizersBackend"):
+        if is_plain and settings.get("tokenizer_class") in (BY_ITS_FILE, "TokenizersBackend"):
             return PreTrainedTokenizerFast.from_pretrained(name, **options)
         with any_hidden_size():  # It reads the model's config too.
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
@@ -59,7 +59,7 @@ def _restore_rules(tokenizer: Any, name: str, revision: str | None) -> None:
 
 def other_files(name: str, revision: str | None, tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
     """Return those that `name` has beside tokenizer.json. What `tokenizer.kwargs` outdates is made anew."""
-    found = _read(name, revision, (*_VOCABULARIES, _TEMPLATE, _OLD_TEMPLATE, _SPECIAL_TOKENS))
+    found = _read(name, revision, (*VOCABULARIES, _TEMPLATE, _OLD_TEMPLATE, _SPECIAL_TOKENS))
     template = tokenizer.chat_template if isinstance(tokenizer.chat_template, str) else None
     if found.pop(_TEMPLATE, None) and template:
         found[_TEMPLATE] = template.encode()
@@ -110,7 +110,7 @@ def _respell(folder: Path, **class_defaults: Any) -> None:
     if not isinstance(settings.get("extra_special_tokens", {}), dict):
         del settings["extra_special_tokens"]
     if (folder / "tokenizer.json").exists() and "auto_map" not in settings:
-        settings["tokenizer_class"] = _BY_ITS_FILE
+        settings["tokenizer_class"] = BY_ITS_FILE
     (folder / _SETTINGS).write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 

@@ -87,3 +87,22 @@ def as_in_files(model: Any, weights: Mapping[str, LazyTensor]) -> dict[str, Lazy
     # A weight that the files hold joined with another cannot be written alone. Version 5 also loads its own layout.
     is_complete = all(name in result and result[name].shape == whole.shape for name, whole in in_files.items())
     return result if is_complete else dict(weights)
+
+
+def origins_in_files(model: Any, name: str) -> dict[str, torch.Tensor]:
+    """Return views of a weight, by the names that `as_in_files` gives its parts."""
+    weight = model.get_parameter(name).detach()
+    if not stack.IS_CURRENT:
+        return {name: weight}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    parts = revert_weight_conversion(model, {name: weight.to("meta")})
+    if len(parts) == 1:
+        return dict.fromkeys(parts, weight)
+
+    def place(part: str) -> tuple[int, int]:
+        found = _EXPERT.fullmatch(part)
+        assert found is not None
+        return int(found["number"]), _PROJECTIONS[found["projection"]][1]
+
+    return dict(zip(sorted(parts, key=place), weight.flatten(0, 1).chunk(len(parts)), strict=True))

@@ -15,7 +15,7 @@ from composer_ext.config.schema import Config
 from composer_ext.config.unused import warnings_for
 from composer_ext.errors import ComposerExtError, first_line
 from composer_ext.loading import data_notes, earlier_tokens, inputs
-from composer_ext.loading.data import Data, with_real_lengths
+from composer_ext.loading.data import Data, with_real_lengths, with_vocabulary
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.loading.trainable import rows_to_train
 from composer_ext.parallel import collectives
@@ -34,8 +34,8 @@ from composer_ext.training.run import Run
 log = logging.getLogger(__name__)
 
 
-def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
-    """Have `train` do whatever an earlier start left undone, and return the finished run's record."""
+def execute(job: Job, train: Callable[[Run], None], export: Callable[[Run], None]) -> RunRecord:
+    """Have `train` and `export` do whatever an earlier start left undone, and return the finished run's record."""
     _configure_cuda(job.config)
     runtime = Runtime.start(job.precision, job.config.dist_timeout)
     job = replace(job, commits=collectives.on_first_rank(lambda: job.commits))  # A branch can move between ranks.
@@ -54,6 +54,8 @@ def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
             if resuming.is_finished(job, saved, folder):
                 resuming.settle_load_keys(job, saved, record, finished=True)
                 _confirm_finished(job, folder, record)
+                if resuming.missing_exports(job, record, folder):
+                    _with_good_settings(_prepare(job, runtime, folder, record, resumed=True), export)
                 return record
             resuming.refuse_to_start_over(job, saved, folder)
             resuming.settle_load_keys(job, saved, record, finished=False)
@@ -61,10 +63,15 @@ def execute(job: Job, train: Callable[[Run], None]) -> RunRecord:
             log.info("Running on %d %s rank(s) in %s.", job.world_size, runtime.device.type, runtime.precision)
             run = _prepare(job, runtime, folder, record, resumed=saved.to_resume is not None)
             _record_start(run)
-            with _explaining_out_of_memory(run), runtime.good_kernels(), heap.keeping(run.plan.spare):
-                train(run)
+            _with_good_settings(run, train)
             _record_end(run)
+            _with_good_settings(run, export)
         return record
+
+
+def _with_good_settings(run: Run, step: Callable[[Run], None]) -> None:
+    with _explaining_out_of_memory(run), run.runtime.good_kernels(), heap.keeping(run.plan.spare):
+        step(run)
 
 
 def _configure_cuda(config: Config) -> None:
@@ -86,7 +93,9 @@ def _confirm_finished(job: Job, folder: RunFolder, record: RunRecord) -> None:
 
 def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord, resumed: bool) -> Run:
     """The plan comes first, since it may change the config, from which all else is built."""
-    job, chats = with_real_lengths(given)
+    job, chats = with_real_lengths(with_vocabulary(given))
+    if job.kept_tokens:
+        record.kept_tokens = job.kept_tokens
     earlier = record.memory.plan.overrides if record.memory else {}
     plan = choose_plan(job, runtime.precision, folder.scratch(given.config), resumed, earlier)
     if not folder.storage.is_remote:
@@ -112,7 +121,11 @@ def _record_start(run: Run) -> None:
         record.examples = data_notes.example_counts(counts)
     if job.pruning is not None:
         record.source_shape = job.pruning.source.shape
+        if job.pruning.small_tables:
+            record.small_tables = True
     record.running = True
+    if record.exports:  # They are of the result that is about to be replaced.
+        record.exports = {name: each.model_copy(update={"made_from": ""}) for name, each in record.exports.items()}
     record.proportions = run.data.order.initial if run.data.order else {}
     record.world_size = job.world_size
     record.device = run.runtime.device.type

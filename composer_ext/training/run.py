@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from composer import Trainer
@@ -74,10 +74,16 @@ class Run:
         comparison, record = ModelComparison(self.job, self.data, self.runtime), self.record
         log.info("Comparing %s.", ", ".join(models))
         for row, name in models.items():
-            measured, speed = comparison.of(self.frozen.load(name))
+            if self.job.trims and name == self.config.source:  # It is measured in its own tokens, on the same text.
+                whole = replace(self.job, kept_tokens=None)
+                own = ModelComparison(whole, self.data.in_whole_vocabulary(), self.runtime)
+                measured, speed = own.of(FrozenModels(whole, self.runtime).load(name))
+                comparison.only_with_first()
+            else:
+                measured, speed = comparison.of(self.frozen.load(name))
+                measured.loss = record.models[row].loss if row in record.models else measured.loss
             record.tokens_per_second = {**record.tokens_per_second, row: speed}
-            if row in record.models:
-                measured.loss = record.models[row].loss
+            measured.bytes = hub.bytes_of_weights(str(name), self.job.commit_of(str(name)))
             record.models[row] = measured
         first = next(iter(models))
         record.models = {first: record.models[first], **record.models}

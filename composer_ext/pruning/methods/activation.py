@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from composer_ext.calibration.activations import ActivationCache
 from composer_ext.calibration.layerwise import LayerArguments, first_states, recording
 from composer_ext.calibration.text import Batch, Calibration
+from composer_ext.calibration.trace import relative_scale
 from composer_ext.models import survey
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import Arguments, DecoderModules
@@ -22,7 +23,6 @@ from composer_ext.progress import reporting, reporting_part
 from composer_ext.pruning.calibration import for_measuring, for_ranking
 from composer_ext.pruning.methods.experts import ExpertScores
 from composer_ext.pruning.methods.search import best_shape
-from composer_ext.pruning.refit.least_squares import relative_scale
 from composer_ext.pruning.selection import Selection, Units, select_by_heads, top_layers
 
 log = logging.getLogger(__name__)

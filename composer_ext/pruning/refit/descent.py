@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from composer_ext.calibration.activations import ActivationCache
 from composer_ext.calibration.text import Calibration
+from composer_ext.calibration.trace import relative_scale
 from composer_ext.models import survey
 from composer_ext.progress import reporting_part
-from composer_ext.pruning.refit.least_squares import relative_scale
 
 _STEP_TOKENS = 512
 _FEWEST_STEPS, _MOST_STEPS = 8, 128  # In an epoch.

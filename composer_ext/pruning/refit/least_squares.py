@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from composer_ext.calibration.activations import ActivationCache
 from composer_ext.calibration.text import Calibration
+from composer_ext.calibration.trace import relative_scale
 from composer_ext.models import survey
 from composer_ext.models.experts import MoE
 from composer_ext.progress import reporting_part
@@ -21,11 +22,6 @@ _TOKENS_PER_NEURON = 4  # An expert that has fewer is pulled harder.
 _ROWS = 4096  # Of a large weight, at a time.
 
 Pairs = Iterable[tuple[Tensor, Tensor]]  # Inputs and targets, as [tokens, width].
-
-
-def relative_scale(hidden: Tensor) -> Tensor:
-    """What reads the hidden states normalises them first, so each token's error counts relative to its size."""
-    return hidden.float().square().mean(-1, keepdim=True).clamp_min(1e-12).rsqrt()
 
 
 class InputProjection(NamedTuple):

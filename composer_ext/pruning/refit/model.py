@@ -15,12 +15,14 @@ from torch import Tensor
 from composer_ext.calibration.activations import ActivationCache
 from composer_ext.calibration.layerwise import LayerArguments, first_states
 from composer_ext.calibration.text import Calibration
+from composer_ext.calibration.trace import Trace
+from composer_ext.models import roles
 from composer_ext.models.architecture import Shape
 from composer_ext.models.decoder import DecoderModules, OutputHead
 from composer_ext.progress import reporting
 from composer_ext.pruning import slices
 from composer_ext.pruning.cut import Cut
-from composer_ext.pruning.refit.layer import LayerFit, Trace
+from composer_ext.pruning.refit.layer import LayerFit
 from composer_ext.pruning.refit.least_squares import Fitter, InputProjection
 from composer_ext.pruning.refit.state import PruningState
 from composer_ext.pruning.selection import Selection
@@ -71,7 +73,13 @@ class RefitModel:
         entry, prefix = f"layer-{position}", f"{self.source.family.layers}.{position}."
         weights = {prefix + name: weight for name, weight in fit.weights().items()}
         is_done = self._restore(entry, weights)
-        self.states = fit.run(self.states, None if is_done else self.fitter, descends=self.state is not None)
+        entering = self.states
+        self.states = fit.run(entering, None if is_done else self.fitter, descends=self.state is not None)
+        if self.state is None and (grid := self.calibration.grid):  # A candidate is judged as it will be served.
+            for weight in roles.matrices(fit.layer.module).values():
+                if weight.shape[-1] % (grid.block or 1) == 0:
+                    weight.copy_(grid.round(weight).values())
+            self.states = fit.run(entering, None)
         self._keep(entry, weights, is_done)
 
     def output_head(self, source_states: ActivationCache) -> OutputHead:

@@ -22,7 +22,10 @@ def train(run: Run, pruning: Pruning) -> None:
     if cut_model is None:
         _cut_source(run, pruning)
         cut_model = run.folder.fetch_model(CUT)
-    checkpoint = _recover(run, cut_model) if run.config.trains else None
+    is_whole = run.config.lookup("prune.target.size") and run.record.shape == pruning.source.shape and not run.job.trims
+    if is_whole:
+        log.info("The source fits prune.target.size once it is quantised, so nothing is cut or trained.")
+    checkpoint = _recover(run, cut_model) if run.config.trains and not is_whole else None
     run.record.result_is_cut = checkpoint is None
     both: dict[str, str | Path] = {"source": run.config.source, "cut": cut_model}
     if checkpoint is None:

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import torch
-
 from composer_ext import files
 from composer_ext.calibration.text import Calibration
 from composer_ext.config.job import Pruning
@@ -22,7 +20,7 @@ from composer_ext.pruning.selection import Selection
 from composer_ext.resumable.tensor_store import TensorStore
 from composer_ext.runs import names
 from composer_ext.runs.record import KeptUnits
-from composer_ext.tensors import heap, pages
+from composer_ext.tensors import grids, heap, pages
 from composer_ext.tensors.dtypes import DTYPES
 from composer_ext.training.run import Run
 
@@ -38,14 +36,11 @@ def source_of(run: Run) -> DecoderModules:
 
 
 def calibration_for(run: Run) -> Calibration:
-    sequences, place = run.job.calibration_sequences, run.plan.calibration_place
-    if run.data.has_chats:
-        examples = run.data.calibration_examples(sequences * run.config.max_seq_len)
-        pairs = [(torch.from_numpy(example.ids), torch.from_numpy(example.is_answer)) for example in examples]
-        calibration = Calibration.of_examples(pairs, shared=True)
-    else:
-        calibration = Calibration.of(run.data.calibration(sequences), shared=True)
-    return replace(calibration, place=run.folder.scratch(run.config) if place == "disk" else place)
+    place, grid = run.plan.calibration_place, None
+    if run.config.lookup("prune.target.size") and run.job.formats[0].name in ("q4_0", "q4_k_m", "w4a16"):
+        grid = grids.Q4_0  # The other two differ little from it.
+    calibration = run.data.calibration(run.job.calibration_sequences)
+    return replace(calibration, place=run.folder.scratch(run.config) if place == "disk" else place, grid=grid)
 
 
 @contextmanager
