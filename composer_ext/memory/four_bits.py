@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from composer_ext import stack
 from composer_ext.models import hub
-from composer_ext.tensors import pages
+from composer_ext.tensors import heap, pages
 
 BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / 64 / 256  # Its code, its block's scale, and the scale of that.
 _KEPT_WHOLE = re.compile(r"(^|\.)(gate|router)\.|conv|bias")
@@ -34,12 +34,13 @@ def hold(model: Any, device: torch.device, dtype: torch.dtype, states_dtype: tor
     for block in hub.blocks_of(model):
         held = [_quantized(module, name, device, dtype) for module, name in _frozen_matrices(block)]
         block.forward = partial(_run_block, held, block.forward)
+        heap.trim()
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     copies: dict[Tensor, Tensor] = {}
     for table in [*embeddings, model.get_output_embeddings()]:
         if isinstance(stored := table.weight, nn.Parameter):
             if stored not in copies:
-                copies[stored] = stored.detach().to(device, dtype, copy=True)
+                copies[stored] = stored.detach().to(device, dtype)
                 pages.release(stored)
             del table.weight
             table.register_buffer("weight", copies[stored], persistent=False)

@@ -8,6 +8,7 @@ from composer_ext.calibration.text import ROWS_OF_LOGITS
 from composer_ext.memory import loss, offload, store
 from composer_ext.planning.trace import Sizes
 from composer_ext.planning.workload import Cutting, Frozen, Workload
+from composer_ext.quantization import gptq
 
 # Measured: Python with torch, Composer and llm-foundry, of which the last takes 85 MiB; and what a real model adds, in
 # its tokenizer and in kernels.
@@ -100,6 +101,8 @@ class _Phases:
             phases.append(self._generating())
         if work.cutting:
             phases += self._cutting(work.cutting)
+        if work.widest_to_round:
+            phases.append(self._quantizing())
         if not work.trains:
             return phases
         if work.teacher and work.stores_teacher:
@@ -179,8 +182,10 @@ class _Phases:
         memory = self._libraries_only("loading")
         self._place_weights(memory, in_use=0)
         memory.device["teacher"] += self._teacher()
-        mapped = work.model.weights if work.strategy and not work.in_4_bits else work.model.head
-        if work.shards > 1:  # A block, or all that is outside them, both as it is and flattened.
+        mapped = work.model.weights if work.strategy else work.model.head
+        if work.in_4_bits:
+            mapped = work.model.block
+        elif work.shards > 1:  # A block, or all that is outside them, both as it is and flattened.
             mapped = 2 * max(work.model.block, work.model.outside)
         memory.host["buffers"] += max(mapped * work.weight_bytes, work.copied_to_load)
         if work.teacher and work.offloads_frozen and not work.stores_teacher:
@@ -319,6 +324,13 @@ class _Phases:
             memory(source.head, cutting.head, logits=5 * 4 * ROWS_OF_LOGITS * source.head // source.hidden),
             writing,
         ]
+
+    def _quantizing(self) -> PhaseMemory:
+        """A layer of the source and its copy, three Gram matrices, and the rows in hand."""
+        work, memory = self.work, self._libraries_only("quantising")
+        memory.device["weights"] += 2 * work.model.block * work.compute_bytes
+        memory.device["buffers"] += 3 * 4 * (work.widest_to_round**2 + min(work.model.block, gptq.AT_ONCE))
+        return memory
 
     def _generating(self) -> PhaseMemory:
         work, model = self.work, self.work.model

@@ -14,6 +14,7 @@ from composer_ext.config.job import Job, Pruning
 from composer_ext.config.schema import Config
 from composer_ext.memory import four_bits
 from composer_ext.models import quantized
+from composer_ext.models.architecture import Architecture
 from composer_ext.parallel.shim import save_format
 from composer_ext.planning import trace
 from composer_ext.planning.model_spec import ModelSpec
@@ -82,13 +83,14 @@ class Workload:
     background_save: bool = True
     saves_midway: bool = True
     checkpoints: int = 2  # On disk at once.
-    exports: int = 1  # Hugging Face folders.
+    exports: int = 1  # Models on disk, each taken to be as large as the weights.
     microbatches: int = 1  # In a step, on one rank.
     copied_to_load: int = 0  # Bytes on the host, until the model in training is in its place.
     steps: int | None = None  # If that is known without the data.
     step_tokens: int = 0  # On one rank.
     recomputes: bool = False
     in_4_bits: bool = False
+    widest_to_round: int = 0  # The inputs of a projection, if an export takes GPTQ.
 
     @property
     def held_bytes(self) -> int:
@@ -175,7 +177,7 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int, trace
         background_save=config.memory.saves_in_background and fsdp.get("offload_to_cpu") is not False,
         saves_midway=saves > 1,
         checkpoints=checkpoints_per_round * job.rounds,
-        exports=job.rounds + job.recipe.extra_exports,
+        exports=job.rounds + job.recipe.extra_exports + len(job.formats),
         microbatches=math.ceil(job.rank_batch_size / microbatch_size),
         copied_to_load=trace.sizes(in_training).copied
         * (weights_dtype.itemsize if pruning else _stored_bytes(source.config)),
@@ -183,7 +185,13 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int, trace
         step_tokens=job.rank_batch_size * job.recipe.sequences_per_sample * job.sample_length,
         recomputes=job.recomputes,
         in_4_bits=config.model.load_in_4bit,
+        widest_to_round=_widest_input(source) if any(each.name in ("q4_0", "w4a16") for each in job.formats) else 0,
     )
+
+
+def _widest_input(model: ModelSpec) -> int:
+    architecture = Architecture.if_known(model.config.to_dict())
+    return max(architecture.shape.intermediate_size, architecture.shape.hidden_size) if architecture else 0
 
 
 def _stored_bytes(config: Any) -> int:

@@ -11,7 +11,7 @@ from composer_ext.tensors.grids import Grid, Rounded
 
 DAMPING = 0.05  # Of each input's own energy.
 _COLUMNS, _FEW_COLUMNS = 128, 16  # Errors are passed on by one product for each run of so many.
-_AT_ONCE = 1 << 26  # Elements.
+AT_ONCE = 1 << 26  # Elements.
 
 
 class Inputs:
@@ -37,7 +37,7 @@ class Inputs:
         return torch.cholesky_solve(cross[self.order], self.factor)[self.order.argsort()].T
 
     def round(self, weight: Tensor, grid: Grid) -> Rounded:
-        parts = [self._round(part.float(), grid) for part in weight.split(max(1, _AT_ONCE // weight.shape[1]))]
+        parts = [self._round(part.float(), grid) for part in weight.split(max(1, AT_ONCE // weight.shape[1]))]
         return Rounded(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
     def _round(self, weight: Tensor, grid: Grid) -> Rounded:
