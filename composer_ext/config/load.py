@@ -62,12 +62,12 @@ def load_for_eval(model: str, overrides: Sequence[str], defaults: Mapping[str, A
 
 def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
     """Return `config` with other values under some dotted keys."""
-    values = config.model_dump()
+    values = config.model_dump(exclude_unset=True)  # The planner leaves alone what was given.
     for key, value in overrides.items():
         *sections, name = key.split(".")
         parent = values
         for section in sections:
-            parent = parent[section]
+            parent = parent.setdefault(section, {})
         parent[name] = value
     return Config.model_validate(values)
 

@@ -46,7 +46,9 @@ class Targets:
         wanted, source, step = settings.wanted, Architecture.of(model_config), settings.search.multiple_of
         if "size" in wanted and "parameters" in wanted:
             raise ConfigError("prune.target.size: it takes the place of prune.target.parameters. Set one to null.")
-        budget = of_parameters(wanted["parameters"], source.parameters) if "parameters" in wanted else None
+        budget = (
+            of_parameters(wanted["parameters"], source.parameters) if "parameters" in wanted and not chosen else None
+        )
         tokenizer = self.tokenizer if wanted.keys() & {"size", "vocab_size"} else None
         if "vocab_size" in wanted:
             needed = self._needed_tokens(wanted["vocab_size"])

@@ -80,7 +80,8 @@ class Retokenized:
 
     def __getitem__(self, index: int) -> Example:
         ids, is_answer, _ = Example.from_sample(self.samples[index])
-        new_ids, flags = [], []
+        new_ids: list[int] = []
+        flags: list[bool] = []
         for flag, run in itertools.groupby(
             zip(ids.tolist(), is_answer.tolist(), strict=True), key=lambda pair: pair[1]
         ):

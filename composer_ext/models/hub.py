@@ -129,7 +129,7 @@ def read_tokenizer(name: str, revision: str | None) -> dict[str, Any] | None:
     """Return the contents of its tokenizer.json. One that does not load is refused with the tokenizer."""
     path = other_file(name, "tokenizer.json", revision)
     with suppress(ValueError):
-        return path and json.loads(path.read_bytes())
+        return json.loads(path.read_bytes()) if path else None
     return None
 
 

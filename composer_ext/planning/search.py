@@ -142,12 +142,18 @@ class Planner:
             with suppress(ConfigError):  # The recipe has something that does not go with them.
                 largest = self._largest_microbatch(checks.with_overrides(self.job, overrides))
                 drafts += [self._plan(overrides, size, traced=False) for size in _halvings(largest)]
-        for draft in sorted(filter(self._has_disk_for_teacher, drafts), key=_cost):
+        for draft in sorted(filter(self._has_disk_for_teacher, drafts), key=self._cost):
             if self._with_generation_fitted(draft, traced=False).fits:
                 plan = self._with_generation_fitted(self._plan(draft.overrides, draft.microbatch_size))
                 yield from filter(self._is_prudent, [plan])
         leanest = [draft for draft in drafts if not draft.overrides.keys() & {IN_4_BITS, _STORED_TEACHER}][-1]
         yield self._with_generation_fitted(self._plan(leanest.overrides, 1))
+
+    def _cost(self, plan: Plan) -> tuple[bool, float]:
+        """A dtype that the user named is overruled only if nothing else fits."""
+        changed, seconds = plan.overrides.keys() & CHANGE_THE_RESULT, plan.step.seconds
+        is_unwanted = any(map(self.job.config.is_given, changed))
+        return is_unwanted, _WORTH_CHANGING_THE_RESULT * max(seconds, 1) if changed else seconds
 
     def _dtypes(self) -> list[dict[str, Any]]:
         config = self.job.config
@@ -232,11 +238,6 @@ def next_step(failed: Plan, fixed_dtype: bool) -> str:
     if plan.peak < failed.peak and plan.arguments():
         return f"Try: {' '.join(plan.arguments())}"
     return "Try a lower max_seq_len, or more ranks with fsdp_config.sharding_strategy=FULL_SHARD."
-
-
-def _cost(plan: Plan) -> float:
-    seconds = plan.step.seconds
-    return _WORTH_CHANGING_THE_RESULT * max(seconds, 1) if plan.overrides.keys() & CHANGE_THE_RESULT else seconds
 
 
 def _cause(plan: Plan) -> str:

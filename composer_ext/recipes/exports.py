@@ -61,7 +61,7 @@ def _hand_over(run: Run, exporter: Exporter, folder: Path, format: Format, expor
 
     def put() -> tuple[int, str | None]:
         storage.require_locked()
-        if storage.has(name) and not resuming.is_as_exported(storage.pull(name), earlier and earlier.checksum):
+        if storage.has(name) and not resuming.is_as_exported(storage.pull(name), earlier.checksum if earlier else None):
             is_same = format.is_gguf and files.checksum(destination) == files.checksum(next(folder.glob("*.gguf")))
             if not is_same:
                 run.folder.keep_edits(destination)

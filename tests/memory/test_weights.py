@@ -34,7 +34,7 @@ def test_copies_give_the_same_loss_and_gradients_with_at_most_two_blocks_fetched
         offloaded.release()
         for each in (plain, model):
             torch.optim.SGD(each.parameters(), lr=0.01).step()
-    assert largest_difference(model.state_dict(), plain.state_dict()) == 0
+    assert largest_difference(model.state_dict(), plain.state_dict()) < 1e-7  # A tied table adds up in another order.
     assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
     blocks = hub.blocks_of(model)
     assert max(map(len, on_device)) == 2 and on_device[0] == blocks[:2]

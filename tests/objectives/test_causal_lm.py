@@ -20,7 +20,7 @@ def test_the_loss_of_a_mixture_of_experts_is_transformers_own_for_each_sequence(
     expected = sum(model(ids[None], labels=ids[None]).loss * (len(ids) - 1) for ids in rows)
     expected_gradients = torch.autograd.grad(expected, list(model.parameters()), materialize_grads=True)
     examples = [Example.of(ids[:1].numpy(), ids[1:].numpy()) for ids in rows]
-    for layout in ([[example] for example in examples], [examples[:1], examples[1:]]):
+    for layout in ([[example] for example in examples], [examples]):
         total, cross_entropy, _ = summed_losses(model, microbatches.collate(layout), balancing_weight=0.5)
         assert total.item() == pytest.approx(expected.item(), rel=1e-5) and total > cross_entropy + 10
         gradients = torch.autograd.grad(total, list(model.parameters()), materialize_grads=True)

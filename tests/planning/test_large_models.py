@@ -1,10 +1,14 @@
 """The plans of real shapes, from their configs alone."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 
-from composer_ext import stack
+from composer_ext import recipes, stack
+from composer_ext.config.load import load
+from composer_ext.planning.budget import choose_plan
+from composer_ext.planning.plan import Limits
 from tests.support.recipes import said_by
 
 WEIGHTS = "memory.offload_weights=true"
@@ -68,6 +72,16 @@ def test_the_plan_takes_4_bits_only_where_that_is_much_faster_and_never_takes_ad
     assert large["as_written"]["fits"]
     full = plan("finetune", llamas["8b"], "max_seq_len=512", card="10GiB")["choice"]["overrides"]
     assert not any("peft" in each or "4bit" in each for each in full)
+
+
+@pytest.mark.slow
+def test_a_run_takes_the_plans_choice_of_a_stored_teacher(llamas, tmp_path):
+    settings = [f"model.pretrained_model_name_or_path={llamas['7b']}", f"distill.teacher={llamas['7b']}"]
+    job = recipes.check(load("distill", [*settings, "memory.budget=24GiB", "model.peft_config.r=2"]), 1)
+    with patch.object(Limits, "here", return_value=Limits(host=64 << 30, device=16 << 30)):
+        chosen = choose_plan(job, "amp_bf16", tmp_path, resumed=False, earlier={}).overrides
+        resumed = choose_plan(job, "amp_bf16", tmp_path, True, {key: str(value) for key, value in chosen.items()})
+    assert chosen["distill.precompute"] and resumed.overrides.keys() == chosen.keys()
 
 
 def test_the_plan_is_for_the_lengths_that_the_chats_have(source, examples):

@@ -72,7 +72,10 @@ def test_the_plan_fits_phi_2_on_a_24_gib_card(recipe, large):
     found = plan(recipe, large, *limits)
     assert found["as_written"]["device"]["items"]["weights"] == 4 * 2_779_683_840 and not found["as_written"]["fits"]
     assert found["choice"]["device"]["peak"] <= 24 * 2**30
-    assert not any("dtype" in override for override in found["choice"]["overrides"])  # Exact settings come first.
+    assert "model.master_weights_dtype=bf16" in found["choice"]["overrides"] and "differs a little" in found["advice"]
+    exact = plan(recipe, large, "model.master_weights_dtype=fp32", *limits)["choice"]
+    assert "memory.offload=cpu" in exact["overrides"] and not any("dtype" in each for each in exact["overrides"])
+    assert exact["seconds_a_step"] > 1.5 * found["choice"]["seconds_a_step"]
     again = plan(recipe, large, *found["choice"]["overrides"], *limits)["as_written"]
     assert again["fits"] and again["device"] == found["choice"]["device"]
 
@@ -88,8 +91,10 @@ def test_the_plan_counts_dropout_only_where_it_is_applied(recipe, has_dropout, t
     planned = []
     for rate in (0.0, 0.1):
         model = f"model.pretrained_model_name_or_path={save_model(tmp_path / str(rate), attention_dropout=rate)}"
-        planned.append(plan(recipe, model, "max_seq_len=64", "--device-memory=24GiB")["as_written"]["device"])
-    assert (planned[0] != planned[1]) == has_dropout
+        on_cpu, on_gpu = (plan(recipe, model, "max_seq_len=64", *card) for card in ([], ["--device-memory=24GiB"]))
+        planned.append((on_cpu["as_written"]["host"]["phases"], on_gpu["as_written"]["device"]))
+    assert (planned[0][0] != planned[1][0]) == has_dropout
+    assert planned[0][1] == planned[1][1]  # A GPU's fused attention keeps no scores for it.
 
 
 def test_what_a_machine_holds_once_is_not_charged_to_each_rank(large):

@@ -203,7 +203,7 @@ def test_the_published_shapes_have_the_published_sizes(name, count):
         source = transformers.LlamaForCausalLM(transformers.LlamaConfig())
     architecture = Architecture.of(source.config.to_dict())
     assert source.num_parameters() == architecture.parameters == 6_738_415_616
-    [shape] = shapes_for(architecture, load(f"sheared_llama_{name}", ["data_local=unused"]).prune.target.model_dump())
+    [shape] = shapes_for(architecture, load(f"sheared_llama_{name}", ["data_local=unused"]).prune.wanted)
     selection = select(Units.full(architecture.shape, 0.0), architecture.shape, shape)
     assert cut(source, selection).num_parameters() == replace(architecture, shape=shape).parameters == count
 
@@ -217,7 +217,7 @@ def test_gradient_steps_do_better_than_least_squares_alone_on_unseen_text(family
         return (prune(model, GROUPED[4], token_ids(512))(unseen).logits - model(unseen).logits).square().mean()
 
     with_steps = error()
-    monkeypatch.setattr(descent, "_RATE", 1000)  # Steps that do harm are dropped.
+    monkeypatch.setattr(descent, "_INPUT_RATE", 1000)  # Steps that do harm are dropped.
     harmful = error()
     monkeypatch.setattr(descent, "_EXACT", float("inf"))
     assert with_steps < 0.9 * error() and harmful == error()

@@ -3,8 +3,8 @@ import torch
 from composer.loggers import InMemoryLogger
 
 from composer_ext import Shearing
-from composer_ext.models.architecture import AXES
 from composer_ext.models.decoder import DecoderModules
+from composer_ext.models.family import AXES
 from composer_ext.parallel import collectives
 from composer_ext.pruning.methods import gates
 from composer_ext.pruning.target import shapes_for

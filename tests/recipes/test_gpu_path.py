@@ -77,7 +77,7 @@ def counting_waits(command):
             return forward(self, batch)
 
     def counted_step(self, closure=None):
-        if closure is not None:
+        if self._scaled is None:  # It is the Trainer's own, which finds no gradient.
             return step(self, closure)
         with counted(dist, "all_reduce", "all_reduce"):
             counts["part"] += 1

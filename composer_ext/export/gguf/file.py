@@ -63,9 +63,8 @@ def write(
             writer.write_tensor_data(factors.numpy())
         for name, entry in reporting("writing", entries.items()):
             if types[name] in _TYPES.values():
-                parts = (entry.gather(lambda own, part=part: rounded_weight(own)[part]) for part in range(2))  # type: ignore[misc]
-                codes, floats = parts
-                data = _blocks(Rounded(codes, floats), types[name])
+                floats = entry.gather(lambda own: rounded_weight(own).scales)
+                data = _blocks(Rounded(entry.gather(lambda own: rounded_weight(own).codes), floats), types[name])
             else:
                 values = entry.gather(lambda own: weights[own].cpu())
                 data = floats = values.half() if types[name] == Type.F16 else entry.stored(values.float())

@@ -50,7 +50,8 @@ def entries(decoder: DecoderModules) -> dict[str, Entry]:
     architecture = llama_cpp.architecture_of(decoder.architecture)
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, language_model = gguf.TensorNameMap(kind, len(decoder.layers)), decoder.model.get_decoder()
-    prefix, found = f"{decoder.path_of(language_model)}.", {}
+    prefix = f"{decoder.path_of(language_model)}."
+    found: dict[str, Entry] = {}
     for index, layer in enumerate(decoder.layers):
         for moe in (sublayer.moe for sublayer in layer.sublayers if sublayer.moe):
             found.update(_of_experts(moe, f"{decoder.family.layers}.{index}.{moe.path}.", f"blk.{index}."))

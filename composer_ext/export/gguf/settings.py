@@ -119,6 +119,6 @@ def rope_tensors(decoder: DecoderModules) -> dict[str, Tensor]:
     if rope["rope_type"] not in ("llama3", "proportional"):
         return {}
     buffers = dict(decoder.model.get_decoder().rotary_emb.named_buffers())
-    frequencies = buffers.get("full_attention_inv_freq", buffers.get("inv_freq")).float().cpu()
+    frequencies = buffers["inv_freq" if "inv_freq" in buffers else "full_attention_inv_freq"].float().cpu()
     plain = rope["rope_theta"] ** -(torch.arange(len(frequencies)) / len(frequencies))
     return {"rope_freqs.weight": (plain / frequencies).clamp(max=_UNROTATED)}
