@@ -198,6 +198,13 @@ class Check:
 
         self.attempt("the launches", count_an_optimizer_step, folder)
 
+        print("\nThe largest model in bfloat16, and with QLoRA if bitsandbytes is installed", flush=True)
+        if scale.largest == "llama-8b" and shutil.disk_usage(self.work).free < 50 << 30:
+            print(f"Left out: it needs 50 GiB free in {self.work.parent}. TMPDIR names another folder.")
+        else:
+            runs = [["memory.budget=auto", shapes.BF16], *([QLORA] if stack.has("bitsandbytes") else [])]
+            show(header, *filter(None, (self.run(scale.largest, "finetune", settings) for settings in runs)))
+
         print(f"\nTraining {scale.model}, beside other trainers", flush=True)
         chats = shapes.long_examples_file(self.work) if self.on_gpu else self.short_examples()
         their_settings = [{"at_once": 4 if self.on_gpu else 1}]
@@ -213,17 +220,11 @@ class Check:
         )
 
         print("\nThe main job. Name a checkout of another release in COMPARE_WITH, to time that too.", flush=True)
-        job = [f"{hub.MODEL_KEY}={folder}", "prune.calibration_sequences=auto" if self.on_gpu else "max_seq_len=32"]
+        small = self.model("llama-135m" if self.on_gpu else "llama-small")
+        job = [f"{hub.MODEL_KEY}={small}", *([] if self.on_gpu else ["max_seq_len=32"])]
         self.within_time(
             "the main job", main_job.compare, [*filter(None, [os.environ.get("COMPARE_WITH")]), "."], self.work, job
         )
-
-        print("\nThe largest model in bfloat16, and with QLoRA if bitsandbytes is installed", flush=True)
-        if scale.largest == "llama-8b" and shutil.disk_usage(self.work).free < 50 << 30:
-            print(f"Left out: it needs 50 GiB free in {self.work.parent}. TMPDIR names another folder.")
-        else:
-            runs = [["memory.budget=auto", shapes.BF16], *([QLORA] if stack.has("bitsandbytes") else [])]
-            show(header, *filter(None, (self.run(scale.largest, "finetune", settings) for settings in runs)))
 
         took = time.monotonic() - self.started
         print(f"\nFailed: {'; '.join(self.failed)}." if self.failed else f"\nAll passed, in {took:.0f} s.")

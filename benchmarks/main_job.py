@@ -19,6 +19,7 @@ def until_recovered(checkout, folder, settings=()):
         seconds = time.perf_counter() - started
         run.kill()
     models = json.loads((folder / "summary.json").read_text())["models"]
+    models.setdefault("recovered", models["cut"])  # If training did harm.
     return round(seconds), *(mean(models[row]["loss"]) - mean(models["source"]["loss"]) for row in ("cut", "recovered"))
 
 

@@ -33,16 +33,15 @@ def export(source: str, destination: Path, format: Format, overrides: Sequence[s
     record = SavedRun.read(run).record if run else None
     storage = Folder(str(destination.with_name(f".{destination.name}.exporting")))
     work = RunFolder(storage, has_unchecked_models=False)
-    try:
-        with claimed(storage):
+    with claimed(storage):
+        try:
             [job] = eval_jobs.lent_by(run, [_model_of(source, run, record, work)], overrides)
-            job = _with_format(job, format)
-            told = _export(job, run, record, work, destination)
-    except Exception:
-        if not any(storage.root.glob("*.layers")):  # Nothing in it took long.
-            files.remove(storage.root)
-        raise
-    collectives.on_first_rank(lambda: files.remove(storage.root))
+            told = _export(_with_format(job, format), run, record, work, destination)
+        except Exception:
+            if not any(storage.root.glob(f"{format.name}-*")):  # Nothing in it took long.
+                files.remove(storage.root)
+            raise
+        collectives.on_first_rank(lambda: files.remove(storage.root))
     return told
 
 
@@ -77,7 +76,7 @@ def _export(job: Job, run: Folder | None, record: RunRecord | None, work: RunFol
         comparison = ModelComparison(job, data, runtime)
         before, _ = comparison.of(FrozenModels(job, runtime).load(name))
         before.bytes = hub.bytes_of_weights(name, commit)
-        exporter = Exporter(job, runtime, data, work, work.root, comparison, origin)
+        exporter = Exporter(job, runtime, data, work, work.root, comparison, origin, "the model before this export")
         identity = [commit or hub.checksum_of_folder(name), data.identity()]
         folder, measured = exporter.make(name, identity, format, small_tables)
         beside = exporter.files_beside(name, format, measured, destination)

@@ -93,6 +93,8 @@ class Targets:
         return ([], f"There is no GGUF export: {problem}.") if problem else ([FORMATS[formats.USUAL]], None)
 
     def _require(self, format: Format, shape: Shape | None) -> None:
+        if self.config.model.is_mpt:
+            raise ConfigError("export.formats: MPT is exported only as huggingface/. Remove this key.")
         if problem := formats.problem(format, self.model_config, shape, self.tokenizer if format.is_gguf else None):
             raise ConfigError(f"export.formats: this model cannot be exported as {format.name}: {problem}.")
         if format.name == "q4_k_m" and not shutil.which(formats.QUANTIZER):

@@ -7,6 +7,7 @@ steps a bucket of weights at a time, which changes nothing for an optimizer that
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -44,7 +45,7 @@ class Offload:
     ):
         """`device` is where the model computes, and `computed_in` has the weights that autocast rounds there."""
         self.optimizer, self._computed_in = optimizer, computed_in or {}
-        self.moves_gradients = gradients
+        self.moves_gradients, self._lock = gradients, threading.Lock()
         trained = {weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad}
         shards_of = {
             parameter: shards
@@ -75,9 +76,10 @@ class Offload:
             weight.grad = None
 
     def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
-        offloaded = self.store.offloaded_copy(_GRADIENT, weight, weight.dtype)
-        self.store.put(gradient, offloaded, add=weight in self._gradients)
-        self._gradients[weight] = offloaded
+        with self._lock:  # autograd has a thread for the GPU, and another for a table on the host.
+            offloaded = self.store.offloaded_copy(_GRADIENT, weight, weight.dtype)
+            self.store.put(gradient, offloaded, add=weight in self._gradients)
+            self._gradients[weight] = offloaded
 
     def total_norm(self) -> Tensor:
         """Average the batch's gradients over the ranks, and return their norm."""

@@ -45,7 +45,7 @@ USUAL = "q4_0"
 QUANTIZER = "llama-quantize"
 INSTALL_LLAMA_CPP = "Install llama.cpp with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
 # Their projections or experts are no linear layers in their files.
-_NOT_LINEAR = ("gpt2", "gpt_oss", "granitemoe", "mpt")
+_NOT_LINEAR = ("gpt2", "gpt_oss", "granitemoe")
 
 
 def problem(format: Format, config: Mapping[str, Any], shape: Any, tokenizer: Mapping[str, Any] | None) -> str | None:

@@ -1,5 +1,6 @@
 """The last step of every recipe: write its result in each of `export.formats`, unless that is done."""
 
+import filecmp
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from composer_ext.errors import ComposerExtError
 from composer_ext.evaluation.comparison import ModelComparison
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
-from composer_ext.models.formats import Format
+from composer_ext.models.formats import FORMATS, Format
 from composer_ext.parallel import collectives
 from composer_ext.runs import names, origins, resuming
 from composer_ext.runs.record import Export
@@ -23,6 +24,12 @@ log = logging.getLogger(__name__)
 def write(run: Run) -> None:
     job, record, pruning = run.job, run.record, run.job.pruning
     formats = resuming.missing_exports(job, record, run.folder)
+    for name in {name for name, export in record.exports.items() if not export.made_from} - {
+        each.name for each in formats
+    }:
+        log.warning(
+            "%s is of an earlier result. Name it in export.formats to make it again.", names.export(FORMATS[name])
+        )
     if not formats:
         return
     run.frozen.release()
@@ -55,22 +62,29 @@ def _exporter(run: Run, job: Job, data: Data, is_compared: bool) -> Exporter:
 
 
 def _hand_over(run: Run, exporter: Exporter, folder: Path, format: Format, export: Export) -> None:
-    storage, name = run.folder.storage, names.export(format)
-    destination, earlier = storage.root / name, run.record.exports.get(format.name)
+    storage = run.folder.storage
+    destination, earlier = storage.root / names.export(format), run.record.exports.get(format.name)
     beside = exporter.files_beside(run.folder.root / names.RESULT, format, export, destination)
 
-    def put() -> tuple[int, str | None]:
-        storage.require_locked()
-        if storage.has(name) and not resuming.is_as_exported(storage.pull(name), earlier.checksum if earlier else None):
-            is_same = format.is_gguf and files.checksum(destination) == files.checksum(next(folder.glob("*.gguf")))
-            if not is_same:
-                run.folder.keep_edits(destination)
-        hand_over(folder, format, destination, beside)
-        for path in [*beside, destination] if format.is_gguf else [destination]:
-            storage.push(path.relative_to(storage.root).as_posix())
-        return bytes_of(destination), files.checksum(destination) if format.is_gguf else None
+    written = earlier.checksums if earlier else {}
+    own = [*beside, destination] if format.is_gguf else [destination]
 
-    export.bytes, export.checksum = collectives.on_first_rank(put)
+    def put() -> tuple[int, dict[str, str]]:
+        storage.require_locked()
+        for path in own:
+            storage.pull(path.relative_to(storage.root).as_posix())
+        if destination.exists() and not resuming.is_as_exported(destination, written):
+            is_the_new_one = format.is_gguf and filecmp.cmp(destination, next(folder.glob("*.gguf")), shallow=False)
+            if not is_the_new_one:
+                run.folder.keep_edits(destination)
+        for path in (path for path in beside if resuming.is_as_exported(path, written)):
+            path.unlink()
+        hand_over(folder, format, destination, beside)
+        for path in own:
+            storage.push(path.relative_to(storage.root).as_posix())
+        return bytes_of(destination), {path.name: files.checksum(path) for path in own if path.is_file()}
+
+    export.bytes, export.checksums = collectives.on_first_rank(put)
 
 
 def _measure_source(run: Run, exporter: Exporter, format: Format) -> None:

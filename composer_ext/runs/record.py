@@ -49,7 +49,7 @@ class Export(MeasuredModel):
     """Measured with the weights that its files hold."""
 
     made_from: str
-    checksum: str | None = None  # Of a file.
+    checksums: dict[str, str] = {}  # Of a GGUF file and those beside it, by name. A folder holds its own.
 
 
 class ExampleCounts(_Entry):

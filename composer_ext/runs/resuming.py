@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from composer_ext import files
@@ -69,22 +70,21 @@ def missing_exports(job: Job, record: RunRecord, folder: RunFolder) -> list[Form
         export = record.exports.get(format.name)
         if export is None or export.made_from != identity:
             return False
-        return collectives.on_first_rank(lambda: _is_whole(folder.storage.pull(names.export(format)), export.checksum))
+        return collectives.on_first_rank(lambda: _is_whole(folder.storage.pull(names.export(format)), export.checksums))
 
     identity = folder.identity_of(names.RESULT) if job.formats else None
     return [format for format in job.formats if not is_there(format)]
 
 
-def _is_whole(export: Path, checksum: str | None) -> bool:
+def _is_whole(export: Path, written: Mapping[str, str]) -> bool:
     """A folder's other files may have been edited."""
-    return checksums.problem(export, ".safetensors") is None if export.is_dir() else is_as_exported(export, checksum)
+    return checksums.problem(export, ".safetensors") is None if export.is_dir() else is_as_exported(export, written)
 
 
-def is_as_exported(export: Path, checksum: str | None) -> bool:
-    """A folder holds its own checksums."""
-    return (
-        checksums.is_untouched(export) if export.is_dir() else export.is_file() and files.checksum(export) == checksum
-    )
+def is_as_exported(path: Path, written: Mapping[str, str]) -> bool:
+    if path.is_dir():
+        return checksums.is_untouched(path)
+    return path.is_file() and files.checksum(path) == written.get(path.name)
 
 
 def refuse_to_start_over(job: Job, saved: SavedRun, folder: RunFolder) -> None:

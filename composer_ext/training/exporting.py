@@ -56,6 +56,7 @@ class Exporter:
     scratch: Path
     comparison: ModelComparison
     origin: card.Origin
+    compared_with: str = "the model that its last run began with"
 
     def __post_init__(self) -> None:
         self.frozen = FrozenModels(self.job, self.runtime)
@@ -126,8 +127,8 @@ class Exporter:
             figures["Held-out loss"] = f"{mean(export.loss):.3f}"
             figures["Bits a byte"] = f"{mean(export.bits_per_byte or {'': math.nan}):.3f}"
         if export.kl is not None:
-            figures["KL divergence from its source"] = f"{export.kl:.3f}"
-            figures["Same top token as its source"] = f"{export.agreement:.1%}"
+            figures[f"KL divergence from {self.compared_with}"] = f"{export.kl:.3f}"
+            figures["Same top token as that"] = f"{export.agreement:.1%}"
         has_chats = bool(self.data.tokenizer.chat_template)
         here = Path(destination.name if format.is_gguf else ".")
         text = card.text(self.origin, format, format.command(str(here), has_chats), figures)

@@ -188,9 +188,35 @@ def test_training_on_replaces_an_export_and_keeps_a_file_of_the_users(wide, corp
         return files.checksum(tmp_path / "exports" / "q4_0.gguf")
 
     first, second = train("1ba"), train("3ba")
-    assert first != second and not list((tmp_path / "exports").glob("*.gguf.replaced*"))
+    assert first != second and not list((tmp_path / "exports").glob("*.replaced*"))
     (tmp_path / "exports" / "q4_0.gguf").write_text("mine")
     assert train("3ba") == second and (tmp_path / "exports" / "q4_0.gguf.replaced-1").read_text() == "mine"
+
+
+@slow
+def test_exports_reach_an_object_store_and_leave_no_work_there(wide, corpus, bucket):
+    command = tiny(
+        "continue_pretrain", wide, corpus, f"s3://{bucket.name}/run", "max_duration=1ba", "export.formats=q4_0,fp8"
+    )
+    said(command)
+    keys = {each.key.removeprefix("run/") for each in bucket.objects.all()}
+    assert {"exports/q4_0.gguf", "exports/q4_0.Modelfile", "exports/fp8/README.md"} <= keys
+    assert not any(key.startswith(".exporting") for key in keys) and "Writing" not in said(command)
+
+
+@slow
+@pytest.mark.parametrize("recipe", ["shear", "finetune", "spin"])
+def test_other_recipes_export_too(recipe, wide, corpus, examples, tmp_path):
+    own = {
+        "shear": [*SHORT, "prune.target.size=112KiB", "prune.target.vocab_size=auto"],
+        "finetune": ["model.peft_config.r=2", "model.load_in_4bit=true", "max_duration=2ba"],
+        "spin": ["spin.rounds=1"],
+    }
+    output = said(
+        tiny(recipe, wide, corpus if recipe == "shear" else examples, tmp_path, *own[recipe], "export.formats=q4_0")
+    )
+    export, result = summary(tmp_path)["exports"]["q4_0"], list(summary(tmp_path)["models"].values())[-1]
+    assert export["loss"] == pytest.approx(result["loss"], abs=0.2) and "MiB on disk" in output
 
 
 @slow

@@ -40,6 +40,7 @@ def test_the_device_sees_mixed_devices_bytes_waits_and_launches():
         pytest.param("finetune", [LORA, "model.load_in_4bit=true", "optimizer.lr=auto"], marks=slow),
         pytest.param("prune", [], marks=slow),
         pytest.param("prune", ["prune.target=null", "prune.target.parameters=80%", "fsdp_config=null"], marks=slow),
+        pytest.param("prune", ["export.formats=[q4_0,fp8]", "prune.target.vocab_size=auto"], marks=slow),
         pytest.param("shear", [], marks=slow),
         pytest.param("continue_pretrain", ["model.master_weights_dtype=bf16"], marks=slow),
         pytest.param("distill", ["distill.teacher={source}"], marks=slow),
