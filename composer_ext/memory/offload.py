@@ -98,8 +98,8 @@ class Offload:
                 if world_size > 1:
                     for chunk in gradient.view(-1).split(RUN // gradient.itemsize):
                         chunk.copy_(collectives.sum_over_ranks(chunk.to(weight.device).div_(world_size)))
-                norms.append(_norm(gradient))
-        return torch.nn.utils.get_total_norm(norms).float()
+                norms.append(_norm_as_on_a_gpu(gradient) if self.store.has_gpu else torch.linalg.vector_norm(gradient))
+        return torch.nn.utils.get_total_norm(norms)
 
     def step(self, clip: Callable[[list[Tensor]], Any]) -> None:
         """Update all weights, and leave no gradient. `clip` may change the gradients of the weights it is given."""
@@ -150,10 +150,10 @@ class Offload:
             self.store.put(tensor, state[kind])
 
 
-def _norm(gradient: Tensor) -> Tensor:
+def _norm_as_on_a_gpu(gradient: Tensor) -> Tensor:
     """Row by row, since a CPU loses digits over a long sum in float32."""
-    rows = torch.linalg.vector_norm(gradient, dim=-1) if gradient.ndim > 1 else gradient
-    return torch.linalg.vector_norm(rows, dtype=torch.float64)
+    rows = torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32) if gradient.ndim > 1 else gradient
+    return torch.linalg.vector_norm(rows, dtype=torch.float64).to(gradient.dtype)
 
 
 def _per_element_state(weight: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:

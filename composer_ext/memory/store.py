@@ -79,6 +79,7 @@ class Store:
         self._thread = worker_thread("offload", gpu) if gpu or torch.get_num_threads() == 1 else None
         self._stream = torch.cuda.Stream(gpu) if gpu else None
         self._staging = _Staging() if gpu else None
+        self.has_gpu = gpu is not None
 
     def offloaded_copy(self, kind: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the tensor that holds a weight's `kind`, such as its gradient. The first call allocates for all."""

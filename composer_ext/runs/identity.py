@@ -33,14 +33,9 @@ _KEYS = (
 )
 _OPTIONAL_SECTIONS = ("eval_loader", "model.peft_config")
 # Users can add keys to these sections. A new key anywhere else comes from a later release, and is no change.
-_FREE_FORM = (
-    "prune.target.",
-    "optimizer.",
-    "scheduler.",
-    "algorithms.",
-    "mixture.proportions.",
-    "mixture.reference_losses.",
-)
+_FREE_FORM = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")
+# These are there only where they are set, so that a run of an earlier release has the identity that it had.
+_IF_SET = ("model.load_in_4bit", "prune.target.size", "prune.target.vocab_size")
 
 
 def of_settings(job: Job) -> dict[str, Any]:
@@ -65,7 +60,7 @@ def of_settings(job: Job) -> dict[str, Any]:
         identity.update(_flattened(key, value))
     if job.pruning:
         identity["prune.calibration_sequences"] = job.calibration_sequences
-    return identity
+    return {key: value for key, value in identity.items() if value or key not in _IF_SET}
 
 
 def of_model_files(job: Job) -> dict[str, Any]:
@@ -85,7 +80,7 @@ def _flattened(key: str, value: Any) -> dict[str, Any]:
 
 
 def refuse_changes(started_with: dict[str, Any], settings: dict[str, Any], job: Job, folder: str) -> None:
-    free_form_keys = [key for key in settings if key.startswith(_FREE_FORM)]
+    free_form_keys = [key for key in settings if key.startswith((*_FREE_FORM, *_IF_SET))]
     for key in (*started_with, *free_form_keys):
         # `distill.teacher` says whether there is a teacher.
         if key in _SLOW or (key != "distill.teacher" and job.ignores(key)):

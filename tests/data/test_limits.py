@@ -97,7 +97,7 @@ def test_a_long_record_takes_flat_memory(kind, tmp_path):
     else:
         path = write_records(tmp_path / "a.jsonl", [{"prompt": "a", "response": long}] * 2)
     [(grown, count)] = on_ranks(1, growth, documents_in, path)
-    assert count == 2 and grown < 250
+    assert count == (2 if kind == "text" else 4) and grown < 250  # An empty document ends each chat.
 
 
 def test_folder_names_that_are_not_utf8(source, corpus, tmp_path, capsys):

@@ -98,7 +98,7 @@ def counting_descents(command):
 
 
 def counting_solves(command):
-    with patch.object(torch.linalg, "lu_factor", side_effect=torch.linalg.lu_factor) as calls:
+    with patch.object(torch.linalg, "lu_factor_ex", side_effect=torch.linalg.lu_factor_ex) as calls:
         run_all(command)
     return calls.call_count
 

@@ -189,7 +189,7 @@ def test_divergence_stops_the_run_and_keeps_a_finite_checkpoint(source, corpus, 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["prune", "shear"])
 def test_continued_pretraining_and_eval_start_where_pruning_ended(recipe, source, corpus, tmp_path):
-    train(recipe, source, corpus, tmp_path / "a", "prune.target.parameters=25k")
+    train(recipe, source, corpus, tmp_path / "a", "prune.target=null", "prune.target.parameters=25k")
     pruned, last = tmp_path / "a" / "huggingface", list(summary(tmp_path / "a")["models"].values())[-1]
     assert 24_000 < last["parameters"] <= 25_000
     train(

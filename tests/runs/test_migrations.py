@@ -70,16 +70,26 @@ def test_a_version_1_run_trains_on_from_half_way(run, tmp_path):
         ("v2", "prune"),
         pytest.param("v1-killed", "spin", marks=slow),
         *(pytest.param("v2-killed", run, marks=slow) for run in ("lora", "spin", "prune")),
-        *(pytest.param("v2", run, marks=slow) for run in ("shear", "experts", "lora", "spin", "dpo", "cutting")),
+        *(pytest.param("v2", run, marks=slow) for run in ("shear", "experts", "lora", "spin", "dpo")),
     ],
 )
 def test_where_the_rules_are_the_same_a_killed_run_resumes_to_the_unbroken_runs_weights(archive, run, tmp_path):
     unpack(archive, tmp_path)
     [(code, output)] = on_ranks(1, in_folder, tmp_path, said_by, ["train", f"{run}/config.yaml"])
     assert code == 0, output
-    assert "Going on with the cut" in output if run == "cutting" else loaded_batches(tmp_path / run) == [2]
+    assert loaded_batches(tmp_path / run) == [2]
     expected = load_file(tmp_path / "expected" / f"{run}.safetensors")
     assert largest_difference((weights if archive == "v2" else trained_weights)(tmp_path / run), expected) < 1e-5
+
+
+@slow
+def test_a_version_2_cut_goes_on_with_the_layers_that_it_had_refitted(tmp_path):
+    unpack("v2", tmp_path)
+    [done] = map(load_file, tmp_path.glob("cutting/.cutting/*/layer-0/*.safetensors"))
+    [(code, output)] = on_ranks(1, in_folder, tmp_path, said_by, ["train", "cutting/config.yaml"])
+    assert code == 0 and "Going on with the cut" in output, output
+    cut = load_file(tmp_path / "cutting" / "cut" / "model.safetensors")
+    assert largest_difference(done, {name: cut[name] for name in done}) == 0
 
 
 @pytest.mark.parametrize("archive", ["v1-other-tokens", "v2"])

@@ -55,6 +55,7 @@ class Offloading(Callback):
         self._release_weights()
         norm = self.offload.total_norm()
         require_finite("The gradient", float(norm), int(state.timestamp.batch))
+        norm = norm if self.weights else state.device.tensor_to_device(norm)  # Once, and not for each bucket.
         self.offload.step(clip=lambda parameters: self._clip(parameters, norm))
 
     def _release_weights(self) -> None:
@@ -71,10 +72,7 @@ class Offloading(Callback):
             return
         kind, threshold = self.clipping["clipping_type"], self.clipping["clipping_threshold"]
         if kind == "norm":
-            if (scale := threshold / (float(total_norm) + 1e-6)) < 1:  # As torch does, with no transfer.
-                for parameter in parameters:
-                    assert parameter.grad is not None
-                    parameter.grad.mul_(scale)
+            torch.nn.utils.clip_grads_with_norm_(parameters, threshold, total_norm)
         elif kind == "value":
             torch.nn.utils.clip_grad_value_(parameters, threshold)
         else:
