@@ -12,7 +12,14 @@ from composer_ext.report.tables import mean
 
 
 def until_recovered(checkout, folder, settings=()):
-    command = [sys.executable, "train.py", "yamls/prune.yaml", f"save_folder={folder}", *settings]
+    own_python = Path(checkout, ".venv/bin/python").absolute()
+    command = [
+        own_python if own_python.exists() else sys.executable,
+        "train.py",
+        "yamls/prune.yaml",
+        f"save_folder={folder}",
+        *settings,
+    ]
     started = time.perf_counter()
     with subprocess.Popen(command, cwd=checkout, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         assert any(line.startswith("Comparing") for line in run.stdout), "the run failed"
