@@ -13,7 +13,7 @@ from tests.support.recipes import tiny
 
 # The 8B shape's proportions.
 SIZES = {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 8, "max_position_embeddings": 2048}
-SETTINGS = ["precision=amp_bf16", "max_duration=2ba", "global_train_batch_size=16", "eval_sequences=1"]
+SETTINGS = ["precision=amp_bf16", "max_duration=2ba", "global_train_batch_size=16", "fsdp_config=null"]
 
 
 def counts(work):

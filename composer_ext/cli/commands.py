@@ -19,7 +19,7 @@ from composer_ext.data.reading import first_records, sources, tasks
 from composer_ext.errors import ConfigError
 from composer_ext.files import atomic, for_terminal
 from composer_ext.models.formats import FORMATS, USUAL
-from composer_ext.report import tables
+from composer_ext.report import answers, tables
 from composer_ext.runs import names
 from composer_ext.runs.saved import SavedRun
 
@@ -223,11 +223,9 @@ def evaluate(arguments: Namespace) -> None:
     if _is_first_rank() and arguments.json:
         _show(json.dumps(json.loads(json.dumps(results), parse_constant=lambda not_finite: None), indent=2))
     elif _is_first_rank():
-        _show(
-            "\n\n".join(
-                [tables.comparison_table(results), *tables.comparisons({each["model"]: each for each in results})]
-            )
-        )
+        by_name = {result["model"]: result for result in results}
+        worse = answers.regressions(by_name, results[0], models[0])
+        _show("\n\n".join([*worse, tables.comparison_table(results), *tables.comparisons(by_name)]))
     for result in results:
         require_finite_losses(result["model"], result["loss"])
 

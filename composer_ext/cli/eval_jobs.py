@@ -12,13 +12,14 @@ from composer_ext.config import checks
 from composer_ext.config.job import Job
 from composer_ext.config.load import load, load_for_eval
 from composer_ext.config.schema import Config
+from composer_ext.data.reading import sources
 from composer_ext.errors import ConfigError
 from composer_ext.runs import names
 from composer_ext.runs.saved import SavedRun
 
 _LENT = (
     *("data_local", "max_seq_len", "seed", "precision"),
-    *("eval_sequences", "eval_subset_num_batches", "device_eval_batch_size"),
+    *("eval_sequences", "eval_answers", "eval_subset_num_batches", "device_eval_batch_size"),
 )
 
 
@@ -28,8 +29,19 @@ def of(models: Sequence[str], overrides: Sequence[str]) -> list[Job]:
     around = [folder for name in models if Path(name).is_dir() and (folder := run_at(str(Path(name).parent)))]
     paths = [_result_of(runs[name]) if name in runs else name for name in models]
     if around and not runs:
-        return lent_by(None, paths, overrides, {"seed": _config_of(around[0]).seed})
-    return lent_by(next(iter(runs.values()), None), paths, overrides)
+        jobs = lent_by(None, paths, overrides, {"seed": _config_of(around[0]).seed})
+    else:
+        jobs = lent_by(next(iter(runs.values()), None), paths, overrides)
+    trained_on = {Path(_config_of(run).data_local or "").name for run in (*runs.values(), *around)}
+    return [_with_whole_test_file(job, trained_on) for job in jobs]
+
+
+def _with_whole_test_file(job: Job, trained_on: set[str]) -> Job:
+    """A lone file with a name such as test.jsonl is held out whole, unless a run took its training data from it."""
+    data_local = job.config.data_local
+    if not sources.is_held_out_file(data_local) or Path(data_local or "").name in trained_on:
+        return job
+    return replace(job, domains=[replace(domain, train=[], held_out=domain.train) for domain in job.domains])
 
 
 def lent_by(

@@ -18,7 +18,7 @@ from composer_ext.models import hub
 from composer_ext.models.formats import Format
 from composer_ext.parallel import collectives
 from composer_ext.parallel.runtime import Runtime
-from composer_ext.report import tables
+from composer_ext.report import answers, tables
 from composer_ext.runs import names, origins
 from composer_ext.runs.folder import RunFolder, claimed
 from composer_ext.runs.record import RunRecord
@@ -84,4 +84,5 @@ def _export(job: Job, run: Folder | None, record: RunRecord | None, work: RunFol
     measured.bytes = bytes_of(destination)
     models = {"model": before.model_dump(), format.name: measured.model_dump()}
     command = format.command(str(destination), bool(data.tokenizer.chat_template))
-    return "\n\n".join([tables.loss_table(models), *tables.comparisons(models), f"To run it: {command}"])
+    worse = answers.regressions({"The export": models[format.name]}, models["model"], "the model")
+    return "\n\n".join([*worse, tables.loss_table(models), *tables.comparisons(models), f"To run it: {command}"])

@@ -30,7 +30,7 @@ _MOST_BYTES = 1 << 20
 _MOST_VALUES = 20_000
 _DEEPEST = 32
 _EVAL_KEYS = """data_local max_seq_len eval_sequences device_eval_batch_size precision seed model tokenizer eval_prompts
-    icl_tasks icl_seq_len icl_subset_num_batches memory.offload_weights""".split()
+    eval_answers icl_tasks icl_seq_len icl_subset_num_batches memory.offload_weights""".split()
 
 
 def bundled_recipes() -> dict[str, Path]:

@@ -318,6 +318,7 @@ class Config(Section):
     eval_interval: Interval = "1dur"
     eval_first: bool = True
     eval_sequences: Count = 8
+    eval_answers: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)] = 200
     eval_prompts: Annotated[list[Text], BeforeValidator(_listed)] = []
     eval_subset_num_batches: Count | Literal[-1] = -1
     device_eval_batch_size: Count = 4

@@ -118,7 +118,8 @@ class Data:
         self.has_chats, self.domains = collectives.once_per_machine(tokenize, inputs=(self.sources, files.cache_root()))
         if self.has_chats:  # For the ranks that did not tokenize.
             templating.ensure_template(self.tokenizer)
-        self.order = self.new_order(config.seed) if self.domains else None
+        self.order = self.new_order(config.seed) if any(domain.train for domain in self.domains.values()) else None
+        self.held_out_chats = {name: domain.held_out.chats for name, domain in self.domains.items()}
         if any(other != self.identity() for other in collectives.gather(self.identity())):
             raise ConfigError(
                 "data_local: the machines read different data. Give each the same files, or share a folder."
@@ -296,6 +297,18 @@ class Data:
             for name, domain in self.domains.items()
             if domain.held_out
         }
+
+    def chats_to_answer(self) -> list[Example]:
+        """Return the held-out chats by which a model's answers are scored, evenly from each domain."""
+        config, with_chats = self.config, {name: chats for name, chats in self.held_out_chats.items() if chats}
+        if not (with_chats and config.eval_answers):
+            return []
+        count = max(math.ceil(config.eval_answers / len(with_chats)), config.eval_sequences)
+        return [
+            self.domains[name].held_out[chats[place]]
+            for name, chats in with_chats.items()
+            for place in loaders.evenly_spaced(len(chats), count)
+        ]
 
     def tasks(self) -> tuple[list[Evaluator], list[Callback]]:
         """Return the evaluators of llm-foundry's in-context learning tasks, and any callback that averages them."""

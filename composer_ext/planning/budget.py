@@ -11,12 +11,16 @@ from composer_ext.config import checks
 from composer_ext.config.job import Job
 from composer_ext.errors import ConfigError
 from composer_ext.parallel import collectives
+from composer_ext.planning.estimate import Estimate
 from composer_ext.planning.plan import CHANGE_THE_RESULT, Limits, Plan
 from composer_ext.planning.search import Planner
+from composer_ext.planning.workload import workload
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.1  # The estimate's error. A run with no budget is refused only if it is over by more.
+
+_SHARE_TO_USE = 0.8
 
 
 def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, earlier: Mapping[str, str]) -> Plan:
@@ -32,6 +36,13 @@ def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, earlier:
     plan = collectives.on_first_rank(lambda: _plan_that_fits(planner))
     own_job = checks.with_overrides(job, {**plan.filled_in, **plan.overrides})
     return replace(plan, job=own_job, overrides={**kept, **plan.overrides}, scratch=scratch)
+
+
+def generation_room_here(job: Job, precision: str) -> int:
+    """For a command with no plan: the tokens in a batch of generated answers, the same on all ranks."""
+    limits, job = Limits.here(job), replace(job, longest_sample=job.sample_length)
+    estimate = Estimate(workload(job, limits.device is not None, precision, microbatch_size=1, traced=False))
+    return min(collectives.gather(estimate.generation_room(int(_SHARE_TO_USE * (limits.device or limits.host or 0)))))
 
 
 def warn_of_small_disk(plan: Plan, folder: Path) -> None:

@@ -16,6 +16,7 @@ _LIBRARIES, _KERNELS = 975 << 20, 225 << 20
 _KERNEL_BYTES_PER_WEIGHT = 8  # A tiny model adds less. Measured roughly.
 _FORWARD_STATES = 20  # Hidden states' worth that one layer holds in a forward pass alone. An allowance.
 _CUDA_ON_DEVICE, _CUDA_ON_HOST = 1 << 29, 1 << 30  # Allowances, not measured.
+_LEAST_TO_GENERATE_IN = 64 << 20
 _HEAP_SLACK = 0.15  # Of the activations: what an allocator holds beyond what is in use.
 
 
@@ -43,6 +44,16 @@ class Estimate:
 
     def peak(self, place: str, phase: str | None = None) -> int:
         return self.items(place, phase).total()
+
+    def generation_room(self, ceiling: int) -> int:
+        """Return how many tokens any frozen model can hold as it generates, in a place of `ceiling` bytes."""
+        work, rooms = self.work, []
+        for model in filter(None, (*work.measured, work.teacher)):
+            idle = _Phases(work).running("generating", model, tokens=0)
+            spare = ceiling - idle.device.total() - (0 if work.on_gpu else idle.host.total())
+            per_token = (model.sizes.cache_per_token + _FORWARD_STATES * model.sizes.hidden) * work.compute_bytes
+            rooms.append(int(max(spare, _LEAST_TO_GENERATE_IN) / per_token / (1 + _HEAP_SLACK)))
+        return min(rooms, default=work.eval_tokens)
 
     def fullest_phase(self, place: str) -> str:
         return max(self.phases, key=partial(self.peak, place))
@@ -96,7 +107,7 @@ class _Phases:
 
     def all(self) -> list[PhaseMemory]:
         work = self.work
-        phases = [self._running("measuring", model, work.eval_tokens) for model in work.measured]
+        phases = [self.running("measuring", model, work.eval_tokens) for model in work.measured]
         if work.generation_tokens:
             phases.append(self._generating())
         if work.cutting:
@@ -106,7 +117,7 @@ class _Phases:
         if not work.trains:
             return phases
         if work.teacher and work.stores_teacher:
-            phases.append(self._running("precomputing", work.teacher, work.tokens))
+            phases.append(self.running("precomputing", work.teacher, work.tokens))
         return [*phases, self._loading(), *self._training(), self._saving()]
 
     def _libraries_only(self, phase: str) -> PhaseMemory:
@@ -283,7 +294,7 @@ class _Phases:
             memory.host["save buffers"] += (self.saved + self.state) * work.shards // self.ranks_sharing
         return memory
 
-    def _running(self, phase: str, model: Frozen, tokens: int) -> PhaseMemory:
+    def running(self, phase: str, model: Frozen, tokens: int) -> PhaseMemory:
         work, sizes = self.work, model.sizes
         memory = self._libraries_only(phase)
         memory.device[model.role] += self._frozen_model(model)

@@ -81,6 +81,11 @@ class Plan:
         return 0 if estimate.on_gpu else self.peak - max(others)
 
     @property
+    def generation_room(self) -> int:
+        """The tokens in a batch of generated answers. They do not raise the peak."""
+        return self.estimate.generation_room(self.peak)
+
+    @property
     def calibration_place(self) -> Literal["device", "host", "disk"]:
         """Where a cut keeps the activations of its calibration text."""
         return self.estimate.work.calibration_place

@@ -120,7 +120,8 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int, trace
         return Frozen(role, trace.sizes(spec), _stored_bytes(spec.config))
 
     measured = [frozen("reference", name) for name in config.reference_models]
-    if config.model.load_in_4bit:  # It, and then the export.
+    answers = job.longest_sample and config.eval_answers and not config.model.foundry_arguments
+    if pruning is not None or config.model.load_in_4bit or answers:  # It, and then the result.
         measured.append(frozen("source", config.source))
     source = ModelSpec.of(job)
     in_training = source.with_adapters(config.model.adapters)
@@ -128,7 +129,6 @@ def workload(job: Job, on_gpu: bool, precision: str, microbatch_size: int, trace
     gate_bytes = 0
     if pruning is not None:
         largest = max(pruning.targets, key=lambda shape: pruning.source.resized(shape).parameters)
-        measured.append(frozen("source", config.source))
         cutting = _cutting(pruning, measured[-1], job.calibration_sequences, config.max_seq_len)
         if pruning.method.learned:
             gate_bytes = _gated_values_per_token(pruning, job.recomputes) * tokens * weights_dtype.itemsize

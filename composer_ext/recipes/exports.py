@@ -53,7 +53,7 @@ def write(run: Run) -> None:
 
 
 def _exporter(run: Run, job: Job, data: Data, is_compared: bool) -> Exporter:
-    comparison = ModelComparison(job, data, run.runtime)
+    comparison = ModelComparison(job, data, run.runtime, run.plan.generation_room)
     if is_compared and not job.config.model.foundry_arguments:
         comparison.held_out.add(FrozenModels(job, run.runtime).load(job.config.source))
     origin = collectives.on_first_rank(lambda: origins.of_run(job.config, run.record))

@@ -59,7 +59,13 @@ class SelfPlay:
                 with self._training(number) as trainer:
                     measures = self._evaluate(number)
                     trainer.logger.log_metrics({f"held_out/{name}": value for name, value in measures.items()})
+        if self.run.scores_answers:
+            self.run.record_comparison({self.name_of(number): self._model_path(number) for number in self._at_hand()})
         self.export()
+
+    def _at_hand(self) -> list[int]:
+        """Return the rounds whose models are there. One that the user has deleted keeps its figures."""
+        return [number for number in range(self.settings.rounds + 1) if self._stored_model(number) is not None]
 
     @contextmanager
     def _training(self, number: int) -> Iterator[Trainer]:
@@ -226,8 +232,11 @@ class SelfPlay:
         run.save_record()
 
     def export(self) -> None:
-        best = min(range(1, self.settings.rounds + 1), key=self._loss)
+        best = 1
+        for number in range(2, self.settings.rounds + 1):
+            if self.run.is_worse(self.name_of(best), self.name_of(number)):
+                best = number
         self.make_result_of(best)
-        log.info("Round %d has the lowest held-out loss of the rounds, and is the result.", best)
-        if self._loss(best) > self._loss(0):
-            log.warning("Even that round has a higher held-out loss than the model that the run started from.")
+        log.info("Round %d is the best of the rounds, and is the result.", best)
+        if self.run.is_worse(self.name_of(best), self.name_of(0)):
+            log.warning("Even that round is worse than the model that the run started from.")

@@ -8,7 +8,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from composer_ext import files, machine
-from composer_ext.report import charts, history, tables
+from composer_ext.report import answers, charts, history, tables
+
+_SAMPLES = 20
 
 
 def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> None:
@@ -34,8 +36,8 @@ def write_report(folder: Path, location: str, summary: Mapping[str, Any]) -> Non
         batch=rows[-1]["batch"] if rows else 0,
         losses=tables.loss_rows(models),
         comparison=tables.comparison_rows(models),
-        answers=tables.answers_by_prompt(models),
-        headline=tables.headline(summary),
+        answers=answers.samples(models, _SAMPLES),
+        headlines=tables.headlines(summary),
         verdict=tables.verdict(summary),
         figures={title: figure for title, figure in figures.items() if figure},
         events=history.read_lines(folder / history.EVENTS),

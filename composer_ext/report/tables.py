@@ -6,7 +6,11 @@ from typing import Any
 
 from tabulate import tabulate
 
+from composer_ext.report import answers
+
 _PROMPT_CHARACTERS = 200  # The last ones are shown.
+_ANSWER_CHARACTERS = 400
+_SAMPLES = 4
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -71,7 +75,23 @@ def quality(model: Mapping[str, Any]) -> float | None:
     return mean(model["bits_per_byte"]) if model.get("bits_per_byte") else None
 
 
-def headline(summary: Mapping[str, Any]) -> str | None:
+def headlines(summary: Mapping[str, Any]) -> list[str]:
+    """Return what must be read before any figure."""
+    models = summary.get("models", {})
+    results = {"The result": models.get(_result_row(summary), {})} if summary.get("finished") is not None else {}
+    results |= {f"Its {name} export": each for name, each in exports_of(summary).items() if "source" not in name}
+    first: Mapping[str, Any] = next(iter(models.values()), {})
+    name = "its source" if "source" in models else "the model that it began as"
+    return [*answers.regressions(results, first, name), *filter(None, [_beaten_by_quantising(summary)])]
+
+
+def _result_row(summary: Mapping[str, Any]) -> str:
+    rows = list(summary.get("models", {}))
+    named = (f"round {summary.get('best_round')}", "recovered", "cut", *rows[-1:])
+    return next((row for row in named if row in rows), "")
+
+
+def _beaten_by_quantising(summary: Mapping[str, Any]) -> str | None:
     """Say so if quantising alone gives a model that is both smaller and better than a pruned one."""
     models, exports = summary.get("models", {}), exports_of(summary)
     pruned = {"the pruned model": models.get("recovered") or models.get("cut") or {}}
@@ -111,7 +131,7 @@ def results_tables(summary: Mapping[str, Any]) -> str:
     note = (
         "The source has other tokens, so compare bits a byte, and not losses." if summary.get("kept_tokens") else None
     )
-    parts = [headline(summary), loss_table(models), note, *comparisons(side_by_side(summary)), verdict(summary)]
+    parts = [*headlines(summary), loss_table(models), note, *comparisons(side_by_side(summary)), verdict(summary)]
     return "\n\n".join(filter(None, parts))
 
 
@@ -125,11 +145,15 @@ def comparisons(models: Mapping[str, Mapping[str, Any]]) -> list[str]:
     parts = []
     if rows := comparison_rows(models):
         parts.append(table(rows))
-    for prompt, answers in answers_by_prompt(models).items():
-        width = max(map(len, answers))
-        lines = [f"  {name.ljust(width)}  {_one_line(answer)}" for name, answer in answers.items()]
+    for prompt, by_model in answers.samples(models, _SAMPLES):
+        width = max(map(len, by_model))
+        lines = [f"  {name.ljust(width)}  {_one_line(_shortened(answer))}" for name, answer in by_model.items()]
         parts.append("\n".join([f"Prompt: {_one_line(prompt)[-_PROMPT_CHARACTERS:]}", *lines]))
     return parts
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _ANSWER_CHARACTERS else f"{text[:_ANSWER_CHARACTERS]}..."
 
 
 def _one_line(text: str) -> str:
@@ -149,7 +173,7 @@ def comparison_rows(models: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
 
 
 def _figures(model: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, str]:
-    figures = {}
+    figures = answers.figures(model)
     if model.get("kl") is not None:
         error = "" if model["loss_gap_error"] is None else f" +-{model['loss_gap_error']:.3f}"
         figures["loss gap"] = f"{mean(model['loss']) - mean(first['loss']):+.3f}{error}"
@@ -166,14 +190,6 @@ def _figures(model: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, st
     if model.get("bytes"):
         figures["MiB on disk"] = _mebibytes(model)
     return figures
-
-
-def answers_by_prompt(models: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, str]]:
-    result: dict[str, dict[str, str]] = {}
-    for name, model in models.items():
-        for entry in model.get("answers", []):
-            result.setdefault(entry["prompt"], {})[name] = entry["answer"] + ("" if entry["stopped"] else "...")
-    return result
 
 
 def loss_table(models: Mapping[str, Mapping[str, Any]]) -> str:

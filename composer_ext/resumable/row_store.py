@@ -3,13 +3,13 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from composer_ext import files
 from composer_ext.errors import InputError
 from composer_ext.parallel import collectives
+from composer_ext.parallel.lockstep import Lockstep
 from composer_ext.progress import reporting
 from composer_ext.storage import checked
 
@@ -19,16 +19,13 @@ VERSION = 2  # Version 1 has no checksums.
 
 Row = dict[str, Any]
 Work = Callable[[list[int]], list[Row]]
-Lockstep = Callable[[], AbstractContextManager[Any]]
 
 
-class RowStore:
-    """A folder of JSON Lines files, each written whole. `publish(file)` is called for each, on rank 0."""
+class Rows:
+    """Held in memory alone, by every rank."""
 
-    def __init__(self, folder: Path, publish: Callable[[Path], None] = lambda file: None) -> None:
-        self.folder = folder
-        self.publish = publish
-        self.rows: dict[int, Row] = collectives.on_first_rank(self._read)
+    def __init__(self) -> None:
+        self.rows: dict[int, Row] = {}
 
     def missing(self, count: int) -> list[int]:
         return [number for number in range(count) if number not in self.rows]
@@ -45,7 +42,7 @@ class RowStore:
             self._run_and_store(batches[first : first + ranks], work, lockstep)
 
     def _run_and_store(self, batches: Sequence[list[int]], work: Work, lockstep: Lockstep | None) -> None:
-        """Run one batch on each rank, as far as the batches go, and write all their rows to one file."""
+        """Run one batch on each rank, as far as the batches go, and keep all their rows."""
         rank = collectives.rank()
 
         def take_turn() -> list[Row]:
@@ -60,7 +57,21 @@ class RowStore:
         rows: dict[int, Row] = {}
         for numbers, rank_rows in zip(batches, rows_by_rank, strict=False):
             rows.update(zip(numbers, rank_rows, strict=True))
+        self._keep(rows)
 
+    def _keep(self, rows: dict[int, Row]) -> None:
+        self.rows.update(rows)
+
+
+class RowStore(Rows):
+    """A folder of JSON Lines files, each written whole. `publish(file)` is called for each, on rank 0."""
+
+    def __init__(self, folder: Path, publish: Callable[[Path], None] = lambda file: None) -> None:
+        self.folder = folder
+        self.publish = publish
+        self.rows = collectives.on_first_rank(self._read)
+
+    def _keep(self, rows: dict[int, Row]) -> None:
         def write() -> None:
             file = self.folder / f"{min(rows):08}.jsonl"  # A file of that name is damaged, or it would have that row.
             records = ({"version": VERSION, "number": number, **row} for number, row in rows.items())
@@ -69,7 +80,7 @@ class RowStore:
             self.publish(file)
 
         collectives.on_first_rank(write)
-        self.rows.update(rows)
+        super()._keep(rows)
 
     def _read(self) -> dict[int, Row]:
         rows = {}

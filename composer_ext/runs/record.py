@@ -28,6 +28,11 @@ class Answer(_Entry):
     prompt: str
     answer: str  # Greedy.
     stopped: bool  # If not, it was cut off.
+    # Where the held-out data has an answer to the prompt.
+    reference: str | None = None
+    exact_match: bool | None = None
+    overlap: float | None = None
+    looped: bool | None = None
 
 
 class MeasuredModel(_Entry):
@@ -43,6 +48,12 @@ class MeasuredModel(_Entry):
     loss_gap_error: float | None = None
     tasks: dict[str, Accuracy] = {}
     answers: list[Answer] = []
+    # Means over the answers that have a reference.
+    exact_match: float | None = None
+    overlap: float | None = None
+    ended: float | None = None
+    looped: float | None = None
+    standard_errors: dict[str, float | None] | None = None
 
 
 class Export(MeasuredModel):

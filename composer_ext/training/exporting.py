@@ -31,6 +31,7 @@ from composer_ext.parallel import collectives
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.quantization.importance import mean_squares
 from composer_ext.quantization.model import RoundedWeights
+from composer_ext.report import answers
 from composer_ext.report.tables import mean
 from composer_ext.resumable.tensor_store import TensorStore
 from composer_ext.runs.folder import RunFolder
@@ -129,6 +130,7 @@ class Exporter:
         if export.kl is not None:
             figures[f"KL divergence from {self.compared_with}"] = f"{export.kl:.3f}"
             figures["Same top token as that"] = f"{export.agreement:.1%}"
+        figures |= {label.capitalize(): cell for label, cell in answers.figures(export.model_dump()).items()}
         has_chats = bool(self.data.tokenizer.chat_template)
         here = Path(destination.name if format.is_gguf else ".")
         text = card.text(self.origin, format, format.command(str(here), has_chats), figures)

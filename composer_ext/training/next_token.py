@@ -45,11 +45,11 @@ def train_and_export(run: Run, model_path: str | Path, row_before: str, row_afte
         run.folder.export(checkpoint, name, base=model_path)
     if in_4_bits:
         run.record_model(row_after, run.measure(run.folder.fetch_model(names.RESULT)))
-    if row_before in models and sum(models[row_after].loss.values()) > sum(models[row_before].loss.values()):
-        log.warning("Training raised the held-out loss. Try a lower optimizer.lr, in a new save_folder.")
-    if (run.job.tasks or run.config.eval_prompts) and not run.config.model.foundry_arguments:
+    if (run.job.tasks or run.config.eval_prompts or run.scores_answers) and not run.config.model.foundry_arguments:
         run.record_comparison({row_before: model_path, row_after: run.folder.fetch_model(names.RESULT)})
         log_tasks(run, {row_before: 0, row_after: batch_of(checkpoint.name)})
+    if row_before in models and run.is_worse(row_after, row_before):
+        log.warning("Training made the model worse. Try a lower optimizer.lr, in a new save_folder.")
 
 
 def log_tasks(run: Run, batches: Mapping[str, int]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from composer import Trainer
 
+from composer_ext import scores
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.evaluation import held_out
@@ -71,12 +72,13 @@ class Run:
 
     def record_comparison(self, models: Mapping[str, str | Path]) -> None:
         """Measure models side by side, by their rows of the results table. A loss that a row has already stays."""
-        comparison, record = ModelComparison(self.job, self.data, self.runtime), self.record
+        room, record = self.plan.generation_room, self.record
+        comparison = ModelComparison(self.job, self.data, self.runtime, room)
         log.info("Comparing %s.", ", ".join(models))
         for row, name in models.items():
             if self.job.trims and name == self.config.source:  # It is measured in its own tokens, on the same text.
                 whole = replace(self.job, kept_tokens=None)
-                own = ModelComparison(whole, self.data.in_whole_vocabulary(), self.runtime)
+                own = ModelComparison(whole, self.data.in_whole_vocabulary(), self.runtime, room)
                 measured, speed = own.of(FrozenModels(whole, self.runtime).load(name))
                 comparison.only_with_first()
             else:
@@ -89,6 +91,14 @@ class Run:
         record.models = {first: record.models[first], **record.models}
         self.frozen.release()
         self.save_record()
+
+    @property
+    def scores_answers(self) -> bool:
+        return bool(self.data.chats_to_answer()) and not self.config.model.foundry_arguments
+
+    def is_worse(self, row: str, other: str) -> bool:
+        """Compare two rows of the results table, by their answers and then by their losses."""
+        return scores.is_worse(self.record.models[row].model_dump(), self.record.models[other].model_dump())
 
     def record_training(self, trainer: Trainer) -> None:
         """Before a Trainer fits, record the duration and the optimizer's settings that take effect."""

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from composer_ext.data.tokenizing import encoding
-from composer_ext.evaluation import comparison
+from composer_ext.evaluation import answers
 from composer_ext.report.history import read_lines
 from tests.support.data import tokenized
 from tests.support.models import documents, write_records
@@ -36,7 +36,7 @@ def settings(tmp_path_factory):
 
 
 def with_whole_answers(function, command):
-    comparison._ANSWER_TOKENS = 64  # More than the model has positions for.
+    answers._ANSWER_TOKENS = 64  # More than the model has positions for.
     return function(command)
 
 
@@ -109,7 +109,8 @@ def test_eval_gives_the_runs_figures(ranks, run, source, corpus, settings):
     (code, output), *_ = on_ranks(ranks, with_whole_answers, said_by, ["eval", *models, *options])
     assert code == 0, output
     for result, row in zip(json.loads(output[output.index("[\n") :]), summary(run)["models"].values(), strict=True):
-        assert figures(result) == pytest.approx(figures(row), abs=1e-4) and result["answers"] == row["answers"]
+        assert figures(result) == pytest.approx(figures(row), abs=1e-4)
+        assert [each["answer"] for each in result["answers"]] == [each["answer"] for each in row["answers"]]
 
 
 @pytest.mark.slow

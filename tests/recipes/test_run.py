@@ -175,7 +175,7 @@ def test_the_launcher_passes_on_a_signal_and_the_run_resumes_on_fewer_ranks(sour
 
 def test_training_that_does_harm_draws_a_warning(source, corpus, tmp_path):
     [(code, output)] = on_ranks(1, said_by, tiny("continue_pretrain", source, corpus, tmp_path, "optimizer.lr=3"))
-    assert (code, "Training raised the held-out loss" in output) == (0, True)
+    assert (code, "Training made the model worse" in output) == (0, True)
 
 
 def test_divergence_stops_the_run_and_keeps_a_finite_checkpoint(source, corpus, tmp_path):

@@ -25,6 +25,7 @@ def tiny(recipe, model, corpus, folder, *overrides):
         "save_interval=2ba",
         "precision=fp32",
         "eval_sequences=5",
+        "eval_answers=0",
         "export.formats=[]",
         "optimizer.lr=1e-3",
         "algorithms.gradient_clipping.clipping_threshold=0.5",

@@ -64,6 +64,11 @@ def _is_held_out(name: str) -> bool:
     return any(map(_HELD_OUT_WORD.fullmatch, words)) and not {"train", "training"} & set(words)
 
 
+def is_held_out_file(data_local: str | None) -> bool:
+    path = Path(data_local or ".").expanduser()
+    return path.is_file() and _is_held_out(path.name)
+
+
 def is_hub_name(data_local: str) -> bool:
     """Tell `owner/name` or `owner/name:subset` from a path, even a mistyped one."""
     path = Path(data_local)

@@ -30,6 +30,11 @@ class Joined:
     def digest(self) -> str:
         return "+".join(part.file.digest for part in self.parts)
 
+    @property
+    def chats(self) -> range:
+        """The indices of its examples."""
+        return range(sum(len(part) for part in self.parts if isinstance(part, Windows)), len(self))
+
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 

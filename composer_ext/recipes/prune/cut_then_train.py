@@ -25,36 +25,32 @@ def train(run: Run, pruning: Pruning) -> None:
     is_whole = run.config.lookup("prune.target.size") and run.record.shape == pruning.source.shape and not run.job.trims
     if is_whole:
         log.info("The source fits prune.target.size once it is quantised, so nothing is cut or trained.")
-    checkpoint = _recover(run, cut_model) if run.config.trains and not is_whole else None
-    run.record.result_is_cut = checkpoint is None
-    both: dict[str, str | Path] = {"source": run.config.source, "cut": cut_model}
-    if checkpoint is None:
-        run.record_comparison(both)
-        require_finite_losses("The cut model", run.record.models["cut"].loss)
-        run.folder.write_model(RESULT, functools.partial(copy_model, cut_model))
-        run.record.models["recovered"] = run.record.models["cut"]  # Programs look for the result under this name.
-        log_tasks(run, {"cut": 0})
-    else:
+    compared: dict[str, str | Path] = {"source": run.config.source, "cut": cut_model}
+    batches = {"cut": 0}
+    if run.config.trains and not is_whole:
+        assert run.record.kept is not None
+        run.record.models.pop("discarded", None)
+        checkpoint = train_next_token(run, cut_model, "cut", "recovered", teacher_channels=run.record.kept.hidden)
         run.folder.export(checkpoint)
-        run.record_comparison({**both, "recovered": run.folder.fetch_model(RESULT)})
-        log_tasks(run, {"cut": 0, "recovered": batch_of(checkpoint.name)})
+        compared["recovered"], batches["recovered"] = run.folder.fetch_model(RESULT), batch_of(checkpoint.name)
+    run.record_comparison(compared)
+    require_finite_losses("The cut model", run.record.models["cut"].loss)
+    log_tasks(run, batches)
+    _keep_the_better(run, cut_model, was_trained="recovered" in compared)
 
 
-def _recover(run: Run, cut_model: Path) -> Path | None:
-    """Return the last checkpoint, or None if it is worse than the cut."""
-    assert run.record.kept is not None
-    models = run.record.models
-    models.pop("discarded", None)
-    checkpoint = train_next_token(run, cut_model, "cut", "recovered", teacher_channels=run.record.kept.hidden)
-    trained = models.pop("recovered")
-    if "cut" not in models:  # Without `eval_first`.
-        models["cut"] = run.measure(cut_model)
-    if sum(trained.loss.values()) <= sum(models["cut"].loss.values()):
-        models["recovered"] = trained
-        return checkpoint
-    log.warning("Training raised the held-out loss, so the result is the cut. Try a lower optimizer.lr.")
-    models["discarded"] = trained
-    return None
+def _keep_the_better(run: Run, cut_model: Path, was_trained: bool) -> None:
+    record = run.record
+    record.result_is_cut = not was_trained or run.is_worse("recovered", "cut")
+    if not record.result_is_cut:
+        record.models["recovered"] = record.models.pop("recovered")  # It is the last row.
+        return
+    if was_trained:
+        log.warning("Training made the model worse, so the result is the cut. Try a lower optimizer.lr.")
+        record.models["discarded"] = record.models.pop("recovered")
+        record.tokens_per_second["discarded"] = record.tokens_per_second.pop("recovered")
+    run.folder.write_model(RESULT, functools.partial(copy_model, cut_model))
+    record.models["recovered"] = record.models["cut"]  # Programs look for the result under this name.
 
 
 def _cut_source(run: Run, pruning: Pruning) -> None:
