@@ -18,6 +18,7 @@ def until_recovered(checkout, folder, settings=()):
         "train.py",
         "yamls/prune.yaml",
         f"save_folder={folder}",
+        *("max_duration=32ba", "max_seq_len=256", "global_train_batch_size=2"),  # The same work in every release.
         *settings,
     ]
     started = time.perf_counter()

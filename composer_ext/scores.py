@@ -43,8 +43,12 @@ def of_answer(answer: str, reference: str) -> dict[str, Any]:
     return {
         "exact_match": list(_parts(final)) == list(_parts(wanted)),
         "overlap": round(_overlap(final, wanted), 4),
-        "looped": _most_repeats(answer) >= _most_repeats(reference) + _LOOP_REPEATS,
+        "looped": loops(answer, reference),
     }
+
+
+def loops(answer: str, reference: str = "") -> bool:
+    return _most_repeats(answer) >= _most_repeats(reference) + _LOOP_REPEATS
 
 
 def _after_reasoning(text: str) -> str:

@@ -13,10 +13,10 @@ data_local: null  # a file or folder; null is the built-in corpus
 mixture:
   proportions: equal
   dynamic: false
-max_seq_len: 256
+max_seq_len: auto
 
-max_duration: 40ba
-global_train_batch_size: 4
+max_duration: auto  # or a time such as 8h, or 100ba, or 2ep
+global_train_batch_size: auto
 device_train_microbatch_size: auto
 precision: auto
 seed: 17
@@ -44,5 +44,5 @@ eval_interval: 20ba
 
 run_name: continue_pretrain
 save_folder: runs/${run_name}
-save_interval: 20ba
+save_interval: auto
 save_num_checkpoints_to_keep: 2

@@ -1,8 +1,6 @@
 # Train a model on the token distribution of a teacher that has the same tokenizer, over text or chats.
 #
 #   composer train.py yamls/distill.yaml model.pretrained_model_name_or_path=STUDENT distill.teacher=TEACHER
-#
-# The budget suits two CPU cores. With a GPU, raise max_seq_len, global_train_batch_size and max_duration.
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M
@@ -15,10 +13,10 @@ distill:
 data_local: null  # a file or folder; null is the built-in corpus
 mixture:
   proportions: equal
-max_seq_len: 256
+max_seq_len: auto
 
-max_duration: 40ba
-global_train_batch_size: 4
+max_duration: auto  # or a time such as 8h, or 100ba, or 2ep
+global_train_batch_size: auto
 device_train_microbatch_size: auto
 precision: auto
 seed: 17
@@ -44,5 +42,5 @@ fsdp_config:
 
 run_name: distill
 save_folder: runs/${run_name}
-save_interval: 20ba
+save_interval: auto
 save_num_checkpoints_to_keep: 2

@@ -13,9 +13,9 @@ dpo:
   supervised_weight: 0.0  # adds the chosen answers' cross-entropy
 
 data_local: null  # a file or folder of pairs; null is right and wrong answers made from Python's docstrings
-max_seq_len: 1024
+max_seq_len: auto
 
-max_duration: 1ep
+max_duration: auto  # or a time such as 8h, or 100ba, or 2ep
 global_train_batch_size: 16  # pairs
 device_train_microbatch_size: auto
 precision: auto

@@ -11,10 +11,10 @@ finetune:
   packing: auto
 
 data_local: null  # a file or folder; null is questions and answers made from Python's docstrings
-max_seq_len: 1024
+max_seq_len: auto
 
-max_duration: 1ep
-global_train_batch_size: 16
+max_duration: auto  # or a time such as 8h, or 100ba, or 2ep
+global_train_batch_size: auto
 device_train_microbatch_size: auto
 precision: auto
 seed: 17
@@ -44,5 +44,5 @@ eval_sequences: 32
 
 run_name: finetune
 save_folder: runs/${run_name}
-save_interval: 100ba
+save_interval: auto
 save_num_checkpoints_to_keep: 2

@@ -1,8 +1,6 @@
 # Cut a model to a smaller shape, then recover it by distilling from the source.
 #
 #   composer train.py yamls/prune.yaml [key=value ...]
-#
-# The budget suits two CPU cores. With a GPU, raise max_seq_len, global_train_batch_size and max_duration.
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M
@@ -20,10 +18,10 @@ distill:
 data_local: null  # a file or folder; null is the built-in corpus
 mixture:
   proportions: equal
-max_seq_len: 256
+max_seq_len: auto
 
-max_duration: 32ba
-global_train_batch_size: 2
+max_duration: auto  # or a time such as 8h, or 100ba, or 2ep
+global_train_batch_size: auto
 device_train_microbatch_size: auto
 precision: auto
 seed: 17
@@ -51,5 +49,5 @@ fsdp_config:
 
 run_name: prune
 save_folder: runs/${run_name}
-save_interval: 20ba
+save_interval: auto
 save_num_checkpoints_to_keep: 2

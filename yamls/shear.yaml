@@ -2,7 +2,7 @@
 #
 #   composer train.py yamls/shear.yaml [key=value ...]
 #
-# Go on from the result with yamls/continue_pretrain.yaml. The method is meant for long runs; at this small budget
+# Go on from the result with yamls/continue_pretrain.yaml. The method is meant for long runs; in a short one,
 # yamls/prune.yaml gives the better model.
 
 model:
@@ -23,10 +23,10 @@ data_local: null  # a file or folder; null is the built-in corpus
 mixture:
   proportions: equal
   dynamic: true
-max_seq_len: 256
+max_seq_len: auto
 
-max_duration: 100ba
-global_train_batch_size: 4
+max_duration: auto  # or a time such as 8h, or 100ba, or 2ep
+global_train_batch_size: auto
 device_train_microbatch_size: auto
 precision: auto
 seed: 17
@@ -54,5 +54,5 @@ eval_interval: 25ba
 
 run_name: shear
 save_folder: runs/${run_name}
-save_interval: 25ba
+save_interval: auto
 save_num_checkpoints_to_keep: 2

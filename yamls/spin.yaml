@@ -19,7 +19,7 @@ spin:
 data_local: null  # a fine-tuning file, or ready pairs; null is questions and answers made from Python's docstrings
 max_seq_len: 512
 
-max_duration: 1ep  # of each round
+max_duration: auto  # an epoch of each round; or a time for all of them, such as 8h
 global_train_batch_size: 4  # pairs
 device_train_microbatch_size: auto
 precision: auto

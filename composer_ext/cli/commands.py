@@ -7,7 +7,7 @@ import re
 import shutil
 import warnings
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from composer_ext import progress, recipes
@@ -80,11 +80,12 @@ def check(arguments: Namespace) -> None:
     if sources.is_remote(job.config.data_local):
         log.info("data_local: it is remote, so it was not read. `composer-ext prepare` downloads and reads it.")
     elif job.config.data_local:
-        first_records.check(job.domains, job.recipe.reads)
+        first_records.check(job.answered_domains, job.recipe.reads)
     if job.trims and not sources.is_remote(job.config.data_local):
+        from composer_ext.loading import sizing
         from composer_ext.loading.data import with_vocabulary
 
-        job = with_vocabulary(job)
+        job = with_vocabulary(sizing.with_sizes(job, sizing.gpu_memory()))
     for warning in warnings_for(job):
         log.warning("%s", warning)
     models = []
@@ -130,10 +131,14 @@ def plan(arguments: Namespace) -> None:
     """Itemise the memory that a recipe needs, and find the fastest settings that fit. No weights are loaded."""
     job = recipes.check(load(arguments.recipe, arguments.items), arguments.world_size, download=False)
 
+    from composer_ext.loading import sizing
     from composer_ext.loading.data import with_real_lengths, with_vocabulary
     from composer_ext.planning.search import planner_for
 
-    if (job.config.data_local or job.trims) and not sources.is_remote(job.config.data_local):
+    reads_data = (job.config.data_local or job.trims) and not sources.is_remote(job.config.data_local)
+    given = job if reads_data else replace(job, domains=[])
+    job = sizing.with_sizes(given, arguments.device_memory or sizing.gpu_memory())
+    if reads_data:
         job, _ = with_real_lengths(with_vocabulary(job))
     planner = planner_for(job, arguments.device_memory, arguments.host_memory)
     written, fastest = planner.as_written(), planner.fastest()
@@ -141,6 +146,8 @@ def plan(arguments: Namespace) -> None:
         choice = fastest.describe() if fastest.fits else None
         _show(json.dumps({"as_written": written.describe(), "choice": choice, "advice": planner.advice()}, indent=2))
         return
+    if chosen := sizing.what_was_chosen(given, job):
+        _show(chosen)
     device = "GPU" if planner.on_gpu else "CPU"
     _show(
         f"On {job.world_size} {device} rank(s) in {planner.precision}, in microbatches of {written.microbatch_size}:\n"

@@ -48,7 +48,7 @@ def lent_by(
     run: Folder | None, paths: Sequence[str], overrides: Sequence[str], lent: dict[str, Any] | None = None
 ) -> list[Job]:
     """Return a job for each model, with the data of any `run`."""
-    recipe = recipes.CONTINUE_PRETRAIN
+    recipe, answers = recipes.CONTINUE_PRETRAIN, None
     if run is not None:
         config = _config_of(run)
         lent = {key: config.lookup(key) for key in _LENT}
@@ -56,7 +56,13 @@ def lent_by(
             if config.train_loader or config.eval_loader:
                 raise ConfigError("data_local: name the data, since only a run takes its own loaders.")
             recipe = replace(recipe, reads=recipes.recipe_for(config).reads)
-    return [checks.check(load_for_eval(path, overrides, lent), recipe, 1, {}, download=True) for path in paths]
+            if (record := SavedRun.read(run).record) and record.prompt_answers:
+                from composer_ext.runs.folder import RunFolder
+                from composer_ext.training.prompts import stored_answers
+
+                answers = stored_answers(RunFolder(run, record.has_unchecked_models), record)
+    jobs = [checks.check(load_for_eval(path, overrides, lent), recipe, 1, {}, download=True) for path in paths]
+    return [replace(job, prompt_answers=answers) for job in jobs]
 
 
 def run_at(location: str) -> Folder | None:

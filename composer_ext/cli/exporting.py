@@ -1,6 +1,7 @@
 """`composer-ext export` in a format: of a run, a checkpoint or any model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from composer_ext import files
@@ -12,6 +13,7 @@ from composer_ext.config.job import Job
 from composer_ext.config.load import load, overridden
 from composer_ext.evaluation.comparison import ModelComparison
 from composer_ext.export.checkpoints import export as export_checkpoint
+from composer_ext.loading import sizing
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.models import hub
@@ -60,7 +62,8 @@ def _model_of(source: str, run: Folder | None, record: RunRecord | None, work: R
 def _with_format(job: Job, format: Format) -> Job:
     """It is refused here if the model cannot have it. No model is ever whole in memory."""
     config = overridden(job.config, {"export.formats": [format.name], "memory.offload_weights": True})
-    return checks.check(config, job.recipe, job.world_size, job.commits, download=True)
+    checked = checks.check(config, job.recipe, job.world_size, job.commits, download=True)
+    return replace(checked, prompt_answers=job.prompt_answers)
 
 
 def _export(job: Job, run: Folder | None, record: RunRecord | None, work: RunFolder, destination: Path) -> str:
@@ -72,6 +75,7 @@ def _export(job: Job, run: Folder | None, record: RunRecord | None, work: RunFol
         origin = origins.of_run(config, record)
         small_tables = record.small_tables
     with runtime.good_kernels():
+        [job] = sizing.with_one_length([job])
         data = Data(job)
         comparison = ModelComparison(job, data, runtime)
         before, _ = comparison.of(FrozenModels(job, runtime).load(name))

@@ -10,7 +10,7 @@ from composer_ext.config.job import Job
 from composer_ext.data.tokenizing import statistics
 from composer_ext.data.tokenizing.examples import Example
 from composer_ext.errors import ConfigError
-from composer_ext.loading import data_notes
+from composer_ext.loading import data_notes, sizing
 from composer_ext.loading.data import Data
 from composer_ext.report.tables import table
 
@@ -22,7 +22,7 @@ def prepare(job: Job, shown: int) -> dict[str, Any]:
     """Fill the token cache, log what a run would warn of, and describe the data and its first `shown` samples."""
     if job.config.train_loader:
         raise ConfigError("train_loader: prepare works on data_local. llm-foundry's loaders tokenize as they train.")
-    data = Data(job)
+    data = Data(sizing.with_sizes(job, sizing.gpu_memory()))
     data_notes.log_counts(data.counts())
     data_notes.log_left_out(data.domains)
     domains = {}

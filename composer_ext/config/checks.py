@@ -73,7 +73,7 @@ def check(
     model_config = {**model_config, **(config.model.config_overrides or {})}
     text = model_config.get("text_config") or model_config
     longest = text.get("max_position_embeddings") or text.get("n_positions") or text.get("max_seq_len")
-    if longest and config.max_seq_len > longest:
+    if longest and config.max_seq_len > longest and config.is_given("max_seq_len"):
         raise ConfigError(f"max_seq_len: {config.max_seq_len} is more than the model's limit of {longest}.")
     untaught = []
     if config.teacher not in (None, config.source):
@@ -115,8 +115,12 @@ def check(
         formats=formats,
         without_gguf=without_gguf,
         kept_tokens=kept_tokens,
+        positions=longest,
+        seconds=config.seconds,
     )
     _check_offloaded_weights(job)
+    if config.answers in ("teacher", "student") and (cause := job.why_not_answers_of(config.answers)):
+        raise ConfigError(f"distill.answers: {cause}. Set it to auto.")
     return job
 
 
@@ -184,7 +188,7 @@ def _same_place(first: str, second: str) -> bool:
 
 
 def with_overrides(job: Job, overrides: Mapping[str, Any]) -> Job:
-    """Return the job under other settings that save memory, given by their dotted keys."""
+    """Return the job under other settings that change no shape, given by their dotted keys."""
     config = overridden(job.config, overrides)
     _check_memory(config)
     pruning = replace(job.pruning, settings=config.prune) if job.pruning and config.prune else None
@@ -205,14 +209,8 @@ def _check_memory(config: Config) -> None:
         if config.memory.offload_weights:
             raise ConfigError("model.load_in_4bit: it takes the place of memory.offload_weights. Set one to false.")
         stack.require("bitsandbytes", "model.load_in_4bit")
-    if config.stores_teacher:
-        for key, is_used in (
-            ("train_loader", config.train_loader),
-            ("mixture.dynamic", config.mixture.dynamic),
-            ("load_path", config.load_path and not config.load_weights_only),
-        ):
-            if is_used:
-                raise ConfigError(f"distill.precompute: with {key}, the samples are not known ahead. Set it to false.")
+    if config.stores_teacher and (key := config.hides_samples):
+        raise ConfigError(f"distill.precompute: with {key}, the samples are not known ahead. Set it to false.")
     if config.model.in_bfloat16 and config.optimizer["name"] != "adam_mini":
         raise ConfigError(
             "model.master_weights_dtype: bfloat16 weights lose small updates unless they are rounded stochastically.\n"

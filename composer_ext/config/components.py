@@ -104,7 +104,7 @@ def check_components(config: Config) -> None:
     _check_finite("scheduler", config.scheduler)
     if config.scheduler is not None:
         _check_named("scheduler", config.scheduler)
-        _check_times(config.scheduler, config.max_duration)
+        _check_times(config.scheduler, config)
     refused = enabled(config.callbacks).keys() & _REFUSED_CALLBACKS.keys()
     if refused:
         name = min(refused)
@@ -179,8 +179,9 @@ def _check_finite(key: str, value: Any) -> None:
         raise ConfigError(f"{key}: {value} is not a finite number.")
 
 
-def _check_times(scheduler: Mapping[str, Any], max_duration: str) -> None:
-    run_unit = max_duration.lstrip("0123456789")
+def _check_times(scheduler: Mapping[str, Any], config: Config) -> None:
+    max_duration = config.max_duration
+    run_unit = "ba" if config.seconds or max_duration == "auto" else max_duration.lstrip("0123456789")
     units = ("dur", "ba", "ep") if run_unit in ("ba", "ep") else ("dur", run_unit)
     pattern = rf"[\d.e]+({'|'.join(units)})"
     for key, value in scheduler.items():

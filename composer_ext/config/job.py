@@ -1,12 +1,14 @@
 """A config that passed the checks, with what they found out."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from composer_ext import stack
 from composer_ext.config.recipe import Recipe
 from composer_ext.config.schema import Config, Prune
+from composer_ext.data.reading import prompts
 from composer_ext.data.reading.sources import Domain
 from composer_ext.data.reading.tasks import Task
 from composer_ext.models.architecture import Architecture, Shape
@@ -50,10 +52,20 @@ class Job:
     kept_tokens: list[int] | None = None  # The source's ids, once a run that trims its vocabulary has read its data.
     without_towers: bool = False  # Release 2ea0a17 loaded a wrapper so, and began this run.
     longest_sample: int | None = None  # In tokens, once the data is known to be chats.
+    positions: int | None = None  # The most that the model takes.
+    prompt_answers: Mapping[int, str] | None = None  # Once the teacher has given them.
+    seconds: float | None = None  # If `max_duration` was given as a time, even once that has become batches.
 
     @property
     def trims(self) -> bool:
         return self.config.lookup("prune.target.vocab_size") is not None
+
+    @property
+    def answered_domains(self) -> list[Domain]:
+        """The `domains` as they are read: a teacher answers any files of prompts."""
+        if self.config.answers == "data" and self.prompt_answers is None:
+            return self.domains
+        return prompts.answered(self.domains, self.prompt_answers)
 
     @property
     def sample_length(self) -> int:
@@ -62,6 +74,19 @@ class Job:
     def commit_of(self, name: str) -> str | None:
         """Return the commit at which to load a hub model or tokenizer, or None for a folder."""
         return self.commits.get(self.config.hub_request(name))
+
+    def why_not_answers_of(self, who: str) -> str | None:
+        """Say what keeps the run from training on what the `teacher` or the `student` answers."""
+        config = self.config
+        if key := config.hides_samples:
+            return f"with {key}, the prompts are not known ahead"
+        if self.untaught_tokens:
+            return "the teacher does not know all the special tokens of the student's chats"
+        if who == "student" and config.load_path:
+            return "the student cannot answer from a load_path"
+        if who == "student" and self.pruning is not None and self.pruning.method.learned:
+            return f"the student of {self.pruning.settings.method} has its shape only at the end"
+        return None
 
     def ignores(self, key: str) -> bool:
         return any(key == unused or key.startswith(f"{unused}.") for unused in self.unused)

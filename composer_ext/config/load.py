@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from composer_ext.config import interpolation, names
-from composer_ext.config.schema import Config, Model
+from composer_ext.config.schema import SIZED_KEYS, Config, Model
 from composer_ext.errors import ConfigError, first_line, suggest
 from composer_ext.files import printable
 
@@ -76,6 +76,9 @@ def _validated(merged: DictConfig, as_text: DictConfig, overrides: Sequence[str]
     _refuse_llm_shearing(merged)
     for override in overrides:
         _override(merged, as_text, override)
+    written: Any = OmegaConf.to_container(merged)
+    if (written.get("train_loader") or written.get("eval_loader")) and written.get("max_seq_len") == "auto":
+        merged.max_seq_len = Config.model_fields["max_seq_len"].default  # A loader may refer to it.
     try:
         with interpolation.bounded():
             names.restore(merged, as_text)
@@ -221,6 +224,8 @@ def _normalized(values: dict[Any, Any], section: type[BaseModel]) -> dict[Any, A
             kinds = typing.get_args(field.annotation)
             false_means_null = type(None) in kinds and bool not in kinds
             if value is None or value in ("None", "none") or (false_means_null and value is False):
+                continue
+            if key in SIZED_KEYS and str(value).lower() == "auto":
                 continue
             subsection = _section_in(field.annotation)
             if isinstance(value, dict) and subsection is not None:

@@ -1,7 +1,9 @@
 """Every key of a recipe, with its type and default. docs/config.md describes them."""
 
+import math
 import os
 import re
+import string
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,22 +14,33 @@ from composer_ext.models.family import AXES
 from composer_ext.models.formats import FORMATS
 from composer_ext.pruning.methods import METHODS
 
+_SECONDS_IN = {"s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86400}
+# Where one of these is `auto` or left out, `loading/sizing.py` chooses it. Its default stands in until then.
+SIZED_KEYS = ("max_seq_len", "global_train_batch_size")
 
-def _time(*units: str, bare: str | None = None, may_be_zero: bool = False) -> BeforeValidator:
+
+def _time(*units: str, bare: str | None = None, auto: bool = False, is_whole_run: bool = False) -> BeforeValidator:
+    """The whole run may last for no time, or for a fraction of an hour."""
+
     def check(value: Any) -> str:
         if type(value) is int and bare:
             return f"{value}{bare}"
         text = str(value).strip().lower().replace(" ", "").replace("_", "")
+        if auto and text == "auto":
+            return text
         match = re.fullmatch(r"(\d*\.?\d+(?:e\d+)?)([a-z]+)", text)
         if match and match[2] in units:
             number, unit = float(match[1]), match[2]
-            if may_be_zero and number == 0:
+            if is_whole_run and number == 0:
                 return "0ba"
-            if unit == "dur" and 0 < number <= 1:
+            if (unit == "dur" and 0 < number <= 1) or (is_whole_run and unit in _SECONDS_IN and number < math.inf):
                 return text
             if unit != "dur" and number > 0 and number.is_integer():
                 return f"{int(number)}{unit}"
-        raise ValueError(f"it needs a positive amount and a unit ({', '.join(units)}), such as 100ba for 100 batches")
+        raise ValueError(
+            f"it needs a positive amount and a unit ({', '.join(units)}), such as 100ba for 100 batches"
+            + ", or auto" * auto
+        )
 
     return BeforeValidator(check)
 
@@ -83,7 +96,7 @@ def _formats(names: Any) -> Any:
 
 
 def _as_options(options: Any) -> Any:
-    return ({} if options else None) if isinstance(options, bool) else options
+    return {} if options is True else options
 
 
 def _budget(size: Any) -> int | str:
@@ -95,7 +108,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 # A folder, or a name on the hub.
 ModelName = Annotated[Text, AfterValidator(os.path.expanduser)]
-Duration = Annotated[str, _time("ba", "ep", "sp", "tok", may_be_zero=True)]
+Duration = Annotated[str, _time("ba", "ep", "sp", "tok", *_SECONDS_IN, auto=True, is_whole_run=True)]
+SaveInterval = Annotated[str, _time("ba", "ep", "sp", "tok", "dur", "sec", bare="ep", auto=True)]
 Interval = Annotated[str, _time("ba", "ep", "sp", "tok", "dur", "sec", bare="ep")]
 Components = Annotated[dict[str, dict[str, Any] | None], BeforeValidator(_switched)]
 if TYPE_CHECKING:
@@ -220,6 +234,7 @@ class Distill(Section):
     hidden_weight: NonNegativeFloat = 0.0
     temperature: PositiveFloat = 1.0
     precompute: bool = False
+    answers: Literal["auto", "data", "teacher", "student"] = "auto"
 
 
 class Mixture(Section):
@@ -296,11 +311,11 @@ class Config(Section):
     mixture: Mixture = Mixture()
     train_loader: dict[str, Any] | None = None
     eval_loader: dict[str, Any] | list[dict[str, Any]] | None = None
-    max_seq_len: Annotated[Count, Field(ge=2)]
+    max_seq_len: Annotated[Count, Field(ge=2)] = 256
 
     max_duration: Duration
     train_subset_num_batches: Count | Literal[-1] = -1
-    global_train_batch_size: Count
+    global_train_batch_size: Count = 4
     device_train_microbatch_size: Count | Literal["auto"] = "auto"
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 17
@@ -310,7 +325,7 @@ class Config(Section):
     callbacks: Components = {}
     loggers: Components = {}
     fsdp_config: dict[str, Any] | None = None
-    compile_config: Annotated[dict[str, Any] | Literal["auto"] | None, BeforeValidator(_as_options)] = "auto"
+    compile_config: Annotated[dict[str, Any] | Literal["auto", False], BeforeValidator(_as_options)] = "auto"
     max_split_size_mb: Count | None = None
     expandable_segments: bool = False
     dist_timeout: PositiveFloat = 600.0
@@ -329,7 +344,7 @@ class Config(Section):
 
     run_name: Text = "run"
     save_folder: Text = "runs/{run_name}"
-    save_interval: Interval = "1000ba"
+    save_interval: SaveInterval = "1000ba"
     save_num_checkpoints_to_keep: Count | Literal[-1] = -1
     save_overwrite: bool = False  # Accepted for llm-foundry's sake. Nothing is overwritten either way.
     autoresume: bool = True
@@ -367,6 +382,21 @@ class Config(Section):
         return self.teacher is not None and self.distill is not None and self.distill.precompute
 
     @property
+    def answers(self) -> str:
+        """Whose answers to chats the run trains on."""
+        return self.distill.answers if self.distill and self.teacher else "data"
+
+    @property
+    def hides_samples(self) -> str | None:
+        """The key, if any, under which the samples to come are not known ahead."""
+        keys = {
+            "train_loader": self.train_loader,
+            "mixture.dynamic": self.mixture.dynamic,
+            "load_path": self.load_path and not self.load_weights_only,
+        }
+        return next((key for key, is_used in keys.items() if is_used), None)
+
+    @property
     def offloads_frozen(self) -> bool:
         """Whether models that only run forward stay in their files. Beside a 4-bit model, a whole one has no room."""
         return self.memory.offload_weights or self.model.load_in_4bit
@@ -374,6 +404,13 @@ class Config(Section):
     @property
     def trains(self) -> bool:
         return self.max_duration != "0ba"
+
+    @property
+    def seconds(self) -> float | None:
+        """Those of `max_duration`, if it is a time."""
+        amount = self.max_duration.rstrip(string.ascii_lowercase)
+        unit = self.max_duration.removeprefix(amount)
+        return float(amount) * _SECONDS_IN[unit] if unit in _SECONDS_IN else None
 
     @property
     def finds_learning_rate(self) -> bool:

@@ -28,7 +28,7 @@ def unused_keys(config: Config, pruning: Pruning | None) -> dict[str, str]:
     if config.distill is not None and config.distill.weight == 0:
         add(
             "distill.weight is 0",
-            *(f"distill.{key}" for key in ("teacher", "hidden_weight", "temperature", "precompute")),
+            *(f"distill.{key}" for key in ("teacher", "hidden_weight", "temperature", "precompute", "answers")),
         )
     memory = config.memory
     if not (memory.offload == "disk" or memory.budget or memory.offload_weights or pruning):

@@ -12,7 +12,7 @@ from composer_ext.config.job import Job
 from composer_ext.evaluation.accuracy import accuracy
 from composer_ext.evaluation.answers import Questions
 from composer_ext.evaluation.metrics import HeldOutComparison
-from composer_ext.loading import data_notes
+from composer_ext.loading import data_notes, sizing
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.models import hub, wrappers
@@ -77,8 +77,8 @@ class ModelComparison:
 def of_jobs(jobs: list[Job]) -> list[tuple[MeasuredModel, float]]:
     """Measure each job's model. One whose tokenizer reads the data otherwise than the first's is not compared."""
     results, first = [], None
-    for job in jobs:
-        runtime = Runtime.start(job.precision, job.config.dist_timeout)
+    runtimes = [Runtime.start(job.precision, job.config.dist_timeout) for job in jobs]
+    for job, runtime in zip(sizing.with_one_length(jobs), runtimes, strict=True):
         comparison = ModelComparison(job, Data(job), runtime)
         if not (job.tasks or job.config.eval_prompts or comparison.data.held_out):
             comparison.data.require_held_out("eval")

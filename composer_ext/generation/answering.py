@@ -13,7 +13,7 @@ from composer_ext.parallel.runtime import Runtime
 from composer_ext.resumable.row_store import Row, Rows
 
 # Rows that have ended run on until the last has. Beyond these, that costs more than a larger batch saves.
-_MOST_ROWS = {"cpu": 32, "cuda": 256}
+MOST_ROWS = {"cpu": 32, "cuda": 256}
 _SLACK = 32  # Tokens.
 
 
@@ -53,6 +53,6 @@ class Answerer:
 
         lengths = {number: len(request.prompt) for number, request in requests.items()}
         limits = {number: request.limit for number, request in requests.items()}
-        most_rows = _MOST_ROWS[self.runtime.device.type]
+        most_rows = MOST_ROWS[self.runtime.device.type]
         batches = batching.by_length(lengths, limits, positions_of(model), self.room, most_rows)
         rows.fill(batches, answer, "Generating answers", lockstep_of(model, self.runtime))

@@ -7,7 +7,7 @@ import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,7 @@ from composer_ext.calibration.text import Calibration
 from composer_ext.config import checks
 from composer_ext.config.components import building
 from composer_ext.config.job import Job
+from composer_ext.config.schema import Config
 from composer_ext.data.batching import loaders, microbatches
 from composer_ext.data.batching.order import SampleOrder
 from composer_ext.data.tokenizing import domains, statistics, templating
@@ -75,22 +76,25 @@ def with_vocabulary(job: Job) -> Job:
     if not job.trims or job.kept_tokens:
         return job
     data, config = Data(job), job.config
-    counts = np.zeros(job.vocabulary or len(data.tokenizer), np.int64)
+    counts, samples_with = np.zeros((2, job.vocabulary or len(data.tokenizer)), np.int64)
     for domain in data.domains.values():
         for index in loaders.evenly_spaced(len(domain.train), _MOST_SAMPLES_TO_COUNT):
-            np.add.at(counts, Example.from_sample(domain.train[index]).ids, 1)
+            tokens, times = np.unique(Example.from_sample(domain.train[index]).ids, return_counts=True)
+            counts[tokens] += times
+            samples_with[tokens] += 1
     tokenizer = json.loads(data.tokenizer.backend_tokenizer.to_str())
     needed = vocabulary.needed(tokenizer, hub.read_config(config.source, revision=job.commit_of(config.source)))
     size = config.lookup(vocabulary.KEY)
-    kept = vocabulary.choose(tokenizer, needed | data.closing_tokens, counts.tolist(), size)
+    kept = vocabulary.choose(tokenizer, needed | data.closing_tokens, samples_with.tolist(), size)
     share = counts[kept].sum() / counts.sum()
     log.info("Keeping %d of %d tokens, which make up %.1f%% of the data.", len(kept), len(data.tokenizer), 100 * share)
-    return checks.check(config, job.recipe, job.world_size, job.commits, download=True, kept_tokens=kept)
+    checked = checks.check(config, job.recipe, job.world_size, job.commits, download=True, kept_tokens=kept)
+    return replace(checked, prompt_answers=job.prompt_answers, seconds=job.seconds)
 
 
 def with_real_lengths(job: Job) -> tuple[Job, "Data | None"]:
     """Chats are often far shorter than `max_seq_len`, so they are prepared before the plan. Text can wait for it."""
-    if not any(group.holds_chats for group in domains.groups_of(job.domains, job.recipe.reads)):
+    if not any(group.holds_chats for group in domains.groups_of(job.answered_domains, job.recipe.reads)):
         return job, None
     data = Data(job)
     return replace(job, longest_sample=data.longest), data
@@ -107,7 +111,7 @@ class Data:
         self.reads_pairs = job.recipe.reads == "pairs"
 
         def tokenize() -> tuple[bool, dict[str, domains.TokenizedDomain]]:
-            groups = domains.groups_of(job.domains, job.recipe.reads)
+            groups = domains.groups_of(job.answered_domains, job.recipe.reads)
             has_chats = any(group.holds_chats for group in groups)
             if has_chats:
                 templating.ensure_template(self.tokenizer)
@@ -143,6 +147,16 @@ class Data:
             name: replace(domain, train=retokenized(domain.train), held_out=retokenized(domain.held_out))
             for name, domain in self.domains.items()
         }
+        return other
+
+    def with_answers(self, answers: Mapping[str, Mapping[int, list[int]]]) -> "Data":
+        """Return the data with other last answers in some training examples, which are given by domain and index."""
+        other = copy.copy(self)
+        other.domains = {
+            name: replace(domain, train=domains.Answered(domain.train.parts, answers.get(name, {})))
+            for name, domain in self.domains.items()
+        }
+        other.order = other.new_order(self.config.seed)
         return other
 
     def counts(self) -> Counter[str]:
@@ -204,11 +218,24 @@ class Data:
     def tokens_to_train(self) -> float:
         """About how many the run trains on, or each of its rounds. With a `train_loader`, an epoch counts as 0."""
         config, duration = self.config, Time.from_timestring(self.config.max_duration)
-        sizes = [statistics.sizes(domain.train) for domain in self.domains.values()]
-        tokens, samples = (sum(size[key] for size in sizes) for key in ("tokens", "sequences"))
-        sample = tokens / samples if samples else config.max_seq_len
-        units = {"tok": 1, "sp": sample, "ba": sample * config.global_train_batch_size, "ep": tokens}
-        return duration.value * units[duration.unit.value]
+        samples = {"sp": 1, "ba": config.global_train_batch_size, "ep": self.training_samples}.get(duration.unit.value)
+        return duration.value * (1 if samples is None else samples * self.mean_length)
+
+    @property
+    def training_samples(self) -> int:
+        return sum(len(domain.train) for domain in self.domains.values())
+
+    @functools.cached_property
+    def mean_length(self) -> float:
+        """The tokens in a training sample."""
+        tokens = sum(statistics.sizes(domain.train)["tokens"] for domain in self.domains.values())
+        return min(self.config.max_seq_len, tokens / self.training_samples) if tokens else self.config.max_seq_len
+
+    def under(self, config: Config) -> "Data":
+        """Return the same data and position, under a config that reads it alike."""
+        other = copy.copy(self)
+        other.config = config
+        return other
 
     def new_order(self, seed: int | str) -> SampleOrder:
         samples = {name: domain.train for name, domain in self.domains.items()}

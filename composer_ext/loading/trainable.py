@@ -53,9 +53,11 @@ def compile_options(plan: Plan, data: Data, name: str) -> dict[str, Any] | None:
         family = FAMILIES.get(ModelSpec.of(job, name).config.get_text_config().model_type)
         is_plain = family is not None and not (family.experts or family.is_recurrent)
         has_gates = job.pruning is not None and job.pruning.method.learned
-        seconds = timing.computing_seconds(plan.estimate.work, data.tokens_to_train() / job.world_size)
-        options = {} if is_plain and not has_gates and seconds >= _WORTH_COMPILING else None
-    return None if options is None else {"dynamic": data.has_chats or None, **options}
+        seconds = job.seconds or timing.computing_seconds(
+            plan.estimate.work, data.tokens_to_train() / job.world_size, job.recomputes
+        )
+        options = {} if is_plain and not has_gates and seconds >= _WORTH_COMPILING else False
+    return None if options is False else {"dynamic": data.has_chats or None, **options}
 
 
 def trainable_model(

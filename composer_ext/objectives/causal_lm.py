@@ -56,6 +56,7 @@ class Teacher:
     hidden_weight: float = 0.0
     temperature: float = 1.0
     untaught: Tensor | None = None  # Tokens that it does not know. Where one comes next, the label counts alone.
+    split_pairs: Tensor | None = None  # The `pair_keys` of tokens that it has only met as one. So too around these.
     channels: Tensor | None = None  # Those of its hidden channels that the student kept, if not all.
     hidden_scale: float = 1.0  # What the cut multiplied those by.
 
@@ -63,6 +64,23 @@ class Teacher:
     def logits(self, batch: Batch) -> Logits:
         model = self.model
         return logits_of(model, inputs_of(model, batch)) if isinstance(model, nn.Module) else model(batch)
+
+    def cannot_teach(self, batch: Batch, labels: Tensor) -> Tensor | None:
+        """Mark the flattened positions at which the label counts alone. Return None if there can be none."""
+        if self.untaught is None and self.split_pairs is None:
+            return None
+        marked = torch.zeros_like(labels, dtype=torch.bool)
+        if self.untaught is not None:
+            marked |= torch.isin(labels, self.untaught)
+        if self.split_pairs is not None:
+            before_second = torch.isin(pair_keys(batch["input_ids"].flatten(), labels), self.split_pairs)
+            before_second &= labels != IGNORE
+            marked |= before_second | before_second.roll(-1) | before_second.roll(1)
+        return marked & (labels != IGNORE)
+
+
+def pair_keys(first: Tensor, second: Tensor) -> Tensor:
+    return (first << 32) + second
 
 
 def inputs_of(model: Any, batch: Batch) -> dict[str, Any]:
@@ -84,8 +102,7 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
         weight, temperature = (teacher.weight, teacher.temperature) if teacher else (0.0, 1.0)
         rows = batch.get("predicting")
         total = cross_entropy = logits.hidden.new_zeros((), dtype=torch.float32)
-        if teacher is not None and teacher.untaught is not None:
-            is_untaught = torch.isin(labels, teacher.untaught)
+        if teacher is not None and (is_untaught := teacher.cannot_teach(batch, labels)) is not None:
             rows = (labelled & ~is_untaught).nonzero()[:, 0]
             total, cross_entropy = token_loss(logits, labels, labelled=is_untaught.nonzero()[:, 0])
         taught, taught_cross_entropy = token_loss(

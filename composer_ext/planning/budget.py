@@ -32,7 +32,9 @@ def choose_plan(job: Job, precision: str, scratch: Path, resumed: bool, earlier:
     kept = {key: earlier[key] for key in CHANGE_THE_RESULT if key in earlier}
     job = checks.with_overrides(job, kept)
     # The plan travels from rank 0, but each machine keeps its own job, with its own paths and data files.
-    planner = Planner(replace(job, domains=[]), _smallest_limits(job, scratch), precision, fixed_dtype=resumed)
+    planner = Planner(
+        replace(job, domains=[], prompt_answers=None), _smallest_limits(job, scratch), precision, fixed_dtype=resumed
+    )
     plan = collectives.on_first_rank(lambda: _plan_that_fits(planner))
     own_job = checks.with_overrides(job, {**plan.filled_in, **plan.overrides})
     return replace(plan, job=own_job, overrides={**kept, **plan.overrides}, scratch=scratch)

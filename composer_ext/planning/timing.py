@@ -21,11 +21,17 @@ class Step(NamedTuple):
         return self.computing + (self.moved - self.uncached) / self.rate + self.uncached / _DISK_BYTES_PER_SECOND
 
 
-def computing_seconds(work: Workload, tokens: float) -> float:
+def computing_seconds(work: Workload, tokens: float, recomputes: bool) -> float:
     """A stored teacher computes as much, only sooner."""
     model = work.model
-    passes = (2 + work.recomputes) * model.weights + model.trained + (work.teacher.sizes.weights if work.teacher else 0)
+    passes = (2 + recomputes) * model.weights + model.trained + (work.teacher.sizes.weights if work.teacher else 0)
     return 2 * passes * tokens / _FLOPS[work.on_gpu]
+
+
+def saving_seconds(work: Workload) -> float:
+    """How long training waits for one save. A CPU writes with the cores that it trains on."""
+    size = (work.parameters * work.weight_bytes + work.model.trained * work.state_bytes) / work.shards
+    return size / (_HOST_BYTES_PER_SECOND if work.on_gpu and work.background_save else _DISK_BYTES_PER_SECOND)
 
 
 def step(work: Workload, spare_on_host: int | None) -> Step:
@@ -46,7 +52,7 @@ def step(work: Workload, spare_on_host: int | None) -> Step:
         has_room = spare_on_host is None or work.stores_teacher or files <= spare_on_host * work.ranks_per_machine
         uncached = 0 if has_room or on_disk else work.microbatches * files
     rate = _DISK_BYTES_PER_SECOND if on_disk else _HOST_BYTES_PER_SECOND
-    return Step(computing_seconds(work, work.step_tokens), moved, uncached, rate)
+    return Step(computing_seconds(work, work.step_tokens, work.recomputes), moved, uncached, rate)
 
 
 def note(step: Step, steps: int | None) -> str | None:

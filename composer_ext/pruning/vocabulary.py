@@ -13,7 +13,9 @@ from composer_ext.errors import ConfigError
 
 KEY = "prune.target.vocab_size"
 _STEP = 64  # `auto` fills up to a multiple of it.
-_RAREST = 1e-6  # `auto` leaves out a token that is rarer, or that comes once. Training then meets split words too.
+# `auto` leaves out a token that is rarer, or that only one sample has. By Good and Turing's argument, training then
+# meets split words about as often as new text has them.
+_RAREST = 1e-6
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _NAMES_TOKENS = re.compile(r"token_(ids?|index)$|^(begin_)?suppress_tokens$")
 
@@ -64,6 +66,12 @@ def _on_the_way(text: str, ranks: Mapping[tuple[str, str], int]) -> Iterator[str
         _, place = min(found)
         pieces[place : place + 2] = [pieces[place] + pieces[place + 1]]
         yield pieces[place]
+
+
+def lost_merges(tokenizer: Mapping[str, Any], words: Mapping[str, int]) -> list[tuple[int, int]]:
+    """Return the pairs of kept `words`, by their new ids, that no longer merge."""
+    pairs = (pair for pair in _merges(tokenizer) if "".join(pair) not in words)
+    return [(words[left], words[right]) for left, right in pairs if left in words and right in words]
 
 
 def trimmed_tokenizer(tokenizer: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from composer import Trainer
+from composer import DataSpec, Trainer
 
 from composer_ext.config.schema import Spin
 from composer_ext.data.batching import loaders, microbatches
@@ -18,12 +18,12 @@ from composer_ext.export.huggingface import copy_model
 from composer_ext.loading.trainable import trainable_model
 from composer_ext.objectives.pairs import Pairs, Policy, collate_pairs, pair_length
 from composer_ext.objectives.preference import margins
-from composer_ext.parallel import collectives
 from composer_ext.report.tables import mean
 from composer_ext.resumable.row_store import Row, RowStore
 from composer_ext.runs import names
 from composer_ext.runs.names import RESULT
 from composer_ext.runs.record import Round
+from composer_ext.training.pace import Pace
 from composer_ext.training.reference_model import ReferenceModel
 from composer_ext.training.run import Run
 from composer_ext.training.trainer import build_trainer, fit, free_memory
@@ -72,8 +72,14 @@ class SelfPlay:
         """Train a round and export its model. Then yield its Trainer, whose loggers are still open."""
         if self.run.job.recipe.rounds_key:
             log.info("Round %d of %d.", number, self.settings.rounds)
-        folder = self.run.folder.of_round(number)
-        trainer = self._build_trainer(number, self._training_pairs(number))
+        folder, seconds = self.run.folder.of_round(number), self.run.config.seconds
+        pace = Pace(self.run.plan, seconds) if seconds else None
+        pairs = self._training_pairs(number)
+        if pace is not None:
+            self._fit_rounds_to_the_time(pace, number, pairs)
+        run = self.run
+        policy, batches = self._policy_and_batches(number, pairs)
+        trainer = build_trainer(run.plan, run.runtime, run.folder, policy, batches, round_number=number)
         try:
             self.run.record_training(trainer)
             checkpoint = fit(trainer, folder)
@@ -85,6 +91,13 @@ class SelfPlay:
             yield trainer
         finally:
             trainer.engine.close()
+
+    def _fit_rounds_to_the_time(self, pace: Pace, number: int, pairs: Pairs) -> None:
+        """Each later round is taken to cost as much as this one."""
+        for_pairs, later = pace.spent(), self.settings.rounds - 1
+        pace.time_steps(self.run.runtime, self.run.folder.of_round(number), *self._policy_and_batches(number, pairs))
+        batches = pace.batches(1 + later, besides=lambda count: later * (for_pairs + count * pace.each_batch))
+        self.run = self.run.lasting(batches)
 
     def _stored_model(self, number: int) -> str | Path | None:
         """Return a round's model if it was trained and is whole."""
@@ -110,9 +123,7 @@ class SelfPlay:
         self.run.save_record()
 
     def _store(self, number: int, name: str) -> RowStore:
-        storage = self.run.folder.of_round(number).storage
-        collectives.on_first_rank(lambda: storage.pull(name))
-        return RowStore(storage.root / name, lambda file: storage.push(f"{name}/{file.name}"))
+        return self.run.folder.of_round(number).row_store(name)
 
     def _prompts(self, number: int) -> list[Row]:
         """The rounds go on through the data, so that all prompts are used before any is used twice."""
@@ -139,7 +150,7 @@ class SelfPlay:
             rows += self._answers(number - 1)
         return self._reference(number - 1).score(self._store(number, "pairs"), Pairs(rows, self.training_examples))
 
-    def _build_trainer(self, number: int, pairs: Pairs) -> Trainer:
+    def _policy_and_batches(self, number: int, pairs: Pairs) -> tuple[Policy, DataSpec]:
         run, config = self.run, self.run.config
         run.frozen.release()
         order = SampleOrder({"pairs": pairs}, {"pairs": 1}, seed=f"{config.seed}/{number}")
@@ -152,8 +163,7 @@ class SelfPlay:
             run.plan, run.runtime, run.data, self._model_path(number - 1), run.record.token_rows or ()
         )
         policy = Policy(model, run.data.tokenizer, run.runtime, self.settings)
-        spec = microbatches.data_spec(batches, paired=True)
-        return build_trainer(run.plan, run.runtime, run.folder, policy, spec, round_number=number)
+        return policy, microbatches.data_spec(batches, paired=True)
 
     def _held_out_pairs(self) -> Pairs:
         """Return held-out prompts, answered and scored by round 0. All rounds are measured on these, to compare."""

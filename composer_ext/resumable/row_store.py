@@ -36,8 +36,6 @@ class Rows:
         If the work makes collectives, all ranks enter `lockstep()` for each turn, even those with no batch in it.
         """
         ranks = collectives.world_size()
-        if batches:
-            log.info("%s: %d done, %d to do.", doing, len(self.rows), sum(map(len, batches)))
         for first in reporting(doing.lower(), range(0, len(batches), ranks)):
             self._run_and_store(batches[first : first + ranks], work, lockstep)
 
@@ -70,6 +68,11 @@ class RowStore(Rows):
         self.folder = folder
         self.publish = publish
         self.rows = collectives.on_first_rank(self._read)
+
+    def fill(self, batches: Sequence[list[int]], work: Work, doing: str, lockstep: Lockstep | None = None) -> None:
+        if batches:
+            log.info("%s: %d done, %d to do.", doing, len(self.rows), sum(map(len, batches)))
+        super().fill(batches, work, doing, lockstep)
 
     def _keep(self, rows: dict[int, Row]) -> None:
         def write() -> None:

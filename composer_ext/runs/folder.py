@@ -18,6 +18,7 @@ from composer_ext.export import huggingface
 from composer_ext.export.checkpoints import export
 from composer_ext.models import hub
 from composer_ext.parallel import collectives
+from composer_ext.resumable.row_store import RowStore
 from composer_ext.runs import config_file, names
 from composer_ext.runs.record import RunRecord
 from composer_ext.storage import checked, checksums
@@ -59,6 +60,10 @@ class RunFolder:
     def scratch(self, config: Config) -> Path:
         """Return where offloaded tensors and a cut's activations go, if they go to a disk."""
         return Path(config.memory.offload_folder or self.root).expanduser()
+
+    def row_store(self, name: str) -> RowStore:
+        collectives.on_first_rank(lambda: self.storage.pull(name))
+        return RowStore(self.root / name, lambda file: self.storage.push(f"{name}/{file.name}"))
 
     def has(self, name: str) -> bool:
         return collectives.on_first_rank(lambda: self.storage.has(name))

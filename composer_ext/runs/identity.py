@@ -35,7 +35,7 @@ _OPTIONAL_SECTIONS = ("eval_loader", "model.peft_config")
 # Users can add keys to these sections. A new key anywhere else comes from a later release, and is no change.
 _FREE_FORM = ("optimizer.", "scheduler.", "algorithms.", "mixture.proportions.", "mixture.reference_losses.")
 # These are there only where they are set, so that a run of an earlier release has the identity that it had.
-_IF_SET = ("model.load_in_4bit", "prune.target.size", "prune.target.vocab_size")
+_IF_SET = ("model.load_in_4bit", "prune.target.size", "prune.target.vocab_size", "distill.answers")
 
 
 def of_settings(job: Job) -> dict[str, Any]:
@@ -58,6 +58,7 @@ def of_settings(job: Job) -> dict[str, Any]:
         for name in key.split("."):
             value = None if value is None else value[name]
         identity.update(_flattened(key, value))
+    identity["distill.answers"] = config.answers if config.is_set("distill.answers") else None
     if job.pruning:
         identity["prune.calibration_sequences"] = job.calibration_sequences
     return {key: value for key, value in identity.items() if value or key not in _IF_SET}
@@ -68,6 +69,12 @@ def of_model_files(job: Job) -> dict[str, Any]:
     names = {MODEL_FILES: job.config.source, TEACHER_FILES: job.config.teacher}
     digests = {name: hub.checksum_of_folder(name) for name in set(names.values()) if name}
     return {key: digests[name] for key, name in names.items() if name and digests[name]}
+
+
+def of_teachers_answers(identity: dict[str, Any], with_data: bool) -> str:
+    """Return a fingerprint of what they depend on."""
+    keys = ("distill.teacher", hub.MODEL_KEY, "max_seq_len", *([DATA] if with_data else []))
+    return files.fingerprint({key: value for key, value in identity.items() if key.startswith(keys)})
 
 
 def _flattened(key: str, value: Any) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def upgrade(record: RunRecord, folder: Folder) -> None:
     if record.version == 1:
         _from_version_1(record, folder)
     if record.version == 2:
-        _from_version_2(record)
+        _from_version_2(record, folder)
     record.version = VERSION
 
 
@@ -56,7 +56,7 @@ def _from_version_1(record: RunRecord, folder: Folder) -> None:
         record.applied = {key: config[key] for key in LOAD_KEYS}
 
 
-def _from_version_2(record: RunRecord) -> None:
+def _from_version_2(record: RunRecord, folder: Folder) -> None:
     """Unless its `semantics` are 2, the run began under version 1, and has kept to that version's tokens."""
     semantics = (record.model_extra or {}).pop("semantics", 1)
     if semantics == 1:
@@ -66,6 +66,11 @@ def _from_version_2(record: RunRecord) -> None:
     if record.identity.get("model.peft_config.r"):
         record.token_rows = []
     record.without_towers = True
+    duration = record.applied.get("max_duration")
+    with suppress(yaml.YAMLError, TypeError, KeyError):
+        duration = duration or yaml.safe_load(folder.read(names.CONFIG) or b"")["max_duration"]
+    if duration not in (None, "0ba"):  # The bundled recipe that began it now says `auto`.
+        record.durations = {"auto": str(duration)}
     if identity.DATA in record.identity:
         record.earlier_tokens = EarlierTokens(version=semantics, digests=record.identity.pop(identity.DATA))
 

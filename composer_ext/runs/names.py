@@ -12,10 +12,12 @@ RESULT = "huggingface"
 ADAPTER = "adapter"
 CUT = "cut"
 EXPORTS = "exports"
+ANSWERS = "answers"
 # Hidden, and deleted once they have served.
 CUTTING = ".cutting"
 UNCUT = ".uncut"
 TEACHER = ".teacher"
+STUDENT = ".student"
 EXPORTING = ".exporting"
 OF_EVERY_RUN = (CONFIG, REPORT, METRICS, EVENTS, LATEST, LATEST_POINTER)
 
@@ -39,6 +41,8 @@ def written_by(job: Job) -> list[str]:
     names = [*OF_EVERY_RUN, *results(job), *map(export, job.formats)]
     if job.pruning is not None and not job.pruning.method.learned:
         names.append(CUT)
+    if job.config.answers != "data":
+        names.append(ANSWERS)
     if job.recipe.has_rounds:
         names += [of_round(number) for number in range(job.rounds + 1)]
     return names

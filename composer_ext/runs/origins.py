@@ -31,5 +31,6 @@ def of_run(config: Config, record: RunRecord, depth: int = 0) -> Origin:
     details += ["LoRA"] if config.model.peft_config else []
     if not record.result_is_cut:
         how = "distilled" if config.teacher else "trained"
-        details.append(f"{how} for {config.max_duration}, in batches of {config.global_train_batch_size}")
+        duration = record.durations.get(config.max_duration, config.max_duration)
+        details.append(f"{how} for {duration}, in batches of {config.global_train_batch_size}")
     return origin._replace(steps=[*origin.steps, f"The `{record.identity['recipe']}` recipe: {'; '.join(details)}"])

@@ -158,7 +158,9 @@ class RunRecord(_Entry):
     memory: MemoryRecord | None = None
     finished: str | int | None = None  # The goal that was last reached, such as `80ba`.
 
+    durations: dict[str, str] = {}  # What a `max_duration` of `auto` or of a time became, once and for all.
     learning_rate: float | None = None  # What `optimizer.lr: auto` found.
+    prompt_answers: str | None = None  # The folder with the teacher's answers to files of prompts.
     token_rows: list[int] | None = None  # Under LoRA, the tokens whose rows are trained too.
 
     # Of the data.
@@ -187,6 +189,11 @@ class RunRecord(_Entry):
     def in_4_bits(self) -> bool:
         key = "model.load_in_4bit"
         return bool(self.identity.get(key) or (self.memory and key in self.memory.plan.overrides))
+
+    def chose(self, given: str, duration: str) -> None:
+        self.durations = {**self.durations, given: duration}
+        if "max_duration" in self.identity:
+            self.identity["max_duration"] = duration
 
     @property
     def holds_work(self) -> bool:

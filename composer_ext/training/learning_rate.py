@@ -10,6 +10,7 @@ from composer import Callback, DataSpec, State
 from composer.loggers import Logger
 from composer.models import HuggingFaceModel
 
+from composer_ext.data.batching.order import Stretch
 from composer_ext.loading.data import Data
 from composer_ext.models.labels import predicting
 from composer_ext.parallel import collectives
@@ -72,16 +73,15 @@ class LearningRateFinder(Callback):
         return round(total / count, 4) if math.isfinite(total) else math.inf
 
 
-def batches_of(data: Data, microbatch_size: int) -> tuple[DataSpec, DataSpec]:
-    """Return the batches whose first judges the steps, and those to take them on."""
-    seed = data.config.seed
-    return data.training(microbatch_size, f"judging/{seed}"), data.training(microbatch_size, f"probing/{seed}")
+def stretches(seed: int) -> tuple[Stretch, Stretch]:
+    """Return the batch that judges the steps, and those to take them on."""
+    return Stretch(f"judging/{seed}", range(1)), Stretch(f"probing/{seed}", range(len(RATES)))
 
 
 def find(plan: Plan, runtime: Runtime, folder: RunFolder, data: Data, model: HuggingFaceModel) -> float:
     """This spoils the model. All ranks must call it, and the result does not depend on their number."""
     log.info("Finding a learning rate.")
-    judging, stepping = batches_of(data, plan.microbatch_size)
+    judging, stepping = (data.training(plan.microbatch_size, each.seed) for each in stretches(data.config.seed))
     finder = LearningRateFinder(judging, plan.microbatch_size)
     trainer = build_trial(plan, runtime, folder, model, stepping, RATES[0], finder, len(RATES))
     try:

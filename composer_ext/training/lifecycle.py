@@ -13,8 +13,8 @@ from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.config.unused import warnings_for
-from composer_ext.errors import ComposerExtError, first_line
-from composer_ext.loading import data_notes, earlier_tokens, inputs
+from composer_ext.errors import ComposerExtError, ConfigError, first_line
+from composer_ext.loading import data_notes, earlier_tokens, inputs, sizing
 from composer_ext.loading.data import Data, with_real_lengths, with_vocabulary
 from composer_ext.loading.frozen import FrozenModels
 from composer_ext.loading.trainable import rows_to_train
@@ -28,7 +28,7 @@ from composer_ext.runs.folder import RunFolder, claimed
 from composer_ext.runs.record import FsdpRecord, MemoryRecord, PlanRecord, RunRecord
 from composer_ext.runs.saved import SavedRun
 from composer_ext.tensors import heap
-from composer_ext.training import builders
+from composer_ext.training import builders, prompts
 from composer_ext.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,10 @@ def execute(job: Job, train: Callable[[Run], None], export: Callable[[Run], None
     with claimed(storage):
         saved = collectives.on_first_rank(lambda: SavedRun.read(storage))
         collectives.on_first_rank(lambda: saved.refuse_conflicts(job, storage))
+        asked_for, job = job, sizing.with_sizes(job, sizing.gpu_memory())
         record = resuming.record_for(job, saved)
+        if asked_for.config.max_duration == "auto":
+            record.chose("auto", job.config.max_duration)
         folder = RunFolder(storage, record.has_unchecked_models)
         # The record is written first. It is how the next start knows that the other files are this run's.
         folder.write_record(record)
@@ -61,6 +64,8 @@ def execute(job: Job, train: Callable[[Run], None], export: Callable[[Run], None
             resuming.settle_load_keys(job, saved, record, finished=False)
 
             log.info("Running on %d %s rank(s) in %s.", job.world_size, runtime.device.type, runtime.precision)
+            if chosen := sizing.what_was_chosen(asked_for, job):
+                log.info("%s", chosen)
             run = _prepare(job, runtime, folder, record, resumed=saved.to_resume is not None)
             _record_start(run)
             _with_good_settings(run, train)
@@ -81,7 +86,7 @@ def _configure_cuda(config: Config) -> None:
 
 
 def _confirm_finished(job: Job, folder: RunFolder, record: RunRecord) -> None:
-    data = Data(job)
+    data = Data(replace(job, prompt_answers=prompts.stored_answers(folder, record)))
     earlier_tokens.refuse_other_data(record, data, folder.location)
     identity.require_same(dict(record.identity), {identity.DATA: data.identity()}, folder.location)
     stored = collectives.on_first_rank(lambda: folder.storage.read(names.CONFIG))
@@ -93,16 +98,23 @@ def _confirm_finished(job: Job, folder: RunFolder, record: RunRecord) -> None:
 
 def _prepare(given: Job, runtime: Runtime, folder: RunFolder, record: RunRecord, resumed: bool) -> Run:
     """The plan comes first, since it may change the config, from which all else is built."""
-    job, chats = with_real_lengths(with_vocabulary(given))
+    earlier = record.memory.plan.overrides if record.memory else {}
+    scratch = folder.scratch(given.config)
+    if given.answered_domains != given.domains:
+        plan = choose_plan(given, runtime.precision, scratch, resumed, earlier)
+        record.prompt_answers = prompts.answer_all(plan, runtime, folder, record)
+    job = replace(given, prompt_answers=prompts.stored_answers(folder, record))
+    job, chats = with_real_lengths(with_vocabulary(job))
     if job.kept_tokens:
         record.kept_tokens = job.kept_tokens
-    earlier = record.memory.plan.overrides if record.memory else {}
-    plan = choose_plan(job, runtime.precision, folder.scratch(given.config), resumed, earlier)
+    plan = choose_plan(job, runtime.precision, scratch, resumed, earlier)
     if not folder.storage.is_remote:
         collectives.on_first_rank(lambda: warn_of_small_disk(plan, folder.root))
     data = chats or Data(plan.job)
     earlier_tokens.adopt_todays_tokens(record, folder, data)
     identity.require_same(record.identity, {identity.DATA: data.identity()}, folder.location)
+    if given.config.answers in ("teacher", "student") and not data.has_chats:
+        raise ConfigError("distill.answers: the data has no chats to answer. Set it to auto.")
     if given.recipe.has_rounds or given.config.mixture.dynamic:
         data.require_held_out(given.recipe.name if given.recipe.has_rounds else "mixture.dynamic")
     inputs.fetch_models(plan.job, with_references=record.reference_losses is None, check_weights=not resumed)
@@ -147,7 +159,7 @@ def _record_end(run: Run) -> None:
 
     assert run.record.memory is not None
     run.record.memory.measured = measured
-    run.record.finished = run.job.goal
+    run.record.finished = run.record.durations.get(str(run.job.goal), run.job.goal)
     run.record.running = False
     run.save_record()
 

@@ -4,31 +4,33 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from composer import Algorithm, Callback
 
 from composer_ext.checkpoint.folder import batch_of
 from composer_ext.data.batching.mixture import predict_loss
+from composer_ext.data.batching.order import Stretch
 from composer_ext.loading.models import read_model
-from composer_ext.loading.trainable import compile_options, foundry_model, trainable_model
 from composer_ext.models import wrappers
-from composer_ext.objectives.causal_lm import CausalLM, Teacher
-from composer_ext.objectives.packing import require_packable
+from composer_ext.objectives.causal_lm import Teacher
 from composer_ext.parallel import collectives
-from composer_ext.pruning.slices import last_hidden_scale
 from composer_ext.report import history
 from composer_ext.runs import names
 from composer_ext.runs.record import MeasuredModel
-from composer_ext.training import learning_rate
+from composer_ext.training import generated, learning_rate
 from composer_ext.training.callbacks.divergence_guard import DivergenceGuard
 from composer_ext.training.callbacks.dynamic_loading import DynamicLoading
 from composer_ext.training.callbacks.finite_guard import require_finite
 from composer_ext.training.callbacks.held_out_loss import HeldOutLoss
+from composer_ext.training.callbacks.pause import Pause
+from composer_ext.training.generated import GeneratedAnswers
+from composer_ext.training.pace import MOST_STEPS, Pace
 from composer_ext.training.run import Run
-from composer_ext.training.stored_teacher import StoredTeacher, batches_to_come
+from composer_ext.training.stored_teacher import StoredTeacher, batches_in_run
+from composer_ext.training.student import Student
 from composer_ext.training.trainer import build_trainer, fit, free_memory
 
 log = logging.getLogger(__name__)
@@ -85,30 +87,53 @@ def train_next_token(
         teacher_channels: Those of the teacher's hidden channels that the model has, if it was cut from the teacher.
         while_finding_rate: Given the model, it returns the context in which a learning rate is sought for it.
     """
+    if run.config.mixture.dynamic and run.data.order is not None:
+        _reference_losses(run)
+    student = Student(model_path, run.plan, run.frozen, run.folder, run.record, teacher_channels)
+    schedule = generated.schedule_of(run.job, run.data)
+    run = _after_trials(run, student, schedule, while_finding_rate)
+    student = replace(student, plan=run.plan)
+    if set(schedule) == {"data"} and not run.config.stores_teacher:
+        return _fit(run, student, student.teacher(run.data, []), row_before, row_after, algorithms)
+
+    answers, done = GeneratedAnswers(student, run.data), run.folder.newest_batch()
+    phases = generated.phases(schedule, batches_in_run(run.data, run.plan.microbatch_size))
+    for phase in [each for each in phases[:-1] if each.batches.stop > done] + phases[-1:]:
+        is_last = phase is phases[-1]
+        in_phase = replace(run, data=answers.data_for(phase, done))
+        stop = batches_in_run(in_phase.data, run.plan.microbatch_size) if is_last else phase.batches.stop
+        teacher = student.teacher(in_phase.data, [Stretch(run.config.seed, range(min(done, stop), stop))])
+        if teacher is not None and phase.by == "student":  # Its own tokens are no labels to learn.
+            teacher = replace(teacher, weight=1.0, split_pairs=None)
+        pause = [] if is_last else [Pause(stop)]
+        checkpoint = _fit(in_phase, student, teacher, row_before, row_after if is_last else None, algorithms, pause)
+        done, teacher = batch_of(checkpoint.name), None
+    return checkpoint
+
+
+def _fit(
+    run: Run,
+    student: Student,
+    teacher: Teacher | None,
+    row_before: str | None,
+    row_after: str | None,
+    algorithms: Sequence[Algorithm],
+    last_callbacks: Sequence[Callback] = (),
+) -> Path:
     config, data = run.config, run.data
     held_out = HeldOutLoss(data.held_out)
     callbacks: list[Callback] = [held_out]
     if config.mixture.dynamic and data.order is not None:
         callbacks.append(DynamicLoading(data.order, held_out, _reference_losses(run), config.mixture))
-    loads_a_rate = config.load_path and not config.load_weights_only
-    finds_rate = config.finds_learning_rate and run.record.learning_rate is None and not loads_a_rate
-    teacher = _teacher(run, teacher_channels, finds_rate)
-    run.frozen.release()  # Frees a source or a reference model. `teacher` keeps its own.
-    if finds_rate:
-        model = _composer_model(run, model_path, teacher)
-        with while_finding_rate(model.model):
-            run.record.learning_rate = learning_rate.find(run.plan, run.runtime, run.folder, data, model)
-        run.save_record()
-        run.save_config()
     guard = DivergenceGuard(start=0.0, advice=_advice(run))
     if not algorithms:  # Gates raise the loss as they close.
         callbacks.append(guard)
     tasks, task_callbacks = data.tasks()
     evaluators = [*data.held_out.values(), *tasks]
-    model = _composer_model(run, model_path, teacher)
+    model = student.model(data, teacher)
     sizes = wrappers.sizes(model.model)
     batches = data.training(run.plan.microbatch_size)
-    rate, callbacks = run.record.learning_rate, [*callbacks, *task_callbacks]
+    rate, callbacks = run.record.learning_rate, [*callbacks, *task_callbacks, *last_callbacks]
     trainer = build_trainer(run.plan, run.runtime, run.folder, model, batches, rate, evaluators, algorithms, callbacks)
 
     def record_losses(name: str) -> None:
@@ -138,6 +163,47 @@ def train_next_token(
     if teacher is not None and isinstance(teacher.model, StoredTeacher):
         teacher.model.remove()
     return checkpoint
+
+
+def _after_trials(
+    run: Run, student: Student, schedule: Sequence[str], in_a_trial: Callable[[Any], AbstractContextManager[Any]]
+) -> Run:
+    """Find a learning rate, and the batches that fit a time, on the data's own answers. The models are dropped."""
+    config, data = run.config, run.data
+    loads_a_rate = config.load_path and not config.load_weights_only
+    finds_rate = config.finds_learning_rate and run.record.learning_rate is None and not loads_a_rate
+    if not (finds_rate or config.seconds):
+        return run
+    pace, (judging, stepping) = Pace(run.plan, config.seconds or math.inf), learning_rate.stretches(config.seed)
+    teacher = student.teacher(data, [judging, stepping])
+    if finds_rate:
+        model = student.model(data, teacher)
+        with in_a_trial(model.model):
+            run.record.learning_rate = learning_rate.find(run.plan, run.runtime, run.folder, data, model)
+        run.save_record()
+        run.save_config()
+    if not config.seconds:
+        return run
+
+    most_steps = MOST_STEPS
+    if teacher is not None and isinstance(teacher.model, StoredTeacher):
+        most_steps = len(stepping.batches)
+        pace.each_batch += max(collectives.gather(teacher.model.seconds)) / (most_steps + len(judging.batches))
+    model, batches = student.model(data, teacher), data.training(run.plan.microbatch_size, stepping.seed)
+    tokens = data.mean_length * config.global_train_batch_size if data.has_chats else None
+    with in_a_trial(model.model):
+        pace.time_steps(run.runtime, run.folder, model, batches, tokens, most_steps)
+    del model, teacher
+    answers = GeneratedAnswers(student, data)
+    seconds = {by: answers.seconds_a_prompt(by) for by in sorted(set(schedule))}
+
+    def generating(batches: int) -> float:
+        return sum(
+            seconds[phase.by] * min(len(phase.batches) * config.global_train_batch_size, data.training_samples)
+            for phase in generated.phases(schedule, batches)
+        )
+
+    return run.lasting(pace.batches(len(generated.phases(schedule, len(schedule))), generating))
 
 
 def _reference_losses(run: Run) -> dict[str, float]:
@@ -176,37 +242,3 @@ def _advice(run: Run) -> str:
     lower = f"optimizer.lr={rate / 10:.0e}" if rate else "optimizer.lr=auto"
     cut = f" The cut model is whole, in {run.folder.location.rstrip('/')}/{names.CUT}." if run.record.kept else ""
     return f"The learning rate is too high. Set {lower}, in a new save_folder.{cut}"
-
-
-def _composer_model(run: Run, model_path: str | Path, teacher: Teacher | None) -> Any:
-    if run.job.built_by_foundry:
-        return foundry_model(run.job, run.runtime, run.data.tokenizer)
-    model = trainable_model(run.plan, run.runtime, run.data, model_path, run.record.token_rows or ())
-    if run.config.packing is True:
-        require_packable(model, run.data.longest)
-    return CausalLM(model, run.data.tokenizer, run.runtime, teacher, with_tasks=bool(run.job.foundry_tasks))
-
-
-def _teacher(run: Run, channels: Sequence[int] | None, finds_rate: bool) -> Teacher | None:
-    config, name, pruning = run.config, run.config.teacher, run.job.pruning
-    if config.distill is None or name is None:
-        return None
-    if config.packing is True:
-        require_packable(run.frozen.load(name, run.frozen.offloaded, "distill.teacher"), run.data.longest)
-    if config.stores_teacher:
-        batches = batches_to_come(run.data, run.plan.microbatch_size, run.folder.newest_batch(), finds_rate)
-        model = StoredTeacher(run.frozen, run.folder, run.record.identity, batches)
-    else:
-        options = run.frozen.options(run.job.sharded)
-        if not run.job.sharded:  # FSDP2 has its weights whole only within its own hooks.
-            options = options._replace(compile_options=compile_options(run.plan, run.data, name))
-        model = run.frozen.load(name, options, key="distill.teacher")
-    return Teacher(
-        model=model,
-        weight=config.distill.weight,
-        hidden_weight=config.hidden_weight,
-        temperature=config.distill.temperature,
-        untaught=torch.tensor(run.job.untaught_tokens, device=run.runtime.device) if run.job.untaught_tokens else None,
-        channels=None if channels is None else torch.tensor(channels, device=run.runtime.device),
-        hidden_scale=last_hidden_scale(pruning.source, len(channels)) if pruning and channels else 1.0,
-    )

@@ -8,6 +8,7 @@ from pathlib import Path
 from composer import Trainer
 
 from composer_ext import scores
+from composer_ext.config import checks
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.evaluation import held_out
@@ -46,6 +47,14 @@ class Run:
     @property
     def config(self) -> Config:
         return self.job.config
+
+    def lasting(self, batches: int) -> "Run":
+        """Record that a `max_duration` which is a time means so many batches, and return the run that takes them."""
+        log.info("max_duration: %s is %d batches here.", self.config.max_duration, batches)
+        self.record.chose(self.config.max_duration, f"{batches}ba")
+        self.save_record()
+        job = checks.with_overrides(self.job, {"max_duration": f"{batches}ba"})
+        return replace(self, plan=replace(self.plan, job=job), data=self.data.under(job.config))
 
     def save_record(self) -> None:
         """All ranks must call this."""

@@ -10,7 +10,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from composer import DataSpec, Time, TimeUnit
 from torch import Tensor
 
 from composer_ext import files
+from composer_ext.data.batching.order import Stretch
 from composer_ext.errors import CheckpointError, ConfigError
 from composer_ext.loading.data import Data
 from composer_ext.loading.frozen import FrozenModels
@@ -33,7 +34,6 @@ from composer_ext.progress import reporting
 from composer_ext.resumable.tensor_store import TensorStore
 from composer_ext.runs import identity, names
 from composer_ext.runs.folder import RunFolder
-from composer_ext.training import learning_rate
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +69,7 @@ class StoredTeacher:
         folder.on_each_disk(self.entries.remove_stale)
         self._entry_of: dict[str, str] = {}  # By digest.
         self._waiting: dict[str, Tensor] = {}
+        self.seconds = 0.0  # That the teacher ran for.
         self._fill(*batches)
         frozen.release()
         self._head = self._load_head()
@@ -122,12 +123,14 @@ class StoredTeacher:
     @torch.no_grad()
     def _compute(self, microbatch: Batch, samples: dict[int, tuple[str, Tensor]]) -> None:
         runtime, model = self.frozen.runtime, self.frozen.load(self.name, key=_KEY)
+        started = time.monotonic()
         with runtime.autocast():
             logits = logits_of(model, inputs_of(model, runtime.composer_device.batch_to_device(dict(microbatch))))
         if logits.weight is None:
             raise ConfigError("distill.precompute: this teacher's last hidden states cannot be read. Set it to false.")
         hidden = logits.hidden.cpu()
         self._waiting.update({digest: hidden[positions] for digest, positions in samples.values()})
+        self.seconds += time.monotonic() - started
 
     def _write(self) -> None:
         if self._waiting:
@@ -137,26 +140,21 @@ class StoredTeacher:
             self._waiting = {}
 
 
-def batches_to_come(data: Data, size: int, done: int, with_rate_finder: bool) -> Batches:
-    """`size` is that of a microbatch, and `done` the batch that training will go on from."""
-    last = _batches_in_run(data, size)
-    ranges = [(data.training(size, seed=data.config.seed), min(done, last), last)]
-    if with_rate_finder:
-        judging, stepping = learning_rate.batches_of(data, size)
-        ranges += [(judging, 0, 1), (stepping, 0, len(learning_rate.RATES))]
+def batches_of(data: Data, stretches: Sequence[Stretch], microbatch_size: int) -> Batches:
+    specs = [(data.training(microbatch_size, seed), numbers) for seed, numbers in stretches]
     batches = (
-        spec.split_batch(batch, size)
-        for spec, start, stop in ranges
-        for batch in itertools.islice(_endless(spec), start, stop)
+        spec.split_batch(batch, microbatch_size)
+        for spec, numbers in specs
+        for batch in itertools.islice(_endless(spec), numbers.start, numbers.stop)
     )
-    return sum(stop - start for _, start, stop in ranges), batches
+    return sum(len(stretch.batches) for stretch in stretches), batches
 
 
 def _endless(spec: DataSpec) -> Iterator[Batch]:
     return itertools.chain.from_iterable(itertools.repeat(spec.dataloader))
 
 
-def _batches_in_run(data: Data, microbatch_size: int) -> int:
+def batches_in_run(data: Data, microbatch_size: int) -> int:
     config, spec = data.config, data.training(microbatch_size, seed=data.config.seed)
     duration = Time.from_timestring(config.max_duration)
     if duration.unit == TimeUnit.TOKEN:

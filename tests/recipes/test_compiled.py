@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 from torch._dynamo.utils import counters
 
+from composer_ext.config.load import load
 from composer_ext.loading import trainable
 from tests.support.models import largest_difference, save_model
 from tests.support.ranks import on_ranks
@@ -52,3 +53,8 @@ def test_with_no_compiler_the_run_is_not_compiled(source, examples, tmp_path):
     [(code, output)] = on_ranks(1, without_a_compiler, command)
     assert code == 0 and output.count("This run is not compiled") == 1, output
     assert largest_difference(weights(tmp_path / "asked"), weights(tmp_path / "plain")) == 0
+
+
+@pytest.mark.parametrize(("value", "expected"), [("false", False), ("true", {}), ("null", "auto")])
+def test_false_is_not_taken_for_the_default(value, expected):
+    assert load("prune", [f"compile_config={value}"]).compile_config == expected

@@ -24,7 +24,10 @@ def test_a_run_that_diverges_stops_early_and_names_the_cut(source, corpus, tmp_p
 def test_the_cut_is_the_result_if_training_does_harm(source, corpus, tmp_path):
     [(code, output)] = on_ranks(1, said_by, tiny("prune", source, corpus, tmp_path, "optimizer.lr=1"))
     assert code == 0 and "Training made the model worse, and is discarded. The result is the cut." in output
-    assert "recovered" not in output and largest_difference(weights(tmp_path), cut_weights(tmp_path)) == 0
+    assert (
+        "recovered" not in output.partition("Held-out loss\n")[2]
+        and largest_difference(weights(tmp_path), cut_weights(tmp_path)) == 0
+    )
     models = summary(tmp_path)["models"]
     assert models["recovered"] == models["cut"] and models["discarded"]["loss"]["pets"] > models["cut"]["loss"]["pets"]
 

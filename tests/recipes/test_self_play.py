@@ -95,7 +95,7 @@ def killed_at(command, journal, what, call):
             if name == what and next(calls) == call:
                 os._exit(9)
             with journal.open("a") as file:
-                file.write(f"{name} {len(options['prompts']) if name == 'generate' else 1}\n")
+                file.write(f"{name} {len(arguments[1]) if name == 'generate' else 1}\n")
             return function(*arguments, **options)
 
         return patch.object(owner, name, wrapper)

@@ -2,12 +2,19 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 log = logging.getLogger(__name__)
+
+
+class Stretch(NamedTuple):
+    """Some batches of the order that a seed gives."""
+
+    seed: int | str
+    batches: range
 
 
 def shuffled(index: int, size: int, key: str) -> int:

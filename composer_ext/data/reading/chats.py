@@ -105,6 +105,20 @@ def is_chat(record: Record) -> bool:
     return not is_text and not names.isdisjoint((*_CONVERSATION_FIELDS, *_ANSWER_FIELDS, "segments"))
 
 
+def is_prompt(record: Record) -> bool:
+    """Whether it asks something, and has no place for an answer to that."""
+    fields = _Fields(record.value if isinstance(record.value, dict) else {})
+    if record.is_tokenized or fields.first(*TEXT_FIELDS, *_ANSWER_FIELDS, "segments"):
+        return False
+    if fields.filled(*_CONVERSATION_FIELDS):
+        return not any(turn.is_answer for turn in chat_of(record).turns[-1:])
+    return fields.filled(*_PROMPT_FIELDS) is not None
+
+
+def with_answer(record: Record, answer: str) -> Record:
+    return record._replace(value={**record.value, "response": answer})
+
+
 def require_pair(record: Record, chat: Chat) -> None:
     """A record whose rejected answer is there, but blank, passes."""
     names = [str(key).strip().lower() for key in record.value]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,6 +44,15 @@ class Joined:
                 return part[index]
             index -= len(part)
         raise IndexError(index)
+
+
+@dataclass(frozen=True)
+class Answered(Joined):
+    answers: Mapping[int, list[int]]  # In place of some examples' last, by their indices.
+
+    def __getitem__(self, index: int) -> Any:
+        sample = super().__getitem__(index)
+        return sample.ending_in(self.answers[index]) if index in self.answers else sample
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,12 @@ class Example(NamedTuple):
         start = np.flatnonzero(~self.is_answer)[-1] + 1
         return self.ids[:start], self.ids[start:]
 
+    def ending_in(self, answer: list[int]) -> Example:
+        """Return it with another last answer."""
+        prompt, _ = self.last_turn()
+        is_answer = np.concatenate([self.is_answer[: len(prompt)], np.ones(len(answer), bool)])
+        return self._replace(ids=np.concatenate([prompt, answer]), is_answer=is_answer)
+
 
 class Examples:
     """Some documents of a token file, by their numbers."""

@@ -33,9 +33,14 @@ PLAIN_TEMPLATE = (
 )
 
 
+@functools.cache
+def _announce_plain_template(tokenizer: str) -> None:
+    log.info("The tokenizer has no chat template, so turns are headed '### User:' and '### Assistant:'.")
+
+
 def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
     if not tokenizer.chat_template:
-        log.info("The tokenizer has no chat template, so turns are headed '### User:' and '### Assistant:'.")
+        _announce_plain_template(tokenizer.name_or_path)
         prefix = "" if encoding.leading_bos(tokenizer) is None else "{{ bos_token }}"
         tokenizer.chat_template = prefix + PLAIN_TEMPLATE
 
