@@ -94,7 +94,8 @@ def _result_row(summary: Mapping[str, Any]) -> str:
 def _beaten_by_quantising(summary: Mapping[str, Any]) -> str | None:
     """Say so if quantising alone gives a model that is both smaller and better than a pruned one."""
     models, exports = summary.get("models", {}), exports_of(summary)
-    pruned = {"the pruned model": models.get("recovered") or models.get("cut") or {}}
+    is_for_a_file = summary.get("identity", {}).get("prune.target.size")  # The folder is then only a step on the way.
+    pruned = {} if is_for_a_file else {"the pruned model": models.get("recovered") or models.get("cut") or {}}
     pruned |= {f"its {name} export": export for name, export in exports.items() if not name.startswith("source")}
     for name, source in ((name, each) for name, each in exports.items() if name.startswith("source") and quality(each)):
         beaten = [
