@@ -32,6 +32,7 @@ HUB_NAMES = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": {"family": "granitemoe", "num_local_experts": 32},
 }
 SHORT = ["max_duration=2ba", "max_seq_len=128", "eval_sequences=2", "optimizer.lr=1e-4", "global_train_batch_size=2"]
+SHORT += ["eval_answers=2"]
 
 
 def blocks(page, language):

@@ -120,7 +120,7 @@ def recording(*modules: nn.Module) -> Iterator[dict[nn.Module, Call]]:
     calls: dict[nn.Module, Call] = {}
 
     def note(module: nn.Module, inputs: tuple[Tensor], output: Any) -> None:
-        calls[module] = Call(inputs[0], stack.hidden_states(output))
+        calls[module] = Call(inputs[0], stack.hidden_states(output).clone())  # Falcon's layer adds to it in place.
 
     with ExitStack() as hooks:
         for module in set(modules):

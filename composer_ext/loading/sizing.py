@@ -33,8 +33,8 @@ class _Scale(NamedTuple):
 
 
 _CPU = _Scale(256, 1024, 512, 1024, seconds=150, shortest_step=1, between_saves=0)
-_GPU = _Scale(1024, 1024, 32_768, 16_384, seconds=7200, shortest_step=0.1, between_saves=600)
-_LENGTH_FROM = {60 << 30: 4096, 20 << 30: 2048}  # By a GPU's memory.
+_GPU = _Scale(256, 1024, 32_768, 16_384, seconds=7200, shortest_step=0.1, between_saves=600)
+_LENGTH_FROM = {60 << 30: 4096, 20 << 30: 2048, 10 << 30: 1024}  # By a GPU's memory.
 _SHORTEST, _FEWEST_WINDOWS = 16, 8  # In each domain of text.
 _CHAT_MARGIN = 1.25  # A trimmed vocabulary makes chats longer.
 _STEPS_IN_AN_EPOCH = 64  # With little data, batches shrink to give so many.
@@ -80,7 +80,7 @@ def _scale(on_gpu_of: int | None) -> _Scale:
     if on_gpu_of is None:
         return _CPU
     length = next((length for memory, length in _LENGTH_FROM.items() if on_gpu_of >= memory), _GPU.text_length)
-    return _GPU._replace(text_length=length, chat_length=length)
+    return _GPU._replace(text_length=length, chat_length=max(length, _GPU.chat_length))
 
 
 def length_for(job: Job, on_gpu_of: int | None) -> int:

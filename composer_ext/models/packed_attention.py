@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from composer_ext import stack
 from composer_ext.models.placement import placement_of
 
 
@@ -45,8 +46,9 @@ class _ByExample:
 
 def needs_mask(model: Any) -> bool:
     """Whether its attention is eager, or its own, and so cannot be told where the examples are."""
-    attention = model.config.get_text_config()._attn_implementation
-    return not (attention in ("sdpa", "flash_attention_2") and model.is_backend_compatible())
+    config = model.config.get_text_config()
+    takes_options = model.is_backend_compatible() and config.model_type not in stack.DROPS_ATTENTION_OPTIONS
+    return not (config._attn_implementation in ("sdpa", "flash_attention_2") and takes_options)
 
 
 def packed_inputs(model: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:

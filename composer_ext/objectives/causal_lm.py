@@ -65,18 +65,22 @@ class Teacher:
         model = self.model
         return logits_of(model, inputs_of(model, batch)) if isinstance(model, nn.Module) else model(batch)
 
-    def cannot_teach(self, batch: Batch, labels: Tensor) -> Tensor | None:
-        """Mark the flattened positions at which the label counts alone. Return None if there can be none."""
-        if self.untaught is None and self.split_pairs is None:
-            return None
-        marked = torch.zeros_like(labels, dtype=torch.bool)
+    def divided(self, batch: Batch) -> Batch:
+        """Add the flattened positions that it teaches, and those at which the label counts alone, if there can be any.
+
+        On a GPU, the host would have to wait for them. So a training batch gets them before it is moved there.
+        """
+        if "taught" in batch or (self.untaught is None and self.split_pairs is None):
+            return batch
+        labels = next_tokens(batch["labels"])
+        labelled, alone = labels != IGNORE, torch.zeros_like(labels, dtype=torch.bool)
         if self.untaught is not None:
-            marked |= torch.isin(labels, self.untaught)
+            alone |= torch.isin(labels, self.untaught.to(labels.device))
         if self.split_pairs is not None:
-            before_second = torch.isin(pair_keys(batch["input_ids"].flatten(), labels), self.split_pairs)
-            before_second &= labels != IGNORE
-            marked |= before_second | before_second.roll(-1) | before_second.roll(1)
-        return marked & (labels != IGNORE)
+            pairs = pair_keys(batch["input_ids"].flatten(), labels)
+            splits = torch.isin(pairs, self.split_pairs.to(labels.device)) & labelled
+            alone |= splits | splits.roll(-1) | splits.roll(1)
+        return {**batch, "taught": (labelled & ~alone).nonzero()[:, 0], "untaught": (labelled & alone).nonzero()[:, 0]}
 
 
 def pair_keys(first: Tensor, second: Tensor) -> Tensor:
@@ -94,17 +98,17 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
 
     They are one tensor, since `at_head` passes it through the model in place of the logits.
     """
+    batch = batch if teacher is None else teacher.divided(batch)
     inputs, labels = inputs_of(model, batch), next_tokens(batch["labels"])
     labelled = labels != IGNORE
     teacher_logits = None if teacher is None else teacher.logits(batch)
 
     def losses(logits: Logits) -> Tensor:
         weight, temperature = (teacher.weight, teacher.temperature) if teacher else (0.0, 1.0)
-        rows = batch.get("predicting")
+        rows = batch.get("taught", batch.get("predicting"))
         total = cross_entropy = logits.hidden.new_zeros((), dtype=torch.float32)
-        if teacher is not None and (is_untaught := teacher.cannot_teach(batch, labels)) is not None:
-            rows = (labelled & ~is_untaught).nonzero()[:, 0]
-            total, cross_entropy = token_loss(logits, labels, labelled=is_untaught.nonzero()[:, 0])
+        if "untaught" in batch:
+            total, cross_entropy = token_loss(logits, labels, labelled=batch["untaught"])
         taught, taught_cross_entropy = token_loss(
             logits, labels, teacher_logits, weight, rows, temperature, is_compiled(model) and model.training
         )

@@ -174,7 +174,12 @@ class Planner:
 
     def _has_disk_for_teacher(self, plan: Plan) -> bool:
         room = _MOST_FOR_TEACHER if self.limits.disk is None else self.limits.disk // 2
-        return _STORED_TEACHER not in plan.overrides or 0 < plan.estimate.disk["teacher"] <= room
+        if _STORED_TEACHER not in plan.overrides:
+            return True
+        disk, seconds = plan.estimate.disk, plan.job.config.seconds
+        if seconds:
+            disk = Estimate(replace(plan.estimate.work, steps=math.ceil(seconds / plan.step.seconds))).disk
+        return 0 < disk["teacher"] <= room
 
     def _savings(self) -> Iterator[dict[str, Any]]:
         """Yield the overrides that leave the numbers as they are, and save at least as much as the recipe does."""

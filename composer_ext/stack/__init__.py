@@ -25,6 +25,8 @@ USE_CURRENT = "Use the current stack: `make setup`, or see docs/install.md."
 
 DTYPE = "dtype" if IS_CURRENT else "torch_dtype"  # The config's attribute, and the argument that loads in a dtype.
 # transformers 5 would fetch kernels from the hub, and undo any replaced `forward` at each `train()` and `eval()`.
+# The families whose layers do not hand keyword arguments on to their attention.
+DROPS_ATTENTION_OPTIONS = () if IS_CURRENT else ("qwen3_moe",)
 NO_HUB_KERNELS = {"use_kernels": False} if IS_CURRENT else {}
 HUB_LOGIN = "hf auth login" if IS_CURRENT else "huggingface-cli login"
 HUB_CERTIFICATES = "SSL_CERT_FILE" if IS_CURRENT else "REQUESTS_CA_BUNDLE"  # The hub's client is httpx, or requests.

@@ -132,7 +132,7 @@ def _fit(
     evaluators = [*data.held_out.values(), *tasks]
     model = student.model(data, teacher)
     sizes = wrappers.sizes(model.model)
-    batches = data.training(run.plan.microbatch_size)
+    batches = student.batches(data, teacher)
     rate, callbacks = run.record.learning_rate, [*callbacks, *task_callbacks, *last_callbacks]
     trainer = build_trainer(run.plan, run.runtime, run.folder, model, batches, rate, evaluators, algorithms, callbacks)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from composer import DataSpec
 
 from composer_ext.config.job import Job
 from composer_ext.data.batching.order import Stretch
@@ -44,6 +45,13 @@ class Student:
             require_packable(model, data.longest)
         return CausalLM(model, data.tokenizer, runtime, teacher, with_tasks=bool(job.foundry_tasks))
 
+    def batches(self, data: Data, teacher: Teacher | None) -> DataSpec:
+        batches = data.training(self.plan.microbatch_size)
+        if teacher is not None:
+            split = batches.split_batch
+            batches.split_batch = lambda batch, size: [teacher.divided(each) for each in split(batch, size)]
+        return batches
+
     def teacher(self, data: Data, stretches: Sequence[Stretch]) -> Teacher | None:
         """A stored teacher knows only the samples of these `stretches`."""
         job, frozen, device = self.plan.job, self.frozen, self.frozen.runtime.device
@@ -66,8 +74,8 @@ class Student:
             weight=config.distill.weight,
             hidden_weight=config.hidden_weight,
             temperature=config.distill.temperature,
-            untaught=torch.tensor(job.untaught_tokens, device=device) if job.untaught_tokens else None,
-            split_pairs=split_pairs(job, data.tokenizer).to(device) if job.kept_tokens else None,
+            untaught=torch.tensor(job.untaught_tokens) if job.untaught_tokens else None,
+            split_pairs=split_pairs(job, data.tokenizer) if job.kept_tokens else None,
             channels=None if channels is None else torch.tensor(channels, device=device),
             hidden_scale=last_hidden_scale(job.pruning.source, len(channels)) if job.pruning and channels else 1.0,
         )

@@ -5,7 +5,7 @@ import torch
 
 from composer_ext.data.batching import microbatches
 from composer_ext.data.tokenizing.examples import Example
-from composer_ext.objectives.causal_lm import Teacher, summed_losses
+from composer_ext.objectives.causal_lm import Teacher, pair_keys, summed_losses
 from tests.support.models import largest_difference, save_model, tiny_model, token_ids
 from tests.support.ranks import on_ranks
 from tests.support.recipes import assert_trained, run_all, tiny, weights
@@ -63,3 +63,11 @@ def test_a_token_that_the_teacher_does_not_know_is_learned_from_its_label():
     batch = {"input_ids": ids, "labels": ids.where(ids == 0, -100)}
     total, cross_entropy, _ = summed_losses(model, batch, Teacher(model, 1.0, untaught=torch.tensor([0])))
     assert total == cross_entropy > 1 > 1e-5 > summed_losses(model, batch, Teacher(model, 1.0))[0]
+
+
+def test_around_a_word_that_trimming_split_the_label_counts_alone():
+    ids = torch.tensor([[5, 6, 7, 8, 9, 10, 11, 12]])
+    teacher = Teacher(tiny_model(), 1.0, split_pairs=pair_keys(torch.tensor([8, 11]), torch.tensor([9, 10])))
+    batch = teacher.divided({"input_ids": ids, "labels": ids})
+    predicted = {key: ids[0, batch[key] + 1].tolist() for key in ("untaught", "taught")}
+    assert predicted == {"untaught": [8, 9, 10], "taught": [6, 7, 11, 12]}

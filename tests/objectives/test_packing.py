@@ -33,7 +33,10 @@ def test_a_family_is_packed_exactly_or_refused(name):
         try:
             packing.require_packable(model, LONGEST)
         except ConfigError:
-            assert FAMILIES[model.config.get_text_config().model_type].is_recurrent
+            if name == "gpt2":  # Transformers 4's takes only a mask of two dimensions.
+                assert not stack.IS_CURRENT
+            else:
+                assert FAMILIES[model.config.get_text_config().model_type].is_recurrent
             return
     rng = np.random.default_rng(0)
     examples = [rng.integers(3, 100, length) for length in (4, 4, 3, 2, 3)]

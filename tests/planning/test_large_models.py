@@ -77,7 +77,9 @@ def test_the_plan_takes_4_bits_only_where_that_is_much_faster_and_never_takes_ad
 @pytest.mark.slow
 def test_a_run_takes_the_plans_choice_of_a_stored_teacher(llamas, tmp_path):
     settings = [f"model.pretrained_model_name_or_path={llamas['7b']}", f"distill.teacher={llamas['7b']}"]
-    job = recipes.check(load("distill", [*settings, "memory.budget=24GiB", "model.peft_config.r=2"]), 1)
+    job = recipes.check(
+        load("distill", [*settings, "memory.budget=24GiB", "model.peft_config.r=2", "max_duration=10min"]), 1
+    )
     with patch.object(Limits, "here", return_value=Limits(host=64 << 30, device=16 << 30)):
         chosen = choose_plan(job, "amp_bf16", tmp_path, resumed=False, earlier={}).overrides
         resumed = choose_plan(job, "amp_bf16", tmp_path, True, {key: str(value) for key, value in chosen.items()})

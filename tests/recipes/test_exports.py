@@ -223,6 +223,7 @@ def test_other_recipes_export_too(recipe, wide, corpus, examples, tmp_path):
 @pytest.mark.each_stack
 @pytest.mark.parametrize("format", ["w4a16", "fp8", "fp16"])
 @pytest.mark.parametrize("name", ["llama", *["mixtral", "gemma3"] * stack.IS_CURRENT])
+@pytest.mark.filterwarnings("ignore:The `dict` method is deprecated")  # Transformers 4 calls it.
 def test_stock_transformers_gives_the_loss_that_we_report(name, format, corpus, tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
     if name == "gemma3":

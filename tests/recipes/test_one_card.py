@@ -244,17 +244,17 @@ def noting_dtypes(command):
     """Return the dtypes that the last block has while FSDP shards each module."""
     from torch.distributed.fsdp import _init_utils
 
-    from composer_ext.training import next_token
+    from composer_ext.training import student
 
     models, seen = [], []
-    load, shard = next_token.trainable_model, _init_utils._init_param_handle_from_params
+    load, shard = student.trainable_model, _init_utils._init_param_handle_from_params
 
     def watched(*arguments):
         seen.append(next(models[-1].model.layers[-1].parameters()).dtype)
         return shard(*arguments)
 
     with (
-        patch.object(next_token, "trainable_model", lambda *given: models.append(load(*given)) or models[-1]),
+        patch.object(student, "trainable_model", lambda *given: models.append(load(*given)) or models[-1]),
         patch.object(_init_utils, "_init_param_handle_from_params", watched),
     ):
         run_all(command)
