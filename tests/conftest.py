@@ -31,6 +31,8 @@ def _private_cache(tmp_path_factory):
     os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)  # Two workers share the cores, and OpenMP's threads spin while they wait for one.
     remember_composers_commit()
+    with stack.without_hub_kernels():
+        yield
 
 
 @pytest.fixture(scope="session")

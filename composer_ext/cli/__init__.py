@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from composer_ext import stack
 from composer_ext.cli import commands
 from composer_ext.errors import ComposerExtError, disk_problem
 from composer_ext.files import cache_root, for_terminal
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
     _quieten()
     try:
-        with _logging_to_the_console():
+        with _logging_to_the_console(), stack.without_hub_kernels():
             arguments.run(arguments)
     except SystemExit:  # The run has saved and stopped. The launcher's own signal must not change its exit code.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

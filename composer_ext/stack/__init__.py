@@ -25,9 +25,9 @@ USE_CURRENT = "Use the current stack: `make setup`, or see docs/install.md."
 
 DTYPE = "dtype" if IS_CURRENT else "torch_dtype"  # The config's attribute, and the argument that loads in a dtype.
 # transformers 5 would fetch kernels from the hub, and undo any replaced `forward` at each `train()` and `eval()`.
+NO_HUB_KERNELS = {"use_kernels": False} if IS_CURRENT else {}
 # The families whose layers do not hand keyword arguments on to their attention.
 DROPS_ATTENTION_OPTIONS = () if IS_CURRENT else ("qwen3_moe",)
-NO_HUB_KERNELS = {"use_kernels": False} if IS_CURRENT else {}
 HUB_LOGIN = "hf auth login" if IS_CURRENT else "huggingface-cli login"
 HUB_CERTIFICATES = "SSL_CERT_FILE" if IS_CURRENT else "REQUESTS_CA_BUNDLE"  # The hub's client is httpx, or requests.
 
@@ -66,9 +66,15 @@ def hidden_states(layer_output: Any) -> Any:
     return layer_output[0] if isinstance(layer_output, tuple) else layer_output
 
 
+def without_hub_kernels() -> AbstractContextManager[Any]:
+    """Some imports would fetch unpinned code from the hub, and run it: GPT-Neo's does, and Composer imports that."""
+    refusal = ImportError("composer-ext fetches no kernels from the hub.")
+    return patch("kernels.get_kernel", side_effect=refusal) if has("kernels") else nullcontext()
+
+
 def import_bitsandbytes() -> None:
     """Call this before `peft` does it. On some CPUs, the import would fetch an unpinned kernel from the hub."""
     if has("bitsandbytes"):
-        with patch("kernels.get_kernel", side_effect=ImportError) if has("kernels") else nullcontext():
+        with without_hub_kernels():
             logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
             importlib.import_module("bitsandbytes")

@@ -14,12 +14,13 @@ from composer.utils import collect_env  # noqa: E402
 
 import composer_ext.recipes.prune  # noqa: E402
 import composer_ext.recipes.spin  # noqa: E402
-import composer_ext.training.lifecycle  # noqa: E402, F401
+import composer_ext.training.lifecycle  # noqa: E402
 from tests.support.ranks import remember_composers_commit, shorten_answers  # noqa: E402
 
 if "PYTEST_VERSION" in os.environ:  # The benchmarks use this server too.
     shorten_answers()
 remember_composers_commit()
 collect_env.get_cpu_model()  # Takes a second, once.
-transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values()  # Composer does this for each model, and the first time takes two.
+with composer_ext.stack.without_hub_kernels():  # Composer does this for each model, and the first time takes two.
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values()
 gc.freeze()

@@ -32,9 +32,9 @@ def remember_composers_commit():
 
 def shorten_answers():
     """At full length, the answers take half of a tiny pruning run."""
-    from composer_ext.evaluation import comparison
+    from composer_ext.evaluation import answers
 
-    comparison._ANSWER_TOKENS = 8
+    answers._ANSWER_TOKENS = 8
 
 
 def _rank_main(function, arguments, environment, result, initialize, warning_filters):
