@@ -23,12 +23,18 @@ log = logging.getLogger(__name__)
 
 RATES = tuple(float(f"{first}e{power}") for power in range(-6, 0) for first in (1, 3))
 _TOLERANCE = 0.01  # A step does harm if it leaves the loss this share above the lowest so far.
+_SHORT_RUN, _MOST_TIMES = 50, 8  # In batches; and of the rate that was found.
 
 
 def chosen_rate(losses: Sequence[float]) -> float:
     """Return the last rate that did no harm. `losses` are from the start, and after a step at each rate in turn."""
     harmless = next((step for step in range(len(losses) - 1) if did_harm(losses[: step + 2])), len(losses) - 1)
     return RATES[max(harmless - 1, 0)]
+
+
+def for_recovery(rate: float, batches: float) -> float:
+    """One step shows what does no harm at once. A cut model has far to go, and a longer run has time to settle."""
+    return float(f"{rate * min(max(1, batches / _SHORT_RUN), _MOST_TIMES):.1e}")
 
 
 def did_harm(losses: Sequence[float]) -> bool:
@@ -89,6 +95,4 @@ def find(plan: Plan, runtime: Runtime, folder: RunFolder, data: Data, model: Hug
     finally:
         trainer.engine.close()
     free_memory(trainer)
-    rate = chosen_rate(finder.losses)
-    log.info("optimizer.lr: auto chose %.0e.", rate)
-    return rate
+    return chosen_rate(finder.losses)

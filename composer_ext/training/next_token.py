@@ -35,6 +35,8 @@ from composer_ext.training.trainer import build_trainer, fit, free_memory
 
 log = logging.getLogger(__name__)
 
+InATrial = Callable[[Any], AbstractContextManager[Any]]
+
 
 def train_and_export(run: Run, model_path: str | Path, row_before: str, row_after: str) -> None:
     """Train as `train_next_token` does, and make the outcome the run's result."""
@@ -77,7 +79,7 @@ def train_next_token(
     row_after: str | None,
     algorithms: Sequence[Algorithm] = (),
     teacher_channels: Sequence[int] | None = None,
-    while_finding_rate: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
+    while_finding_rate: InATrial = nullcontext,
 ) -> Path:
     """Train the model at `model_path`, or go on from the newest checkpoint. Return the last checkpoint.
 
@@ -165,26 +167,37 @@ def _fit(
     return checkpoint
 
 
-def _after_trials(
-    run: Run, student: Student, schedule: Sequence[str], in_a_trial: Callable[[Any], AbstractContextManager[Any]]
-) -> Run:
+def _after_trials(run: Run, student: Student, schedule: Sequence[str], in_a_trial: InATrial) -> Run:
     """Find a learning rate, and the batches that fit a time, on the data's own answers. The models are dropped."""
     config, data = run.config, run.data
     loads_a_rate = config.load_path and not config.load_weights_only
     finds_rate = config.finds_learning_rate and run.record.learning_rate is None and not loads_a_rate
     if not (finds_rate or config.seconds):
         return run
-    pace, (judging, stepping) = Pace(run.plan, config.seconds or math.inf), learning_rate.stretches(config.seed)
-    teacher = student.teacher(data, [judging, stepping])
+    pace = Pace(run.plan, config.seconds or math.inf)
+    teacher, rate = student.teacher(data, learning_rate.stretches(config.seed)), None
     if finds_rate:
         model = student.model(data, teacher)
         with in_a_trial(model.model):
-            run.record.learning_rate = learning_rate.find(run.plan, run.runtime, run.folder, data, model)
+            rate = learning_rate.find(run.plan, run.runtime, run.folder, data, model)
+        del model
+    if config.seconds:
+        _time_steps(run, student, teacher, pace, in_a_trial)
+        del teacher  # The models that generate need its room.
+        run = run.lasting(_batches_in_time(run, student, schedule, pace))
+    if rate is not None:
+        batches = run.data.tokens_to_train() / (data.mean_length * config.global_train_batch_size)
+        is_recovery = student.channels is not None
+        run.record.learning_rate = learning_rate.for_recovery(rate, batches) if is_recovery else rate
+        log.info("optimizer.lr: auto chose %.1e.", run.record.learning_rate)
         run.save_record()
         run.save_config()
-    if not config.seconds:
-        return run
+    return run
 
+
+def _time_steps(run: Run, student: Student, teacher: Teacher | None, pace: Pace, in_a_trial: InATrial) -> None:
+    config, data = run.config, run.data
+    judging, stepping = learning_rate.stretches(config.seed)
     most_steps = MOST_STEPS
     if teacher is not None and isinstance(teacher.model, StoredTeacher):
         most_steps = len(stepping.batches)
@@ -193,7 +206,10 @@ def _after_trials(
     tokens = data.mean_length * config.global_train_batch_size if data.has_chats else None
     with in_a_trial(model.model):
         pace.time_steps(run.runtime, run.folder, model, batches, tokens, most_steps)
-    del model, teacher
+
+
+def _batches_in_time(run: Run, student: Student, schedule: Sequence[str], pace: Pace) -> int:
+    config, data = run.config, run.data
     answers = GeneratedAnswers(student, data)
     seconds = {by: answers.seconds_a_prompt(by) for by in sorted(set(schedule))}
 
@@ -203,7 +219,7 @@ def _after_trials(
             for phase in generated.phases(schedule, batches)
         )
 
-    return run.lasting(pace.batches(len(generated.phases(schedule, len(schedule))), generating))
+    return pace.batches(len(generated.phases(schedule, len(schedule))), generating)
 
 
 def _reference_losses(run: Run) -> dict[str, float]:

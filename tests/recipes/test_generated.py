@@ -123,7 +123,7 @@ def test_ranks_and_memory_settings_change_no_weight(ranks, setting, on_its_own, 
 @pytest.mark.parametrize("layout", ["prompt", pytest.param("messages", marks=pytest.mark.slow)])
 def test_prompts_alone_are_enough(layout, source, tokenizer, tmp_path):
     asked = sorted({each["prompt"] for each in questions(40)})
-    records = [{layout: text if layout == "prompt" else [{"role": "user", "content": text}]} for text in asked]
+    records = [{layout: text if layout == "prompt" else [{"role": "user", "content": text}]} for text in ["", *asked]]
     data, run = write_records(tmp_path / "prompts.jsonl", records), tmp_path / "run"
     train = command(source, data, run, "auto", "eval_answers=9")
     on_ranks(1, run_all, ["check", *train[1:]], ["plan", *train[1:]], train)

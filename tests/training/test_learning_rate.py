@@ -71,3 +71,12 @@ def test_auto_works_in_the_other_recipes(recipe, settings, source, corpus, examp
     for ranks in (1, 2):
         on_ranks(ranks, run_all, tiny(recipe, source, data, tmp_path / str(ranks), AUTO, *settings))
     assert summary(tmp_path / "1")["learning_rate"] == summary(tmp_path / "2")["learning_rate"] > 1e-4
+
+
+def test_a_longer_recovery_takes_a_higher_rate(source, corpus, tmp_path):
+    def rate(batches):
+        settings = ["optimizer.lr=auto", f"max_duration={batches}ba", "save_interval=999ba", "fsdp_config=null"]
+        on_ranks(1, run_all, tiny("prune", source, corpus, tmp_path / str(batches), *settings))
+        return summary(tmp_path / str(batches))["learning_rate"]
+
+    assert rate(100) == pytest.approx(2 * rate(2))

@@ -112,7 +112,7 @@ def is_prompt(record: Record) -> bool:
         return False
     if fields.filled(*_CONVERSATION_FIELDS):
         return not any(turn.is_answer for turn in chat_of(record).turns[-1:])
-    return fields.filled(*_PROMPT_FIELDS) is not None
+    return fields.first(*_PROMPT_FIELDS) is not None
 
 
 def with_answer(record: Record, answer: str) -> Record:
