@@ -2,53 +2,23 @@
 
 import argparse
 import json
-import subprocess
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from benchmarks.common import SMOL, in_new_process, show
 from benchmarks.quantization import speed
 from composer_ext import scores
 from composer_ext.models.hub import MODEL_KEY
-from tests.support.ranks import free_port
+from tests.support.llama_cpp import serving
 from tests.support.recipes import run_all
 
 AT_ONCE = 16
 
 
-@contextmanager
-def serving(model):
-    """Yield a function from a prompt to its greedy answer."""
-    port, local = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    address = f"http://127.0.0.1:{port}"
-
-    def answer(prompt):
-        body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 200}
-        with local.open(f"{address}/v1/chat/completions", json.dumps(body).encode()) as reply:
-            return json.load(reply)["choices"][0]["message"]["content"]
-
-    def is_ready():
-        with suppress(OSError), local.open(f"{address}/health"):
-            return True
-
-    command = ["llama-server", "-m", model, "--port", port, "--parallel", AT_ONCE, "-c", 512 * AT_ONCE, "--log-disable"]
-    with subprocess.Popen(list(map(str, command))) as server:
-        try:
-            while not is_ready():
-                assert server.poll() is None, "llama-server did not start"
-                time.sleep(0.2)
-            yield answer
-        finally:
-            server.terminate()
-
-
 def served(model, records):
-    with serving(model) as answer, ThreadPoolExecutor(AT_ONCE) as pool:
+    with serving(model, AT_ONCE) as answer, ThreadPoolExecutor(AT_ONCE) as pool:
         answers = list(pool.map(answer, [record["prompt"] for record in records]))
-    marks = [scores.of_answer(text, record["response"]) for text, record in zip(answers, records, strict=True)]
+    marks = [scores.of_answer(text, record["response"]) for (text, _), record in zip(answers, records, strict=True)]
     exact = sum(mark["exact_match"] for mark in marks) / len(records)
     return f"{model.stat().st_size / 2**20:.1f}", f"{exact:.1%}", speed(model)
 

@@ -268,9 +268,7 @@ def test_a_trimmed_chat_model_answers_and_stops_in_llama_cpp(tmp_path):
         len(tokenizer) == 272
         and llama_cpp.tokens(path, prompt + llama_cpp.TEXTS[1]) == tokenizer(prompt + llama_cpp.TEXTS[1])["input_ids"]
     )
-    answer = llama_cpp.run(
-        "completion", path, "--jinja", "-st", "-p", "7 + 1", "-n", 30, "--temp", 0, "--no-display-prompt", "-t", 1
-    )
-    assert answer.split() == "the cat [end of text]".split()
+    with llama_cpp.serving(path) as answer:
+        assert answer("7 + 1") == ("the cat\n", True)  # The template ends an answer with a new line.
     said(["export", run, tmp_path / "again.gguf", "--format", "q8_0"])
     assert files.checksum(tmp_path / "again.gguf") == files.checksum(path)

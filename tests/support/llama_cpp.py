@@ -4,6 +4,9 @@ import json
 import shutil
 import subprocess
 import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from composer_ext.models import llama_cpp
 from tests.support.models import VOCABULARY, documents
+from tests.support.ranks import free_port
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on the PATH")
 TEXTS = ["the cat sees 12 + 345 owls.", "  Don't\tstop:\n\nnaïve 猫 🦉 HELLOworld's", "x = f(1,2);  // a  b"]
@@ -24,6 +28,36 @@ def run(program, model, *arguments):
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout
+
+
+@contextmanager
+def serving(model, at_once=1):
+    """Yield a function from a prompt to its greedy answer, and whether that ended.
+
+    `llama-completion` would not do: it prints from a thread, and a small model is done before that has printed.
+    """
+    port, local = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    address = f"http://127.0.0.1:{port}"
+
+    def answer(prompt):
+        body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 200}
+        with local.open(f"{address}/v1/chat/completions", json.dumps(body).encode()) as reply:
+            [choice] = json.load(reply)["choices"]
+        return choice["message"]["content"], choice["finish_reason"] == "stop"
+
+    def is_ready():
+        with suppress(OSError), local.open(f"{address}/health"):
+            return True
+
+    command = ["llama-server", "-m", model, "--port", port, "--parallel", at_once, "-c", 512 * at_once, "--log-disable"]
+    with subprocess.Popen(list(map(str, command))) as server:
+        try:
+            while not is_ready():
+                assert server.poll() is None, "llama-server did not start"
+                time.sleep(0.2)
+            yield answer
+        finally:
+            server.terminate()
 
 
 def tokens(model, text):
