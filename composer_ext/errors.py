@@ -71,6 +71,11 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error)
+
+
 def causes(error: BaseException) -> Iterator[BaseException]:
     """Yield an error and those that led to it. Libraries bury the operating system's under their own."""
     cause: BaseException | None = error

@@ -1,7 +1,6 @@
 """`composer-ext export` in a format: of a run, a checkpoint or any model."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from composer_ext import files
@@ -62,8 +61,7 @@ def _model_of(source: str, run: Folder | None, record: RunRecord | None, work: R
 def _with_format(job: Job, format: Format) -> Job:
     """It is refused here if the model cannot have it. No model is ever whole in memory."""
     config = overridden(job.config, {"export.formats": [format.name], "memory.offload_weights": True})
-    checked = checks.check(config, job.recipe, job.world_size, job.commits, download=True)
-    return replace(checked, prompt_answers=job.prompt_answers)
+    return checks.again(job, config)
 
 
 def _export(job: Job, run: Folder | None, record: RunRecord | None, work: RunFolder, destination: Path) -> str:

@@ -42,7 +42,7 @@ def prepare(job: Job, shown: int) -> dict[str, Any]:
 
 def _parts(sample: Example | np.ndarray, data: Data) -> list[dict[str, Any]]:
     """Divide a sample into runs of tokens that are trained on, and runs that are not."""
-    ids, trained, rejected = Example.from_sample(sample)
+    ids, trained, rejected, *_ = Example.from_sample(sample)
     runs = itertools.groupby(zip(ids.tolist(), trained.tolist(), strict=True), key=lambda pair: pair[1])
     parts = [
         {"text": data.tokenizer.decode([id_ for id_, _ in run]), "trained": is_trained} for is_trained, run in runs

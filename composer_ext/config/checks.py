@@ -187,6 +187,12 @@ def _same_place(first: str, second: str) -> bool:
     return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 
+def again(job: Job, config: Config, kept_tokens: list[int] | None = None) -> Job:
+    """Check a job under settings or tokens that may change its shapes. It keeps what its run has found out."""
+    checked = check(config, job.recipe, job.world_size, job.commits, download=True, kept_tokens=kept_tokens)
+    return replace(checked, prompt_answers=job.prompt_answers, seconds=job.seconds, without_towers=job.without_towers)
+
+
 def with_overrides(job: Job, overrides: Mapping[str, Any]) -> Job:
     """Return the job under other settings that change no shape, given by their dotted keys."""
     config = overridden(job.config, overrides)

@@ -1,5 +1,6 @@
 """A config that passed the checks, with what they found out."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from composer_ext.models.formats import Format
 from composer_ext.parallel.shim import Resolution
 from composer_ext.pruning.methods import METHODS, Method
 
-# Of `prune.calibration_sequences: auto`. With fewer tokens for each weight that it fits, a refit learns them by heart.
+CALIBRATION_KEY = "prune.calibration_sequences"
+# Of its `auto`. With fewer tokens for each weight that it fits, a refit learns them by heart.
 _FEWEST_SEQUENCES, _TOKENS_PER_NEURON = 96, 16
 
 
@@ -60,7 +62,7 @@ class Job:
     def trims(self) -> bool:
         return self.config.lookup("prune.target.vocab_size") is not None
 
-    @property
+    @functools.cached_property
     def answered_domains(self) -> list[Domain]:
         """The `domains` as they are read: a teacher answers any files of prompts."""
         if self.config.answers == "data" and self.prompt_answers is None:
@@ -97,6 +99,10 @@ class Job:
         model = self.config.model
         is_its_job = not model.pretrained and (bool(self.config.train_loader) or model.init_device == "meta")
         return model.is_mpt or (is_its_job and not stack.IS_CURRENT and stack.has("llmfoundry"))
+
+    @property
+    def chooses_calibration(self) -> bool:
+        return self.config.lookup(CALIBRATION_KEY) == "auto" and not self.ignores(CALIBRATION_KEY)
 
     @property
     def calibration_sequences(self) -> int:

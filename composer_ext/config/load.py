@@ -225,7 +225,7 @@ def _normalized(values: dict[Any, Any], section: type[BaseModel]) -> dict[Any, A
             false_means_null = type(None) in kinds and bool not in kinds
             if value is None or value in ("None", "none") or (false_means_null and value is False):
                 continue
-            if key in SIZED_KEYS and str(value).lower() == "auto":
+            if key in (each.rpartition(".")[2] for each in SIZED_KEYS) and str(value).lower() == "auto":
                 continue
             subsection = _section_in(field.annotation)
             if isinstance(value, dict) and subsection is not None:

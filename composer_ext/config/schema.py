@@ -15,8 +15,8 @@ from composer_ext.models.formats import FORMATS
 from composer_ext.pruning.methods import METHODS
 
 _SECONDS_IN = {"s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86400}
-# Where one of these is `auto` or left out, `loading/sizing.py` chooses it. Its default stands in until then.
-SIZED_KEYS = ("max_seq_len", "global_train_batch_size")
+# Where one of these is `auto` or left out, `loading/sizing.py` may choose it. Its default stands in until then.
+SIZED_KEYS = ("max_seq_len", "global_train_batch_size", "distill.weight")
 
 
 def _time(*units: str, bare: str | None = None, auto: bool = False, is_whole_run: bool = False) -> BeforeValidator:
@@ -376,6 +376,12 @@ class Config(Section):
         if self.distill is None or self.distill.weight == 0:
             return None
         return self.distill.teacher or (self.source if self.prune else None)
+
+    @property
+    def open_keys(self) -> list[str]:
+        """Those of `SIZED_KEYS` that the run chooses. It chooses `distill.weight` only for a recovery."""
+        keys = [key for key in SIZED_KEYS if not self.is_given(key)]
+        return [key for key in keys if key != "distill.weight" or (self.prune and self.distill)]
 
     @property
     def stores_teacher(self) -> bool:

@@ -5,14 +5,13 @@ import logging
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from composer_ext import scores
 from composer_ext.data.batching.loaders import evenly_spaced
 from composer_ext.data.tokenizing import encoding
 from composer_ext.data.tokenizing.examples import Example
 from composer_ext.data.tokenizing.templating import Template, say
-from composer_ext.errors import first_line
+from composer_ext.errors import first_line, is_out_of_memory
 from composer_ext.generation.answering import Answerer, Request, limit_beside, positions_of
 from composer_ext.loading.data import Data
 from composer_ext.parallel.runtime import Runtime
@@ -43,9 +42,9 @@ class Questions:
         requests = {number: self._request(question, positions) for number, question in enumerate(self._all)}
         try:
             self.answerer.fill(answers, model, requests, lambda number, ids: {"ids": ids})
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:  # A model's own code may not generate, which is no reason to lose its figures.
+            if is_out_of_memory(error):
+                raise
             log.warning("This model's answers cannot be shown or scored: %s", first_line(error))
             return []
         return [self._scored(question, answers.rows[number]["ids"]) for number, question in enumerate(self._all)]

@@ -12,8 +12,8 @@ from composer_ext.parallel.lockstep import lockstep_of
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.resumable.row_store import Row, Rows
 
-# Rows that have ended run on until the last has. Beyond these, that costs more than a larger batch saves.
-MOST_ROWS = {"cpu": 32, "cuda": 256}
+# Beyond these, a larger batch saves little, and a kill loses more.
+MOST_ROWS = {"cpu": 64, "cuda": 256}
 _SLACK = 32  # Tokens.
 
 

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from composer_ext.models.placement import placement_of
 
+# A token of a prompt costs about this share of one that is generated.
+_READING = 0.2
+
 
 class _Sampler(transformers.LogitsProcessor):
     """Draws each row's token with that row's own random numbers, and leaves it as the only one to choose."""
@@ -34,6 +37,19 @@ class _Sampler(transformers.LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0)
 
 
+class _Rows(transformers.StoppingCriteria):
+    """A row that has ended is computed along with the rest. So all stop, once that has cost more than starting anew."""
+
+    def __init__(self, width: int, limits: Tensor, stops: Tensor) -> None:
+        self.lengths, self.stops = width + limits, stops
+        self.ended, self.wasted = torch.zeros_like(limits, dtype=torch.bool), limits.new_zeros(())
+
+    def __call__(self, ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
+        self.wasted += self.ended.sum()
+        self.ended |= torch.isin(ids[:, -1], self.stops) | (ids.shape[1] >= self.lengths)
+        return self.ended | (self.wasted > _READING * (~self.ended).sum() * ids.shape[1])
+
+
 def _contiguous_inputs(head: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """Given a strided slice of the last positions, a CPU copies a 16-bit output layer once for each row."""
     return (inputs[0].contiguous(), *inputs[1:])
@@ -49,18 +65,35 @@ def generate(
     top_p: float,
 ) -> list[list[int]]:
     """Return each answer, up to and with its first token in `stops`, or cut off at its limit."""
-    width = max(map(len, prompts))
-    longest = max(limits)
-    ids, mask = torch.zeros(2, len(prompts), width, dtype=torch.long)
-    for row, prompt in enumerate(prompts):
-        left_padding = width - len(prompt)
-        ids[row, left_padding:] = torch.from_numpy(prompt)
-        mask[row, left_padding:] = 1
-    uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(longest) for seed in seeds]))
+    answers: list[list[int]] = [[] for _ in prompts]
+    uniforms = np.stack([np.random.default_rng(seed).random(max(limits)) for seed in seeds])
+    running = list(range(len(prompts)))
+    while running:
+        done = len(answers[running[0]])
+        texts = [[*prompts[row].tolist(), *answers[row]] for row in running]
+        sampler = _Sampler(torch.from_numpy(uniforms[running, done:]).to(placement_of(model)[0]), temperature, top_p)
+        written = _go_on(model, texts, [limits[row] - done for row in running], stops, sampler)
+        for row, tokens in zip(running, written, strict=True):
+            end = next((position + 1 for position, token in enumerate(tokens) if token in stops), len(tokens))
+            answers[row] = [*answers[row], *tokens[:end]][: limits[row]]
+        running = [row for row in running if len(answers[row]) < limits[row] and answers[row][-1] not in stops]
+    return answers
+
+
+def _go_on(
+    model: Any, texts: list[list[int]], limits: list[int], stops: Collection[int], sampler: _Sampler
+) -> list[list[int]]:
+    """Return as many more tokens for each text."""
+    width = max(map(len, texts))
+    ids, mask = torch.zeros(2, len(texts), width, dtype=torch.long)
+    for row, text in enumerate(texts):
+        ids[row, -len(text) :], mask[row, -len(text) :] = torch.tensor(text), 1
     # The model's own settings, such as a repetition penalty, would sample from another distribution than it scores.
-    settings = transformers.GenerationConfig(max_new_tokens=longest, eos_token_id=list(stops), pad_token_id=min(stops))
+    settings = transformers.GenerationConfig(
+        max_new_tokens=max(limits), eos_token_id=list(stops), pad_token_id=min(stops)
+    )
     device, dtype = placement_of(model)
-    sampler = _Sampler(uniforms.to(device), temperature, top_p)
+    rows = _Rows(width, torch.tensor(limits, device=device), torch.tensor(list(stops), device=device))
     head = model.get_output_embeddings()
     with (
         patch.object(model, "generation_config", settings),  # As an argument, it would be filled up from the model's.
@@ -71,11 +104,7 @@ def generate(
             input_ids=ids.to(device),
             attention_mask=mask.to(device),
             logits_processor=transformers.LogitsProcessorList([sampler]),
+            stopping_criteria=transformers.StoppingCriteriaList([rows]),
             synced_gpus=False,
         )
-
-    answers = []
-    for row, limit in zip(output[:, width:].tolist(), limits, strict=True):
-        end = next((position + 1 for position, token in enumerate(row) if token in stops), limit)
-        answers.append(row[: min(end, limit)])
-    return answers
+    return output[:, width:].tolist()

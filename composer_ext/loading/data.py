@@ -88,8 +88,7 @@ def with_vocabulary(job: Job) -> Job:
     kept = vocabulary.choose(tokenizer, needed | data.closing_tokens, samples_with.tolist(), size)
     share = counts[kept].sum() / counts.sum()
     log.info("Keeping %d of %d tokens, which make up %.1f%% of the data.", len(kept), len(data.tokenizer), 100 * share)
-    checked = checks.check(config, job.recipe, job.world_size, job.commits, download=True, kept_tokens=kept)
-    return replace(checked, prompt_answers=job.prompt_answers, seconds=job.seconds)
+    return checks.again(job, config, kept)
 
 
 def with_real_lengths(job: Job) -> tuple[Job, "Data | None"]:
@@ -98,6 +97,13 @@ def with_real_lengths(job: Job) -> tuple[Job, "Data | None"]:
         return job, None
     data = Data(job)
     return replace(job, longest_sample=data.longest), data
+
+
+def tokens_in(config: Config, samples_in_epoch: float, sample_tokens: float) -> float:
+    """Return those in `max_duration`."""
+    duration = Time.from_timestring(config.max_duration)
+    samples = {"sp": 1, "ba": config.global_train_batch_size, "ep": samples_in_epoch}.get(duration.unit.value)
+    return duration.value * (1 if samples is None else samples * sample_tokens)
 
 
 class Data:
@@ -149,11 +155,14 @@ class Data:
         }
         return other
 
-    def with_answers(self, answers: Mapping[str, Mapping[int, list[int]]]) -> "Data":
-        """Return the data with other last answers in some training examples, which are given by domain and index."""
+    def with_answers(self, answers: Mapping[str, Mapping[int, list[int]]], are_own: bool, circles: bool) -> "Data":
+        """Return the data with other last answers in some training examples, which are given by domain and index.
+
+        If the student goes in `circles`, every example discourages that.
+        """
         other = copy.copy(self)
         other.domains = {
-            name: replace(domain, train=domains.Answered(domain.train.parts, answers.get(name, {})))
+            name: replace(domain, train=domains.Answered(domain.train.parts, answers.get(name, {}), are_own, circles))
             for name, domain in self.domains.items()
         }
         other.order = other.new_order(self.config.seed)
@@ -217,9 +226,7 @@ class Data:
 
     def tokens_to_train(self) -> float:
         """About how many the run trains on, or each of its rounds. With a `train_loader`, an epoch counts as 0."""
-        config, duration = self.config, Time.from_timestring(self.config.max_duration)
-        samples = {"sp": 1, "ba": config.global_train_batch_size, "ep": self.training_samples}.get(duration.unit.value)
-        return duration.value * (1 if samples is None else samples * self.mean_length)
+        return tokens_in(self.config, self.training_samples, self.mean_length)
 
     @property
     def training_samples(self) -> int:

@@ -1,4 +1,4 @@
-"""What `auto` becomes in `max_seq_len`, `global_train_batch_size`, `max_duration` and `save_interval`.
+"""What `auto` becomes in the keys that size a run, and in `distill.weight`.
 
 The choice goes by the data, the models and the kind of device. It never goes by the number of ranks, by the settings
 that save memory, or by a clock, so one recipe trains one model on any number of such devices.
@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from composer_ext.config import checks
-from composer_ext.config.job import Job
-from composer_ext.config.schema import SIZED_KEYS
+from composer_ext.config.job import CALIBRATION_KEY, Job
 from composer_ext.data.tokenizing import domains
 from composer_ext.data.tokenizing.text import Windows
-from composer_ext.loading.data import Data
+from composer_ext.loading.data import Data, tokens_in
 from composer_ext.parallel import collectives
 from composer_ext.planning import timing
 from composer_ext.planning.workload import workload
@@ -39,6 +38,8 @@ _SHORTEST, _FEWEST_WINDOWS = 16, 8  # In each domain of text.
 _CHAT_MARGIN = 1.25  # A trimmed vocabulary makes chats longer.
 _STEPS_IN_AN_EPOCH = 64  # With little data, batches shrink to give so many.
 _FEWEST_BATCHES, _FEWEST_FOR_GATES, _FEWEST_BETWEEN_SAVES = 32, 100, 20
+_LONG_CALIBRATION = 98_304  # Tokens.
+_TEACHERS_SHARE_OF_CHATS = 0.5  # The data's answers say what the job is, and the source may do it less well.
 _MOST_EPOCHS, _MOST_EPOCHS_ON_LABELS = 4, 3
 
 
@@ -53,17 +54,27 @@ def with_sizes(job: Job, on_gpu_of: int | None) -> Job:
     """Return the job with nothing left open but a `max_duration` that is a time. All ranks must call this."""
     config, on_gpu = job.config, on_gpu_of is not None
     chosen: dict[str, Any] = {} if config.is_given("max_seq_len") else {"max_seq_len": length_for(job, on_gpu_of)}
+    if "distill.weight" in config.open_keys:
+        chosen["distill.weight"] = _TEACHERS_SHARE_OF_CHATS if _has_chats(job) else 1.0
     others = [key for key in ("max_duration", "save_interval") if config.lookup(key) == "auto"]
     others = others if config.is_given("global_train_batch_size") else ["global_train_batch_size", *others]
     if others:
         settings = _Steps(checks.with_overrides(job, chosen), _scale(on_gpu_of), on_gpu).settings()
         chosen |= {key: settings[key] for key in others}
-    return checks.with_overrides(job, chosen)
+    return _with_enough_calibration(checks.with_overrides(job, chosen), on_gpu_of)
+
+
+def _with_enough_calibration(job: Job, on_gpu_of: int | None) -> Job:
+    """A refit gains from more text than it takes by default. A recovery that is as long can afford that."""
+    sequences = _LONG_CALIBRATION // job.config.max_seq_len
+    if not job.chooses_calibration or job.calibration_sequences >= sequences:
+        return job
+    is_long = _Steps(job, _scale(on_gpu_of), on_gpu_of is not None).tokens() >= _LONG_CALIBRATION
+    return checks.with_overrides(job, {CALIBRATION_KEY: sequences}) if is_long else job
 
 
 def what_was_chosen(given: Job, sized: Job) -> str | None:
-    keys = [key for key in SIZED_KEYS if not given.config.is_given(key)]
-    keys += ["max_duration"] * (given.config.max_duration == "auto")
+    keys = given.config.open_keys + ["max_duration"] * (given.config.max_duration == "auto")
     settings = " ".join(f"{key}={sized.config.lookup(key)}" for key in keys)
     return f"For this data and device: {settings}" if keys else None
 
@@ -86,8 +97,7 @@ def _scale(on_gpu_of: int | None) -> _Scale:
 def length_for(job: Job, on_gpu_of: int | None) -> int:
     """Return a `max_seq_len` that holds the longest chat, or that leaves every domain of text some sequences."""
     scale = _scale(on_gpu_of)
-    groups = domains.groups_of(job.answered_domains, job.recipe.reads)
-    has_chats = job.recipe.reads != "anything" or any(group.holds_chats for group in groups)
+    has_chats = _has_chats(job)
     most = min(scale.chat_length if has_chats else scale.text_length, job.positions or math.inf)
     if not job.domains:
         return int(most)
@@ -100,6 +110,11 @@ def length_for(job: Job, on_gpu_of: int | None) -> int:
         for samples, windows in ((domain.train, _FEWEST_WINDOWS), (domain.held_out, 2))
     ]
     return int(min(most, max(_SHORTEST, _power_of_two(min(filter(None, tokens), default=1)))))
+
+
+def _has_chats(job: Job) -> bool:
+    groups = domains.groups_of(job.answered_domains, job.recipe.reads)
+    return job.recipe.reads != "anything" or any(group.holds_chats for group in groups)
 
 
 def _power_of_two(most: float) -> int:
@@ -119,7 +134,14 @@ class _Steps:
             self.batch = max(2, _power_of_two(min(step_tokens / sample_tokens, self.samples / _STEPS_IN_AN_EPOCH)))
         work = workload(job, on_gpu, "fp32", microbatch_size=1, traced=False)
         seconds = timing.computing_seconds(work, self.batch * sample_tokens, recomputes=False)
-        self.step_seconds = max(seconds, scale.shortest_step)
+        self.step_seconds, self.sample_tokens = max(seconds, scale.shortest_step), sample_tokens
+
+    def tokens(self) -> float:
+        """About how many the run trains on, once `max_duration` is not `auto`."""
+        config = self.job.config
+        if config.seconds:
+            return config.seconds / self.step_seconds * self.batch * self.sample_tokens
+        return tokens_in(config, self.samples, self.sample_tokens) if config.trains else 0
 
     def settings(self) -> dict[str, Any]:
         between_saves = max(_FEWEST_BETWEEN_SAVES, int(self.scale.between_saves / self.step_seconds))

@@ -79,7 +79,7 @@ class Retokenized:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> Example:
-        ids, is_answer, _ = Example.from_sample(self.samples[index])
+        ids, is_answer, *_ = Example.from_sample(self.samples[index])
         new_ids: list[int] = []
         flags: list[bool] = []
         for flag, run in itertools.groupby(

@@ -16,7 +16,7 @@ from composer_ext.errors import ConfigError
 from composer_ext.export.model import companion_files
 from composer_ext.memory.compiling import is_compiled
 from composer_ext.memory.head import at_head, logits_of
-from composer_ext.memory.loss import Logits, token_loss
+from composer_ext.memory.loss import Logits, log_probabilities, token_loss
 from composer_ext.models import balancing, hub, lora
 from composer_ext.models.labels import IGNORE, next_tokens
 from composer_ext.models.packed_attention import packed_inputs
@@ -25,6 +25,7 @@ from composer_ext.parallel.runtime import Runtime
 from composer_ext.stack import configs
 
 Batch = Mapping[str, Any]
+_REPEAT_WEIGHT = 8.0
 
 
 class LanguageCrossEntropy(Metric):
@@ -66,21 +67,27 @@ class Teacher:
         return logits_of(model, inputs_of(model, batch)) if isinstance(model, nn.Module) else model(batch)
 
     def divided(self, batch: Batch) -> Batch:
-        """Add the flattened positions that it teaches, and those at which the label counts alone, if there can be any.
+        """Add the flattened positions that have each kind of loss, if there can be several.
 
-        On a GPU, the host would have to wait for them. So a training batch gets them before it is moved there.
+        The `taught` have the usual one, the `untaught` the label alone, and the student's `own` the teacher alone.
+        Those `avoiding` a token add its `unlikelihood`, which takes the teacher's place if the student wrote it. On a
+        GPU, the host would wait for these. So a training batch gets them before it is moved there.
         """
-        if "taught" in batch or (self.untaught is None and self.split_pairs is None):
+        if "taught" in batch or (self.untaught is None and self.split_pairs is None and "is_own" not in batch):
             return batch
-        labels = next_tokens(batch["labels"])
+        labels, kinds = next_tokens(batch["labels"]), {}
         labelled, alone = labels != IGNORE, torch.zeros_like(labels, dtype=torch.bool)
+        if "is_own" in batch:
+            own, avoiding = batch["is_own"].flatten().roll(-1), next_tokens(batch["avoided"]) != IGNORE
+            kinds, labelled = {"own": own & ~avoiding, "avoiding": avoiding}, labelled & ~own
         if self.untaught is not None:
             alone |= torch.isin(labels, self.untaught.to(labels.device))
         if self.split_pairs is not None:
             pairs = pair_keys(batch["input_ids"].flatten(), labels)
             splits = torch.isin(pairs, self.split_pairs.to(labels.device)) & labelled
             alone |= splits | splits.roll(-1) | splits.roll(1)
-        return {**batch, "taught": (labelled & ~alone).nonzero()[:, 0], "untaught": (labelled & alone).nonzero()[:, 0]}
+        kinds |= {"taught": labelled & ~alone, "untaught": labelled & alone}
+        return {**batch, **{kind: mask.nonzero()[:, 0] for kind, mask in kinds.items()}}
 
 
 def pair_keys(first: Tensor, second: Tensor) -> Tensor:
@@ -105,14 +112,17 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
 
     def losses(logits: Logits) -> Tensor:
         weight, temperature = (teacher.weight, teacher.temperature) if teacher else (0.0, 1.0)
-        rows = batch.get("taught", batch.get("predicting"))
-        total = cross_entropy = logits.hidden.new_zeros((), dtype=torch.float32)
-        if "untaught" in batch:
-            total, cross_entropy = token_loss(logits, labels, labelled=batch["untaught"])
-        taught, taught_cross_entropy = token_loss(
-            logits, labels, teacher_logits, weight, rows, temperature, is_compiled(model) and model.training
-        )
-        total, cross_entropy = total + taught, cross_entropy + taught_cross_entropy
+        compiled, total = is_compiled(model) and model.training, logits.hidden.new_zeros((), dtype=torch.float32)
+        cross_entropy = total
+        kinds = [(batch.get("taught", batch.get("predicting")), teacher_logits, weight)]
+        kinds += [(batch["untaught"], None, 0.0)] if len(batch.get("untaught", ())) else []
+        kinds += [(batch["own"], teacher_logits, 1.0)] if "own" in batch else []
+        for rows, taught, share in kinds:
+            loss, plain = token_loss(logits, labels, taught, share, rows, temperature, compiled)
+            total, cross_entropy = total + loss, cross_entropy + plain
+        if len(batch.get("avoiding", ())):
+            log_p = log_probabilities(logits, next_tokens(batch["avoided"]), batch["avoiding"])[batch["avoiding"]]
+            total = total + _REPEAT_WEIGHT * unlikelihood(log_p)
         if teacher is not None and teacher_logits is not None and teacher.hidden_weight:
             distances = _hidden_distances(logits, teacher_logits, teacher.channels, teacher.hidden_scale)
             total = total + teacher.hidden_weight * (distances * labelled).sum()
@@ -126,6 +136,11 @@ def summed_losses(model: Any, batch: Batch, teacher: Teacher | None = None, bala
     imbalance = balancing.imbalance(router_logits, balancing.experts_per_token(model.config.get_text_config()), members)
     term = balancing_weight * (imbalance * (members & labelled).sum(1)).sum()
     return sums + F.pad(term[None], (0, 2))
+
+
+def unlikelihood(log_p: Tensor) -> Tensor:
+    """The loss that makes tokens less likely (Welleck et al., arXiv 1908.04319). It is finite for a certain one too."""
+    return -torch.log1p(-(1 - 1e-5) * log_p.exp()).sum()
 
 
 def _members(batch: Batch) -> Tensor:

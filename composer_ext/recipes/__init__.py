@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from composer_ext.config import checks
-from composer_ext.config.job import Job
+from composer_ext.config.job import CALIBRATION_KEY, Job
 from composer_ext.config.load import overridden
 from composer_ext.config.recipe import Recipe
-from composer_ext.config.schema import SIZED_KEYS, Config
+from composer_ext.config.schema import Config
 from composer_ext.errors import ConfigError
 from composer_ext.runs.record import RunRecord
 
@@ -89,12 +89,14 @@ def check(config: Config, world_size: int, resumed: RunRecord | None = None, dow
     commits, shape, tokens = (resumed.commits, resumed.shape, resumed.kept_tokens) if resumed else ({}, None, None)
     settled = overridden(config, _chosen_earlier(config, resumed)) if resumed else config
     job = checks.check(settled, recipe_for(config), world_size, commits, download, shape, tokens)
+    if resumed and job.chooses_calibration and CALIBRATION_KEY in resumed.identity:
+        job = checks.with_overrides(job, {CALIBRATION_KEY: resumed.identity[CALIBRATION_KEY]})
     return replace(job, without_towers=bool(resumed and resumed.without_towers), seconds=config.seconds)
 
 
 def _chosen_earlier(config: Config, resumed: RunRecord) -> dict[str, Any]:
     """A run keeps to what `auto` or a time became, on any hardware."""
-    chosen = {key: resumed.identity[key] for key in SIZED_KEYS if not config.is_given(key)}
+    chosen = {key: resumed.identity[key] for key in config.open_keys if key in resumed.identity}
     return {**chosen, "max_duration": resumed.durations.get(config.max_duration, config.max_duration)}
 
 

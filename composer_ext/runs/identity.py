@@ -3,7 +3,7 @@
 from typing import Any
 
 from composer_ext import files
-from composer_ext.config.job import Job
+from composer_ext.config.job import CALIBRATION_KEY, Job
 from composer_ext.errors import ConfigError
 from composer_ext.models import hub
 
@@ -60,7 +60,7 @@ def of_settings(job: Job) -> dict[str, Any]:
         identity.update(_flattened(key, value))
     identity["distill.answers"] = config.answers if config.is_set("distill.answers") else None
     if job.pruning:
-        identity["prune.calibration_sequences"] = job.calibration_sequences
+        identity[CALIBRATION_KEY] = job.calibration_sequences
     return {key: value for key, value in identity.items() if value or key not in _IF_SET}
 
 

@@ -26,14 +26,18 @@ _ADDED_KEYS: dict[str, Any] = {
 
 
 def upgrade(record: RunRecord, folder: Folder) -> None:
+    if record.version == VERSION:
+        return
+    config: Any = None
+    with suppress(yaml.YAMLError):
+        config = yaml.safe_load(folder.read(names.CONFIG) or b"")
     if record.version == 1:
-        _from_version_1(record, folder)
-    if record.version == 2:
-        _from_version_2(record, folder)
+        _from_version_1(record, config)
+    _from_version_2(record, config)
     record.version = VERSION
 
 
-def _from_version_1(record: RunRecord, folder: Folder) -> None:
+def _from_version_1(record: RunRecord, config: Any) -> None:
     """Fill in, from what it stored elsewhere, what it did not record."""
     record.version = 2
     record.has_unchecked_models = True
@@ -50,13 +54,12 @@ def _from_version_1(record: RunRecord, folder: Folder) -> None:
         name, is_from_hub, start_of_commit = (started_with.get(key) or "").rpartition("@")
         if is_from_hub:
             record.commits[name] = start_of_commit
-    with suppress(yaml.YAMLError, TypeError, KeyError):
-        config = yaml.safe_load(folder.read(names.CONFIG) or b"")
+    with suppress(TypeError, KeyError):
         started_with.setdefault("train_subset_num_batches", config["train_subset_num_batches"])
         record.applied = {key: config[key] for key in LOAD_KEYS}
 
 
-def _from_version_2(record: RunRecord, folder: Folder) -> None:
+def _from_version_2(record: RunRecord, config: Any) -> None:
     """Unless its `semantics` are 2, the run began under version 1, and has kept to that version's tokens."""
     semantics = (record.model_extra or {}).pop("semantics", 1)
     if semantics == 1:
@@ -67,8 +70,8 @@ def _from_version_2(record: RunRecord, folder: Folder) -> None:
         record.token_rows = []
     record.without_towers = True
     duration = record.applied.get("max_duration")
-    with suppress(yaml.YAMLError, TypeError, KeyError):
-        duration = duration or yaml.safe_load(folder.read(names.CONFIG) or b"")["max_duration"]
+    with suppress(TypeError, KeyError):
+        duration = duration or config["max_duration"]
     if duration not in (None, "0ba"):  # The bundled recipe that began it now says `auto`.
         record.durations = {"auto": str(duration)}
     if identity.DATA in record.identity:

@@ -1,22 +1,27 @@
 """`distill.answers`: train on what the teacher or the student answers to the data's prompts.
 
-The student's answers are sampled, and the teacher says at each token what it would have written (Agarwal et al., arXiv
-2306.13649). All answers are stored before any is trained on, so neither a kill nor the number of ranks changes them.
+At each token of the student's answers, the teacher says what it would have written (Agarwal et al., arXiv 2306.13649).
+But within a loop even the teacher predicts that it goes on, so repeats have a loss of their own.
+All answers are stored before any is trained on, so neither a kill nor the number of ranks changes them.
 """
 
 import bisect
 import itertools
 import logging
+import math
+import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from composer_ext import files, scores
 from composer_ext.config.job import Job
-from composer_ext.data.batching.order import Stretch
+from composer_ext.data.tokenizing import repeats
 from composer_ext.generation.answering import MOST_ROWS, Answerer, Request, limit_beside
 from composer_ext.loading.data import Data
 from composer_ext.parallel import collectives
@@ -26,36 +31,35 @@ from composer_ext.training.student import Student
 
 log = logging.getLogger(__name__)
 
-# Who answers in each of a run's equal parts. The student answers anew for each of its own.
-SCHEDULES = {
-    "data": ("data",),
-    "teacher": ("teacher",),
-    "student": ("student",) * 4,
-    "auto": ("data",),
-}
+_MOST_ROUNDS = 4  # The student answers anew for each.
+_FEWEST_BATCHES, _SHORTEST_ROUND = 16, 32  # Of a run in which `auto` generates, and of each of several rounds in it.
+_STUDENTS_SLACK = 32  # The tokens by which its answer may be longer than the data's.
+_CIRCLING, _BY_CHANCE = 1.5, 0.01  # Repeats are so many times the share of its tokens as of the data's, and more.
 
 
 class Phase(NamedTuple):
     by: str  # `data`, `teacher` or `student`.
     batches: range
+    one_in: int = 1  # So many chats are answered. The others keep the data's answers.
+
+    def answers(self, domain: str, index: int) -> bool:
+        return random.Random(f"{self.batches.stop}/{domain}/{index}").randrange(self.one_in) == 0
 
 
-def schedule_of(job: Job, data: Data) -> Sequence[str]:
-    schedule = SCHEDULES[job.config.answers]
-    if not data.has_chats or any(job.why_not_answers_of(who) for who in set(schedule) - {"data"}):
-        return SCHEDULES["data"]
-    return schedule
+def answers_of(job: Job, data: Data) -> str:
+    """Return `distill.answers`, which is `auto` only in a recovery whose student can answer."""
+    can_answer = data.has_chats and job.pruning is not None and not job.why_not_answers_of("student")
+    return "data" if job.config.answers == "auto" and not can_answer else job.config.answers
 
 
-def phases(schedule: Sequence[str], batches: int) -> list[Phase]:
-    ends = [batches * part // len(schedule) for part in range(len(schedule) + 1)]
-    found: list[Phase] = []
-    for by, (start, stop) in zip(schedule, itertools.pairwise(ends), strict=True):
-        if found and found[-1].by == by != "student":
-            start = found.pop().batches.start
-        if stop > start:
-            found.append(Phase(by, range(start, stop)))
-    return found
+def phases(answers: str, batches: int) -> list[Phase]:
+    if answers in ("data", "teacher") or (answers == "auto" and batches < _FEWEST_BATCHES):
+        return [Phase("teacher" if answers == "teacher" else "data", range(batches))]
+    first = batches // 3 if answers == "auto" else 0
+    rounds = min(_MOST_ROUNDS, max(1, (batches - first) // _SHORTEST_ROUND) if answers == "auto" else batches)
+    ends = [first + (batches - first) * number // rounds for number in range(rounds + 1)]
+    own = [Phase("student", range(*each), one_in=2 if answers == "auto" else 1) for each in itertools.pairwise(ends)]
+    return [Phase("data", range(first)), *own] if first else own
 
 
 class GeneratedAnswers:
@@ -66,6 +70,7 @@ class GeneratedAnswers:
         self.frozen, self.folder = student.frozen, student.folder
         sizes = (len(domain.train) for domain in data.domains.values())
         self._first_of = dict(zip(data.domains, itertools.accumulate(sizes, initial=0), strict=False))
+        self._answerer = Answerer(self.frozen.runtime, data.closing_tokens, student.plan.generation_room)
 
     def data_for(self, phase: Phase, done: int) -> Data:
         """Return the data for what is left of a phase once `done` batches are trained."""
@@ -76,62 +81,87 @@ class GeneratedAnswers:
         if phase.by == "teacher":
             name = f"teacher-{identity.of_teachers_answers(started_with, with_data=True)}"
         store = self.folder.row_store(f"{names.ANSWERS}/{name}")
-        drawn = self._drawn(Stretch(self.config.seed, range(done, phase.batches.stop)))
+        to_come = self._asked(phase._replace(batches=range(done, phase.batches.stop)))
 
         def row_of(number: int, ids: list[int]) -> Row:
-            domain, index = drawn[number]
-            if ids[-1] not in self.data.closing_tokens:
+            domain, index = to_come[number]
+            if phase.by == "teacher" and ids[-1] not in self.data.closing_tokens:
                 ids = self._before_any_loop(ids)
             return {"domain": domain, "index": index, "generated": ids, "text": self.data.tokenizer.decode(ids)}
 
-        requests = {number: self._request(*drawn[number], done) for number in drawn if number not in store.rows}
+        requests = {number: self._request(phase.by, *to_come[number]) for number in to_come if number not in store.rows}
         if requests:
             log.info("The %s answers the prompts of batches %d to %d.", phase.by, done + 1, phase.batches.stop)
-            model = self.frozen.load(self._model_of(phase.by, done))
-            self._answerer(phase.by).fill(store, model, requests, row_of)
+            self._answerer.fill(store, self.frozen.load(self._model_of(phase.by, done)), requests, row_of)
         self.frozen.release()
         if self.folder.has(names.STUDENT):
             self.folder.remove(names.STUDENT)
         answers: dict[str, dict[int, list[int]]] = defaultdict(dict)
         for row in store.rows.values():
             answers[row["domain"]][row["index"]] = row["generated"]
-        return self.data.with_answers(answers)
+        are_own = phase.by == "student"
+        circles = are_own and self._goes_in_circles(store.rows.values())
+        if circles:
+            log.info("The student repeats itself more than the data does, so repeats are discouraged.")
+        return self.data.with_answers(answers, are_own, circles)
 
-    def seconds_a_prompt(self, by: str) -> float:
-        """Time a full batch on each rank, of the usual length."""
-        if by == "data":
-            return 0.0
-        count = MOST_ROWS[self.frozen.runtime.device.type] * collectives.world_size()
-        batches = range(-(-count // self.config.global_train_batch_size))
-        places = list(self._drawn(Stretch(self.config.seed, batches)).values())[:count]
-        requests = [self._request(*place, done=0) for place in places]
+    def timed(self, by: str) -> Callable[[Phase], float]:
+        """Time a batch of the usual length on each rank. Return what gives the seconds that a phase generates for."""
+        size = self.config.global_train_batch_size
+        count = MOST_ROWS[self.frozen.runtime.device.type] * collectives.world_size() // 2
+        places = list(self._asked(Phase(by, range(-(-count // size)))).values())[:count]
+        requests = [self._request(by, *place) for place in places]
         if not requests:
-            return 0.0
-        limit = int(statistics.fmean(request.limit for request in requests))
+            return lambda phase: 0.0
+        # A batch runs until its last row ends, so it costs more than one whose rows are all of the mean length.
+        limits = [request.limit for request in requests]
+        limit = int((statistics.fmean(limits) + max(limits)) / 2)
         usual = {
             number: Request(request.prompt[: self.data.longest - limit], limit)
             for number, request in enumerate(requests)
         }
         model, started = self.frozen.load(self._model_of(by, done=0)), time.monotonic()
-        self._answerer(by).fill(Rows(), model, usual, lambda number, ids: {})
-        return max(collectives.gather(time.monotonic() - started)) / len(usual)
+        self._answerer.fill(Rows(), model, usual, lambda number, ids: {})
+        seconds = max(collectives.gather(time.monotonic() - started))
 
-    def _drawn(self, stretch: Stretch) -> dict[int, tuple[str, int]]:
-        """Return the domain and the index of each chat, by its number."""
-        order, size = self.data.new_order(stretch.seed), self.config.global_train_batch_size
-        drawn = [order.draw(quietly=True) for _ in range(stretch.batches.stop * size)][stretch.batches.start * size :]
+        def of(phase: Phase) -> float:
+            prompts = min(len(phase.batches) * size, self.data.training_samples) / phase.one_in
+            return 0.0 if phase.by == "data" else seconds * max(1, prompts / len(usual))
+
+        return of
+
+    def _goes_in_circles(self, rows: Collection[Row]) -> bool:
+        """Only then are repeats discouraged, since a job such as writing JSON needs them."""
+
+        def share(answers: Iterable[list[int]]) -> float:
+            return statistics.fmean(len(repeats.repeated(answer)) / len(answer) for answer in answers)
+
+        references = (self._last_turn(row["domain"], row["index"])[1].tolist() for row in rows)
+        return bool(rows) and share(row["generated"] for row in rows) > _CIRCLING * share(references) + _BY_CHANCE
+
+    def _asked(self, phase: Phase) -> dict[int, tuple[str, int]]:
+        """Return the domain and the index of each chat to answer, by its number."""
+        order, size = self.data.new_order(self.config.seed), self.config.global_train_batch_size
+        drawn = [order.draw(quietly=True) for _ in range(phase.batches.stop * size)][phase.batches.start * size :]
         chats = {name: domain.train.chats for name, domain in self.data.domains.items()}
-        return {self._first_of[name] + index: (name, index) for name, index in drawn if index in chats[name]}
+        return {
+            self._first_of[name] + index: (name, index)
+            for name, index in drawn
+            if index in chats[name] and phase.answers(name, index)
+        }
 
-    def _request(self, domain: str, index: int, done: int) -> Request:
-        """No example grows beyond the longest, for which the memory was planned."""
-        prompt, reference = self.data.domains[domain].train[index].last_turn()
-        limit = min(limit_beside(len(reference)), self.data.longest - len(prompt))
-        return Request(prompt, limit, seed=(self.config.seed, done, self._first_of[domain] + index))
+    def _last_turn(self, domain: str, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.data.domains[domain].train[index].last_turn()
 
-    def _answerer(self, by: str) -> Answerer:
-        stops, room = self.data.closing_tokens, self.student.plan.generation_room
-        return Answerer(self.frozen.runtime, stops, room, temperature=float(by == "student"))
+    def _request(self, by: str, domain: str, index: int) -> Request:
+        """No example grows beyond the longest, for which the memory was planned.
+
+        The student's answer need not end to be learned from, so it is kept short.
+        """
+        prompt, reference = self._last_turn(domain, index)
+        short = min(len(reference) + _STUDENTS_SLACK, math.ceil(self.data.mean_length))
+        limit = short if by == "student" else limit_beside(len(reference))
+        return Request(prompt, min(limit, self.data.longest - len(prompt)))
 
     def _model_of(self, by: str, done: int) -> str | Path:
         if by == "teacher":
@@ -142,8 +172,6 @@ class GeneratedAnswers:
         return self.folder.fetch_model(names.STUDENT)
 
     def _before_any_loop(self, ids: list[int]) -> list[int]:
-        """Within a loop, even the teacher predicts that it goes on."""
-
         def has_looped(end: int) -> bool:
             return scores.loops(self.data.tokenizer.decode(ids[:end]))
 

@@ -17,7 +17,7 @@ from composer_ext.parallel import collectives
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.planning.plan import Plan
 from composer_ext.runs.folder import RunFolder
-from composer_ext.training.trainer import build_trial, free_memory
+from composer_ext.training.trainer import run_trial
 
 log = logging.getLogger(__name__)
 
@@ -89,10 +89,5 @@ def find(plan: Plan, runtime: Runtime, folder: RunFolder, data: Data, model: Hug
     log.info("Finding a learning rate.")
     judging, stepping = (data.training(plan.microbatch_size, each.seed) for each in stretches(data.config.seed))
     finder = LearningRateFinder(judging, plan.microbatch_size)
-    trainer = build_trial(plan, runtime, folder, model, stepping, RATES[0], finder, len(RATES))
-    try:
-        trainer.fit()
-    finally:
-        trainer.engine.close()
-    free_memory(trainer)
+    run_trial(plan, runtime, folder, model, stepping, RATES[0], finder, len(RATES))
     return chosen_rate(finder.losses)

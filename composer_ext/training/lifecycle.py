@@ -13,7 +13,7 @@ from composer_ext.checkpoint.location import open_folder
 from composer_ext.config.job import Job
 from composer_ext.config.schema import Config
 from composer_ext.config.unused import warnings_for
-from composer_ext.errors import ComposerExtError, ConfigError, first_line
+from composer_ext.errors import ComposerExtError, ConfigError, first_line, is_out_of_memory
 from composer_ext.loading import data_notes, earlier_tokens, inputs, sizing
 from composer_ext.loading.data import Data, with_real_lengths, with_vocabulary
 from composer_ext.loading.frozen import FrozenModels
@@ -169,7 +169,7 @@ def _explaining_out_of_memory(run: Run) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         # Perhaps only this rank ran out, so nothing here may be a collective.
         has_begun = run.record.holds_work or bool(run.folder.storage.checkpoints())
@@ -177,12 +177,6 @@ def _explaining_out_of_memory(run: Run) -> Iterator[None]:
             f"Out of memory: {first_line(error):.160}\nThis was the plan:\n{run.plan.table()}\n"
             f"{next_step(run.plan, fixed_dtype=has_begun)}\nThe run resumes from its last checkpoint."
         ) from error
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return "can't allocate memory" in str(error) or "out of memory" in str(error)
 
 
 @contextmanager

@@ -92,21 +92,19 @@ def train_next_token(
     if run.config.mixture.dynamic and run.data.order is not None:
         _reference_losses(run)
     student = Student(model_path, run.plan, run.frozen, run.folder, run.record, teacher_channels)
-    schedule = generated.schedule_of(run.job, run.data)
-    run = _after_trials(run, student, schedule, while_finding_rate)
+    whose = generated.answers_of(run.job, run.data)
+    run = _after_trials(run, student, whose, while_finding_rate)
     student = replace(student, plan=run.plan)
-    if set(schedule) == {"data"} and not run.config.stores_teacher:
+    if whose == "data" and not run.config.stores_teacher:
         return _fit(run, student, student.teacher(run.data, []), row_before, row_after, algorithms)
 
     answers, done = GeneratedAnswers(student, run.data), run.folder.newest_batch()
-    phases = generated.phases(schedule, batches_in_run(run.data, run.plan.microbatch_size))
+    phases = generated.phases(whose, batches_in_run(run.data, run.plan.microbatch_size))
     for phase in [each for each in phases[:-1] if each.batches.stop > done] + phases[-1:]:
         is_last = phase is phases[-1]
         in_phase = replace(run, data=answers.data_for(phase, done))
         stop = batches_in_run(in_phase.data, run.plan.microbatch_size) if is_last else phase.batches.stop
         teacher = student.teacher(in_phase.data, [Stretch(run.config.seed, range(min(done, stop), stop))])
-        if teacher is not None and phase.by == "student":  # Its own tokens are no labels to learn.
-            teacher = replace(teacher, weight=1.0, split_pairs=None)
         pause = [] if is_last else [Pause(stop)]
         checkpoint = _fit(in_phase, student, teacher, row_before, row_after if is_last else None, algorithms, pause)
         done, teacher = batch_of(checkpoint.name), None
@@ -159,7 +157,8 @@ def _fit(
     finally:
         trainer.engine.close()  # Trainer.close() adds a barrier, at which a rank that failed alone would hang.
     # A dead model gives every token the same probability, and so a finite loss.
-    if held_out.losses and min(held_out.losses.values()) >= 0.99 * math.log(len(data.tokenizer)):
+    is_paused = any(isinstance(callback, Pause) for callback in last_callbacks)
+    if not is_paused and held_out.losses and min(held_out.losses.values()) >= 0.99 * math.log(len(data.tokenizer)):
         log.warning("The trained model is no better than guessing. Try a lower optimizer.lr, in a new save_folder.")
     free_memory(trainer)
     if teacher is not None and isinstance(teacher.model, StoredTeacher):
@@ -167,7 +166,7 @@ def _fit(
     return checkpoint
 
 
-def _after_trials(run: Run, student: Student, schedule: Sequence[str], in_a_trial: InATrial) -> Run:
+def _after_trials(run: Run, student: Student, whose: str, in_a_trial: InATrial) -> Run:
     """Find a learning rate, and the batches that fit a time, on the data's own answers. The models are dropped."""
     config, data = run.config, run.data
     loads_a_rate = config.load_path and not config.load_weights_only
@@ -184,7 +183,7 @@ def _after_trials(run: Run, student: Student, schedule: Sequence[str], in_a_tria
     if config.seconds:
         _time_steps(run, student, teacher, pace, in_a_trial)
         del teacher  # The models that generate need its room.
-        run = run.lasting(_batches_in_time(run, student, schedule, pace))
+        run = run.lasting(_batches_in_time(run, student, whose, pace))
     if rate is not None:
         batches = run.data.tokens_to_train() / (data.mean_length * config.global_train_batch_size)
         is_recovery = student.channels is not None
@@ -208,18 +207,15 @@ def _time_steps(run: Run, student: Student, teacher: Teacher | None, pace: Pace,
         pace.time_steps(run.runtime, run.folder, model, batches, tokens, most_steps)
 
 
-def _batches_in_time(run: Run, student: Student, schedule: Sequence[str], pace: Pace) -> int:
-    config, data = run.config, run.data
-    answers = GeneratedAnswers(student, data)
-    seconds = {by: answers.seconds_a_prompt(by) for by in sorted(set(schedule))}
+def _batches_in_time(run: Run, student: Student, whose: str, pace: Pace) -> int:
+    if whose == "data":
+        return pace.batches()
+    generating = GeneratedAnswers(student, run.data).timed("teacher" if whose == "teacher" else "student")
 
-    def generating(batches: int) -> float:
-        return sum(
-            seconds[phase.by] * min(len(phase.batches) * config.global_train_batch_size, data.training_samples)
-            for phase in generated.phases(schedule, batches)
-        )
+    def besides(batches: int) -> float:
+        return sum(pace.each_trainer + generating(phase) for phase in generated.phases(whose, batches))
 
-    return pace.batches(len(generated.phases(schedule, len(schedule))), generating)
+    return pace.batches(trainers=0, besides=besides)
 
 
 def _reference_losses(run: Run) -> dict[str, float]:

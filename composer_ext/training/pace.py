@@ -16,7 +16,7 @@ from composer_ext.planning import timing
 from composer_ext.planning.plan import Plan
 from composer_ext.runs.folder import RunFolder
 from composer_ext.training import learning_rate
-from composer_ext.training.trainer import build_trial, free_memory
+from composer_ext.training.trainer import run_trial
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,7 @@ class Pace:
         log.info("Timing some steps.")
         began = collectives.on_first_rank(time.monotonic)
         watch = _Stopwatch(min(_SHARE * self.seconds, _MOST_SECONDS))
-        trainer = build_trial(self.plan, runtime, folder, model, batches, learning_rate.RATES[0], watch, most_steps)
-        try:
-            trainer.fit()
-        finally:
-            trainer.engine.close()
-        free_memory(trainer)
+        run_trial(self.plan, runtime, folder, model, batches, learning_rate.RATES[0], watch, most_steps)
         steps = (watch.tokens[-1] - watch.tokens[0]) / batch_tokens if batch_tokens else len(watch.ends) - 1
         self.each_batch += (watch.ends[-1] - watch.ends[0]) / steps
         self.each_trainer += watch.ends[0] - began  # A real one takes as long to start.

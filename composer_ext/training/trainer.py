@@ -20,6 +20,7 @@ from composer_ext.config.schema import Config
 from composer_ext.memory.recompute import checkpoint_blocks
 from composer_ext.memory.weights import rounded_by_autocast
 from composer_ext.models import hub
+from composer_ext.objectives.causal_lm import CausalLM
 from composer_ext.parallel import compat, shim
 from composer_ext.parallel.runtime import Runtime
 from composer_ext.planning.plan import Plan
@@ -110,7 +111,7 @@ class _LoadingOnly(SafeCheckpointSaver):
     fit_start = batch_checkpoint = epoch_checkpoint = iteration_checkpoint = fit_end = _do_nothing
 
 
-def build_trial(
+def run_trial(
     plan: Plan,
     runtime: Runtime,
     folder: RunFolder,
@@ -119,13 +120,18 @@ def build_trial(
     rate: float,
     callback: Callback,
     steps: int,
-) -> Trainer:
-    """Return a Trainer that steps as the run's own does, but saves and logs nothing."""
+) -> None:
+    """Step as the run's own Trainer does, but save and log nothing. Then free the model."""
     callbacks = [*_memory_callbacks(plan, runtime, model), callback, _LoadingOnly(folder.storage)]
     algorithms = builders.algorithms(plan.job.config)
-    return _trainer(
+    trainer = _trainer(
         plan, runtime, model, batches, rate, max_duration=f"{steps}ba", algorithms=algorithms, callbacks=callbacks
     )
+    try:
+        trainer.fit()
+    finally:
+        trainer.engine.close()
+    free_memory(trainer)
 
 
 def _trainer(
@@ -213,6 +219,9 @@ def free_memory(trainer: Trainer) -> None:
             callback.free_memory()
     if isinstance(state.model, DistributedDataParallel):
         compat.free_ddp_buckets(state.model)
+    for module in state.model.modules():
+        if isinstance(module, CausalLM):
+            module.teacher = None
     state.outputs = state.loss = None
     heap.trim()
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from composer_ext import scores
 from composer_ext.evaluation.answers import Questions
+from composer_ext.generation import sampler
 from tests.support.models import write_records
 from tests.support.ranks import on_ranks
 from tests.support.recipes import run_all, said_by, summary, tiny, weights
@@ -112,3 +113,13 @@ def test_self_play_takes_the_round_that_answers_best(source, task, tmp_path):
     rounds = summary(tmp_path)["rounds"]
     assert rounds["2"]["loss"] < rounds["1"]["loss"] and summary(tmp_path)["best_round"] == 1
     assert all(weight.equal(weights(tmp_path / "round-1")[name]) for name, weight in weights(tmp_path).items())
+
+
+def test_running_out_of_memory_is_no_model_that_cannot_answer(tuned):
+    on_ranks(1, runs_out_of_memory, ["eval", str(tuned)])
+
+
+def runs_out_of_memory(command):
+    error = RuntimeError("DefaultCPUAllocator: can't allocate memory")
+    with patch.object(sampler, "generate", side_effect=error), pytest.raises(RuntimeError, match="can't allocate"):
+        run_all(command)

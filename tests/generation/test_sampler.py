@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from composer_ext.generation.sampler import generate
-from tests.support.models import tiny_model
+from tests.support.models import VOCABULARY, tiny_model
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -21,6 +21,14 @@ def test_an_answer_depends_on_its_seed_and_not_on_its_batch(family):
     assert together != generate(model, prompts, seeds[::-1], limits, stops, 0.8, 0.9)
     for answer, limit in zip(together, limits, strict=True):
         assert not stops & set(answer[:-1]) and (answer[-1] in stops or len(answer) == limit)
+
+
+def test_rows_that_have_ended_are_not_computed_for_long():
+    model, rows = tiny_model(), []
+    model.register_forward_pre_hook(lambda _, __, inputs: rows.append(len(inputs["input_ids"])), with_kwargs=True)
+    answers = generate(model, [np.array([1, 2])] * 8, [[0]] * 8, [40] + [3] * 7, {VOCABULARY}, 1.0, 1.0)
+    assert list(map(len, answers)) == [40] + [3] * 7 and answers[0][:3] == answers[1]
+    assert rows == [8] * 4 + [1] * 36
 
 
 def test_tokens_are_drawn_as_often_as_the_model_expects_them():

@@ -1,5 +1,6 @@
 """What some models need in order to train right: BOS, a balancing term, and a teacher with another table."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -71,3 +72,25 @@ def test_around_a_word_that_trimming_split_the_label_counts_alone():
     batch = teacher.divided({"input_ids": ids, "labels": ids})
     predicted = {key: ids[0, batch[key] + 1].tolist() for key in ("untaught", "taught")}
     assert predicted == {"untaught": [8, 9, 10], "taught": [6, 7, 11, 12]}
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_students_own_tokens_are_no_labels_and_its_repeats_become_less_likely(packed):
+    student, teacher = tiny_model(), tiny_model(seed=1)
+    given = Example.of(np.array([3, 4]), np.array([5, 6]))
+    own = given.ending_in([7, 8, 9], is_own=True)._replace(avoided={4: 9})
+    given = given._replace(avoided={3: 5})
+    batch = microbatches.collate([[own, given]] if packed else [[own], [given]])
+    total = summed_losses(student, batch, Teacher(teacher, weight=0.25))[0]
+
+    def predictions(example):
+        ids = torch.tensor(example.ids)[None]
+        log_p, log_q = (model(ids).logits[0, 1:-1].log_softmax(1) for model in (student, teacher))
+        return log_p, (log_q.exp() * (log_q - log_p)).sum(1)
+
+    (own_log_p, own_kl), (log_p, kl) = predictions(own), predictions(given)
+    expected = own_kl[:2].sum() + 0.25 * kl.sum() - 0.75 * (log_p[0, 5] + log_p[1, 6])
+    expected -= 8 * sum((1 - avoided.exp()).log() for avoided in (own_log_p[2, 9], log_p[1, 5]))
+    gradients = (torch.autograd.grad(loss, list(student.parameters())) for loss in (total, expected))
+    torch.testing.assert_close(total, expected)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)

@@ -7,9 +7,11 @@ import pytest
 import yaml
 
 from composer_ext import recipes
+from composer_ext.checkpoint.folder import Folder
 from composer_ext.config.load import load
 from composer_ext.errors import ConfigError
 from composer_ext.loading import sizing
+from composer_ext.runs.saved import SavedRun
 from composer_ext.training import pace
 from composer_ext.training.callbacks.peak_memory import PeakMemory
 from tests.support.models import largest_difference, save_model
@@ -49,6 +51,24 @@ def test_auto_goes_by_the_data_and_the_device_and_not_by_the_ranks(corpus, examp
     assert sizes("continue_pretrain", model, corpus, 80, 1)[0] <= 128  # It holds out only some hundred tokens.
     assert sizes("finetune", model, examples, None, 1) == [64, 2, "3ep"]
     assert sizes("finetune", model, examples, 80, 1, "max_seq_len=40", "global_train_batch_size=7") == [40, 7, "3ep"]
+
+
+@pytest.mark.parametrize(
+    ("duration", "sequences"),
+    [("32ba", 96), ("1min", 96), ("102400tok", 384), ("9ep", 384), ("1h", 384)],
+)
+def test_a_longer_recovery_gets_a_cut_on_more_text(duration, sequences, tmp_path):
+    settings = [f"model.pretrained_model_name_or_path={save_model(tmp_path, max_position_embeddings=256)}"]
+    settings += [f"max_duration={duration}", "prune.target.num_hidden_layers=2"]
+    assert sizing.with_sizes(recipes.check(load("prune", settings), 1), None).calibration_sequences == sequences
+
+
+def test_a_run_keeps_to_its_cut_when_it_trains_on(source, corpus, tmp_path):
+    command = tiny("prune", source, corpus, tmp_path, "max_duration=0ba")
+    on_ranks(1, run_all, command)
+    record = SavedRun.read(Folder(str(tmp_path))).record
+    job = sizing.with_sizes(recipes.check(load("prune", [*command[2:], "max_duration=9000ba"]), 1, record), None)
+    assert job.calibration_sequences == record.identity["prune.calibration_sequences"] == 96
 
 
 def on_a_gpu_of(memory, command):
@@ -100,7 +120,8 @@ def with_steps_of(seconds, command):
 def test_a_time_becomes_the_batches_that_fit_it_once(recipe, settings, ranks, source, corpus, examples, tmp_path):
     def command(name, duration):
         data = examples if recipe == "spin" else corpus
-        return tiny(recipe, source, data, tmp_path / name, *settings, *RARELY, f"max_duration={duration}")
+        cut = [] if recipe == "spin" else ["prune.calibration_sequences=8"]  # An hour would get more than its batches.
+        return tiny(recipe, source, data, tmp_path / name, *settings, *cut, *RARELY, f"max_duration={duration}")
 
     took, *_ = on_ranks(ranks, with_steps_of, 120, command("timed", "1h"))
     assert 0.85 * 3600 <= took <= 3600

@@ -68,7 +68,7 @@ def test_the_results_table_counts_answers_and_eval_agrees(pruned_on_chats, sourc
     models = summary(pruned_on_chats)["models"]
     held_out = tokenized(mixed, tokenizer, 48, seed=17)["chats"].held_out
     model, total, count = AutoModelForCausalLM.from_pretrained(source), 0.0, 0
-    for ids, is_answer, _ in (held_out[index] for index in range(5)):
+    for ids, is_answer, *_ in (held_out[index] for index in range(5)):
         ids = torch.from_numpy(ids)
         total += F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")[is_answer[1:]].sum().item()
         count += is_answer.sum()

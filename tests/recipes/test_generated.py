@@ -3,15 +3,19 @@
 import json
 import os
 import signal
+import weakref
 from unittest.mock import patch
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from composer_ext.data.tokenizing import repeats
 from composer_ext.generation import answering, sampler
+from composer_ext.loading.frozen import FrozenModels
 from composer_ext.objectives.causal_lm import CausalLM
 from composer_ext.report.history import read_lines
+from composer_ext.training.callbacks.peak_memory import PeakMemory
 from composer_ext.training.generated import Phase, phases
 from tests.support.models import largest_difference, questions, write_records
 from tests.support.ranks import Ranks, on_ranks
@@ -55,13 +59,73 @@ def trained_on(command):
     return seen
 
 
-def test_phases():
-    assert phases(["data", "data", "student", "student"], 10) == [
-        Phase("data", range(5)),
-        Phase("student", range(5, 7)),
-        Phase("student", range(7, 10)),
+@pytest.mark.parametrize("answers", ["data", "teacher", "student", "auto"])
+def test_the_phases_cover_a_run_of_any_length(answers):
+    for batches in range(1, 200):
+        assert [batch for phase in phases(answers, batches) for batch in phase.batches] == list(range(batches))
+        assert all(phase.batches for phase in phases(answers, batches))
+
+
+def test_auto_begins_with_the_data_and_generates_only_if_there_is_time():
+    assert phases("auto", 14) == [Phase("data", range(14))]
+    assert phases("auto", 96) == [
+        Phase("data", range(32)),
+        Phase("student", range(32, 64), one_in=2),
+        Phase("student", range(64, 96), one_in=2),
     ]
-    assert phases(["student"] * 4, 1) == [Phase("student", range(1))]
+
+
+def test_repeats():
+    name = [5, 6, 7, 8]
+    assert repeats.needless([*name, 1, *name, 2, *name], reference=[]) == {8: 8, 13: 8}
+    assert repeats.needless([*name, 1, *name, 2, *name], reference=[*name, 0, *name]) == {13: 8}
+    assert repeats.tempting([*name, *name]) == {}
+    assert repeats.tempting([1, 2, 3, 9, 2, 4, 1, 2, 5]) == {5: 3, 8: 3}  # The longest match counts, then the latest.
+
+
+def avoided_in(command, answer):
+    """Return how many tokens are made less likely in the data's answers and in the student's, if it gives this one."""
+    counts, forward = torch.zeros(2, dtype=torch.long), CausalLM.forward
+
+    def noting(self, batch):
+        if "avoided" in batch:
+            counts.add_(batch["is_own"][batch["avoided"] >= 0].long().bincount(minlength=2))
+        return forward(self, batch)
+
+    with (
+        patch.object(CausalLM, "forward", noting),
+        patch.object(sampler, "generate", lambda model, prompts, *_: [answer] * len(prompts)),
+    ):
+        run_all(command)
+    return counts.tolist()
+
+
+@pytest.mark.parametrize(("answer", "circles"), [([5, 6] * 6, True), (list(range(5, 17)), False)])
+def test_repeats_are_discouraged_only_while_the_student_goes_in_circles(answer, circles, source, tmp_path):
+    records = [{"prompt": f"{number} cats", "response": "the cat sees the dog and the owl"} for number in range(40)]
+    data, settings = write_records(tmp_path / "chats.jsonl", records), ["max_duration=16ba", "save_interval=16ba"]
+    [counts] = on_ranks(1, avoided_in, command(source, data, tmp_path / "run", "auto", *settings), answer)
+    assert [count > 0 for count in counts] == [circles, circles]
+
+
+def most_teachers_alive(command):
+    teachers, alive, load, forward = [], [0], FrozenModels.load, CausalLM.forward
+
+    def loading(*arguments, **options):
+        teachers.append(weakref.ref(model := load(*arguments, **options)))
+        return model
+
+    def noting(self, batch):
+        alive.append(len({id(teacher()) for teacher in teachers if teacher() is not None}))
+        return forward(self, batch)
+
+    with patch.object(FrozenModels, "load", loading), patch.object(CausalLM, "forward", noting):
+        run_all(command)
+    return max(alive)
+
+
+def test_a_finished_phase_lets_go_of_its_teacher(distilling, tmp_path):
+    assert on_ranks(1, most_teachers_alive, distilling(tmp_path, "max_duration=2ba")) == [1]
 
 
 def test_the_teachers_greedy_answers_are_trained_on(source, examples, tmp_path):
@@ -118,6 +182,34 @@ def test_a_kill_as_the_student_answers_changes_no_weight(on_its_own, distilling,
 def test_ranks_and_memory_settings_change_no_weight(ranks, setting, on_its_own, distilling, tmp_path):
     on_ranks(ranks, run_all, distilling(tmp_path, setting))
     assert largest_difference(weights(tmp_path), weights(on_its_own)) < 1e-4
+
+
+def killed_at_batch(batch, command):
+    def dying(self, state, logger):
+        if state.timestamp.batch.value == batch:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with patch.object(PeakMemory, "batch_start", dying):
+        run_all(command)
+
+
+@pytest.mark.slow
+def test_a_default_recovery_mixes_in_its_own_answers_on_any_ranks_and_through_a_kill(source, examples, tmp_path):
+    settings = ["max_duration=16ba", "save_interval=1ba", "save_num_checkpoints_to_keep=1"]
+    whole, killed, two = (command(source, examples, tmp_path / name, "auto", *settings) for name in "abc")
+    [seen] = on_ranks(1, trained_on, whole)
+    own = [row["generated"] for row in rows(tmp_path / "a", "student")]
+    is_own = [answer in own for _, answer in seen]
+    assert not any(is_own[:20]) and 12 <= sum(is_own[20:]) <= 32
+    assert summary(tmp_path / "a")["identity"]["distill.weight"] == 0.5
+
+    assert Ranks(1, killed_at_batch, 12, killed).wait(120)[0] == [-signal.SIGKILL]
+    on_ranks(1, run_all, killed)
+    on_ranks(2, run_all, two)
+    for name in "abc":  # A run's result may be its cut.
+        run_all(["export", str(tmp_path / name / "latest-rank0.pt"), str(tmp_path / f"{name}-trained" / "huggingface")])
+    trained = [weights(tmp_path / f"{name}-trained") for name in "abc"]
+    assert largest_difference(trained[0], trained[1]) == 0 and largest_difference(trained[0], trained[2]) < 1e-4
 
 
 @pytest.mark.parametrize("layout", ["prompt", pytest.param("messages", marks=pytest.mark.slow)])

@@ -64,13 +64,15 @@ def collate(samples: Sequence[Sequence[Example | np.ndarray]]) -> Batch:
     """Pad on the right, where a causal model cannot see it, so that no mask is needed.
 
     The batch's `lengths` lists the lengths of each row's examples, padded with zeros. Given no rows, the batch has one
-    row without labels, which adds nothing to the loss.
+    row without labels, which adds nothing to the loss. If any example has them, `is_own` marks the
+    student's own tokens, and `avoided` has those to make less likely, laid out as the labels are.
     """
     rows = [[Example.from_sample(sample) for sample in row] for row in samples]
     width = max((sum(len(example.ids) for example in row) for row in rows), default=0) or 2
     ids = torch.zeros(max(1, len(rows)), width, dtype=torch.long)
     labels = torch.full_like(ids, IGNORE)
     lengths = torch.zeros(len(ids), max(map(len, rows), default=1), dtype=torch.long)
+    is_own, avoided = torch.zeros_like(ids, dtype=torch.bool), labels.clone()
     for number, row in enumerate(rows):
         start = 0
         for place, example in enumerate(row):
@@ -78,9 +80,14 @@ def collate(samples: Sequence[Sequence[Example | np.ndarray]]) -> Batch:
             ids[number, start:stop] = torch.from_numpy(example.ids)
             labels[number, start:stop] = ids[number, start:stop].where(torch.from_numpy(example.is_answer), IGNORE)
             lengths[number, place] = len(example.ids)
+            if example.own or example.avoided:
+                is_own[number, stop - example.own : stop] = True
+                avoided[number, start:][list(example.avoided)] = torch.tensor([*example.avoided.values()]).long()
             start = stop
     counts = {"samples": sum(map(len, rows)), "tokens": int(lengths.sum())}
     batch = {"input_ids": ids, "labels": labels, "lengths": lengths, "predicting": predicting(labels), **counts}
+    if any(example.own or example.avoided for row in rows for example in row):
+        batch |= {"is_own": is_own, "avoided": avoided}
     return {**batch, **_places(lengths[0])} if lengths.shape[1] > 1 else batch
 
 

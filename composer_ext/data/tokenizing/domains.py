@@ -49,10 +49,15 @@ class Joined:
 @dataclass(frozen=True)
 class Answered(Joined):
     answers: Mapping[int, list[int]]  # In place of some examples' last, by their indices.
+    are_own: bool  # The student wrote them.
+    avoids_repeats: bool
 
     def __getitem__(self, index: int) -> Any:
-        sample = super().__getitem__(index)
-        return sample.ending_in(self.answers[index]) if index in self.answers else sample
+        given = super().__getitem__(index)
+        if not isinstance(given, examples.Example):
+            return given
+        example = given.ending_in(self.answers[index], self.are_own) if index in self.answers else given
+        return example.avoiding_repeats(given.last_turn()[1].tolist()) if self.avoids_repeats else example
 
 
 @dataclass(frozen=True)

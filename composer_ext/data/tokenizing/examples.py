@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from composer_ext.data.reading.chats import Chat, chat_of, require_pair
 from composer_ext.data.reading.records import Record
+from composer_ext.data.tokenizing import repeats
 from composer_ext.data.tokenizing.cache import Encoder, Ids
 from composer_ext.data.tokenizing.formatter import Formatter, start_of_last_answer, unflagged, up_to_last_answer
 from composer_ext.data.tokenizing.token_file import ANSWER, REJECTED, TokenFile
@@ -30,6 +31,8 @@ class Example(NamedTuple):
     ids: np.ndarray
     is_answer: np.ndarray
     rejected: np.ndarray  # The tokens of a worse last answer, if the file has one.
+    own: int = 0  # So many of the last tokens are the student's own.
+    avoided: Mapping[int, int] = {}  # Tokens to make less likely, by their positions in `ids`.
 
     @classmethod
     def of(cls, prompt: np.ndarray, answer: np.ndarray) -> Example:
@@ -46,11 +49,17 @@ class Example(NamedTuple):
         start = np.flatnonzero(~self.is_answer)[-1] + 1
         return self.ids[:start], self.ids[start:]
 
-    def ending_in(self, answer: list[int]) -> Example:
+    def ending_in(self, answer: list[int], is_own: bool = False) -> Example:
         """Return it with another last answer."""
         prompt, _ = self.last_turn()
         is_answer = np.concatenate([self.is_answer[: len(prompt)], np.ones(len(answer), bool)])
-        return self._replace(ids=np.concatenate([prompt, answer]), is_answer=is_answer)
+        return self._replace(ids=np.concatenate([prompt, answer]), is_answer=is_answer, own=len(answer) * is_own)
+
+    def avoiding_repeats(self, reference: list[int]) -> Example:
+        """The student's own answer shows where it does repeat itself, and the data's where it must not."""
+        prompt, answer = self.last_turn()
+        found = repeats.needless(answer.tolist(), reference) if self.own else repeats.tempting(answer.tolist())
+        return self._replace(avoided={len(prompt) + position: token for position, token in found.items()})
 
 
 class Examples:
