@@ -29,7 +29,7 @@ if __name__ == "__main__":
     parser.add_argument("test", type=Path, help="JSON Lines with a prompt and a response")
     parser.add_argument("work", type=Path)
     parser.add_argument("--size", default="22MiB")
-    parser.add_argument("--duration", default="30min")
+    parser.add_argument("--duration", default="40min")
     given = parser.parse_args()
     tuned, small, data = given.work / "tuned", given.work / "small", f"data_local={given.data}"
     tuning = ["finetune", f"{MODEL_KEY}={SMOL}", f"save_folder={tuned}", "export.formats=[q8_0]"]

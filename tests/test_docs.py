@@ -45,10 +45,11 @@ def commands(page, language):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_only_installs_and_cluster_launches_are_not_run(page):
+def test_only_installs_and_launches_are_not_run(page):
     assert set(re.findall(r"(?m)^ *```(\w+)", page.read_text())) <= {"bash", "python", "yaml", "sh", "text"}
     for command in map(" ".join, commands(page, "sh")):
-        assert command.startswith(("pip install", "make setup", "make wheels", "composer -n 8", "torchrun", "sbatch"))
+        launches = ("composer -n 8", "torchrun", "sbatch", "llama-server")
+        assert command.startswith(("pip install", "make setup", "make wheels", *launches))
 
 
 def run_example(code, recipe_command):
@@ -80,7 +81,8 @@ def lay_out_files(page, folder):
         models.save_model(folder / name, max_position_embeddings=4096, **changes)
     models.save_corpus(folder / "my_texts")
     chats = models.questions(40)
-    models.write_records(folder / "chats.jsonl", chats)
+    for name in ("chats.jsonl", "examples.jsonl"):
+        models.write_records(folder / name, chats)
     models.write_records(
         folder / "pairs.jsonl", [{"prompt": c["prompt"], "chosen": c["response"], "rejected": "no"} for c in chats]
     )
@@ -100,7 +102,8 @@ def shortened(program, *arguments):
     if arguments[0] == "train":
         own = {"prune": ["prune.calibration_sequences=4"], "spin": ["spin.max_new_tokens=4"]}
         kind = "prune" if Path(arguments[1]).stem in ("shear", "mine") else Path(arguments[1]).stem
-        arguments = (*arguments[:2], *SHORT, *own.get(kind, ()), *arguments[2:])
+        untimed = [each for each in arguments[2:] if not re.fullmatch(r"max_duration=\d+min", each)]
+        arguments = (*arguments[:2], *SHORT, *own.get(kind, ()), *untimed)
     return ranks, [*arguments, *["--documents=32", "--tokens=128"] * (arguments[0] == "sample")]
 
 

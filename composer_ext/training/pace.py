@@ -3,9 +3,11 @@
 import bisect
 import logging
 import re
+import statistics
 import time
 from collections.abc import Callable
 
+import numpy as np
 from composer import Callback, DataSpec, State
 from composer.loggers import Logger
 from composer.models import HuggingFaceModel
@@ -30,6 +32,9 @@ class _Stopwatch(Callback):
         self.seconds = seconds
         self.ends: list[float] = []
         self.tokens: list[int] = []
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self.started = collectives.on_first_rank(time.monotonic)
 
     def batch_end(self, state: State, logger: Logger) -> None:
         self.ends.append(collectives.on_first_rank(time.monotonic))
@@ -61,9 +66,9 @@ class Pace:
         began = collectives.on_first_rank(time.monotonic)
         watch = _Stopwatch(min(_SHARE * self.seconds, _MOST_SECONDS))
         run_trial(self.plan, runtime, folder, model, batches, learning_rate.RATES[0], watch, most_steps)
-        steps = (watch.tokens[-1] - watch.tokens[0]) / batch_tokens if batch_tokens else len(watch.ends) - 1
-        self.each_batch += (watch.ends[-1] - watch.ends[0]) / steps
-        self.each_trainer += watch.ends[0] - began  # A real one takes as long to start.
+        seconds = np.diff(watch.ends) * (batch_tokens / np.diff(watch.tokens) if batch_tokens else 1)
+        self.each_batch += statistics.median_low(seconds.tolist())  # A step may compile again, for a new shape.
+        self.each_trainer += watch.started - began  # A real one takes as long to start.
 
     def spent(self) -> float:
         return collectives.on_first_rank(time.monotonic) - self.started

@@ -93,12 +93,12 @@ def short_runs(command):
         return said_by(command)
 
 
-def with_steps_of(seconds, command):
+def with_steps_of(seconds, command, first_steps=()):
     """The clock moves only as a step ends. Return where it stands at the end."""
-    clock = [0.0]
+    clock, first_steps = [0.0], iter(first_steps)
 
     def batch_end(self, state, logger):
-        clock[0] += seconds
+        clock[0] += next(first_steps, seconds)
 
     with (
         patch.object(PeakMemory, "batch_end", batch_end),
@@ -128,3 +128,9 @@ def test_a_time_becomes_the_batches_that_fit_it_once(recipe, settings, ranks, so
     assert on_ranks(1, with_steps_of, 1, command("timed", "1h")) == [0]
     on_ranks(ranks, run_all, command("counted", summary(tmp_path / "timed")["durations"]["1h"]))
     assert largest_difference(weights(tmp_path / "timed"), weights(tmp_path / "counted")) == 0
+
+
+def test_steps_that_compile_are_not_taken_for_the_usual(source, corpus, tmp_path):
+    command = tiny("continue_pretrain", source, corpus, tmp_path, *RARELY, "max_duration=1h")
+    [took] = on_ranks(1, with_steps_of, 120, command, [720, 600])
+    assert 0.85 * 3600 <= took <= 3600
