@@ -4,6 +4,7 @@ import argparse
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.error import HTTPError
 
 from benchmarks.common import SMOL, in_new_process, show
 from benchmarks.quantization import speed
@@ -16,10 +17,15 @@ AT_ONCE = 16
 
 
 def served(model, records):
+    def is_exact(record):
+        try:
+            text, _ = answer(record["prompt"])
+        except HTTPError:  # The server refuses an answer that is no UTF-8.
+            return False
+        return scores.of_answer(text, record["response"])["exact_match"]
+
     with serving(model, AT_ONCE) as answer, ThreadPoolExecutor(AT_ONCE) as pool:
-        answers = list(pool.map(answer, [record["prompt"] for record in records]))
-    marks = [scores.of_answer(text, record["response"]) for (text, _), record in zip(answers, records, strict=True)]
-    exact = sum(mark["exact_match"] for mark in marks) / len(records)
+        exact = sum(pool.map(is_exact, records)) / len(records)
     return f"{model.stat().st_size / 2**20:.1f}", f"{exact:.1%}", speed(model)
 
 

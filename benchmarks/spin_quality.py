@@ -22,14 +22,16 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path)
     parser.add_argument("--duration", default="6min")
     parser.add_argument("--prompts", type=int, default=192, help="of a round: about as many as it has time to train on")
+    parser.add_argument("--rates", nargs="+", default=["2e-6", "2e-5"], help="of self-play")
     given = parser.parse_args()
     both = [f"{MODEL_KEY}={given.model}", f"data_local={given.data}", f"max_duration={given.duration}"]
     both += ["max_seq_len=auto", "eval_sequences=32"]
-    own = {"spin": [f"spin.prompts={given.prompts}", "spin.max_new_tokens=128"], "finetune": ["seed=18"]}
-    for recipe, settings in own.items():
-        in_new_process(run_all, ["train", recipe, *both, *settings, f"save_folder={given.work / recipe}"])
+    playing = ["spin", f"spin.prompts={given.prompts}", "spin.max_new_tokens=128"]
+    runs = {f"spin-{rate}": [*playing, f"optimizer.lr={rate}"] for rate in given.rates}
+    runs["finetune"] = ["finetune", "seed=18"]  # Another order than the first time.
+    for name, settings in runs.items():
+        in_new_process(run_all, ["train", *settings, *both, f"save_folder={given.work / name}"])
     show(
         ["", *(score.label for score in scores.SCORES), "loss"],
-        *(row(name, model) for name, model in summary(given.work / "spin")["models"].items()),
-        row("more fine-tuning", summary(given.work / "finetune")["models"]["trained"]),
+        *(row(f"{name}: {key}", model) for name in runs for key, model in summary(given.work / name)["models"].items()),
     )

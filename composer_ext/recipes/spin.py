@@ -30,6 +30,8 @@ from composer_ext.training.trainer import build_trainer, fit, free_memory
 
 log = logging.getLogger(__name__)
 
+_WORSE = 1.01  # A held-out loss that rises by less says nothing.
+
 
 def train(run: Run) -> None:
     assert run.config.spin is not None
@@ -220,7 +222,7 @@ class SelfPlay:
             measures["generated"],
             100 * measures["prefers_real"],
         )
-        if number > 0 and measures["loss"] > self._loss(number - 1):
+        if number > 0 and measures["loss"] > _WORSE * self._loss(number - 1):
             log.warning(
                 "Round %d got worse: held-out loss rose from %.3f to %.3f. "
                 "Try a lower optimizer.lr or a higher spin.supervised_weight.",

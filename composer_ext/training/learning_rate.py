@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 RATES = tuple(float(f"{first}e{power}") for power in range(-6, 0) for first in (1, 3))
 _TOLERANCE = 0.01  # A step does harm if it leaves the loss this share above the lowest so far.
+_NOISE = 0.003  # In nats. Rounding to 16 bits alone can move a loss by more than that share of a small one.
 _SHORT_RUN, _MOST_TIMES = 50, 8  # In batches; and of the rate that was found.
 
 
@@ -38,7 +39,8 @@ def for_recovery(rate: float, batches: float) -> float:
 
 
 def did_harm(losses: Sequence[float]) -> bool:
-    return not losses[-1] <= (1 + _TOLERANCE) * min(losses[:-1]) + 1e-4
+    lowest = min(losses[:-1])
+    return not losses[-1] <= lowest + max(_TOLERANCE * lowest, _NOISE)
 
 
 class LearningRateFinder(Callback):

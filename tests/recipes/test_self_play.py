@@ -133,7 +133,7 @@ def test_ready_pairs_train_with_the_published_optimizer_and_the_best_round_is_ex
 
     [(code, output)] = on_ranks(1, said_by, [*command, "spin.rounds=4"])
     losses = [round_["loss"] for round_ in summary(tmp_path / "run")["rounds"].values()]
-    worse = [number for number in (2, 3, 4) if losses[number] > losses[number - 1]]
+    worse = [number for number in (2, 3, 4) if losses[number] > 1.01 * losses[number - 1]]
     assert code == 0 and worse and [number for number in (2, 3, 4) if f"Round {number} got worse" in output] == worse
     best = losses.index(min(losses[1:]))
     assert summary(tmp_path / "run")["best_round"] == best

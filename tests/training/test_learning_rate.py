@@ -32,6 +32,10 @@ def test_the_rate_stays_below_the_first_that_does_harm():
     assert chosen_rate([3.0, 9.0]) == RATES[0]
 
 
+def test_noise_in_the_small_loss_of_a_tuned_model_is_no_harm():
+    assert chosen_rate([0.043, 0.044, 0.043, 0.042, 0.06]) == RATES[2]
+
+
 def test_the_finder_leaves_no_trace_but_its_rate(with_found_rate, source, corpus, tmp_path):
     rate = summary(with_found_rate)["learning_rate"]
     assert f"# The learning rate finder chose: optimizer.lr={rate}" in (with_found_rate / "config.yaml").read_text()
