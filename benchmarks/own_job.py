@@ -3,6 +3,7 @@
 import argparse
 import json
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -13,20 +14,26 @@ from composer_ext.models.hub import MODEL_KEY
 from tests.support.llama_cpp import serving
 from tests.support.recipes import run_all
 
-AT_ONCE = 16
+AT_ONCE = 64  # From 32 on, llama.cpp multiplies with BLAS, which in some builds is ten times as fast.
 
 
-def served(model, records):
+def served(name, model, records):
     def is_exact(record):
         try:
             text, _ = answer(record["prompt"])
-        except HTTPError:  # The server refuses an answer that is no UTF-8.
-            return False
+        except HTTPError as error:
+            if error.code != HTTPStatus.INTERNAL_SERVER_ERROR:  # Which is its reply if the answer is no UTF-8.
+                raise
+            return None
         return scores.of_answer(text, record["response"])["exact_match"]
 
     with serving(model, AT_ONCE) as answer, ThreadPoolExecutor(AT_ONCE) as pool:
-        exact = sum(pool.map(is_exact, records)) / len(records)
-    return f"{model.stat().st_size / 2**20:.1f}", f"{exact:.1%}", speed(model)
+        results = list(pool.map(is_exact, records))
+    exact = f"{results.count(True) / len(records):.1%}"
+    show(
+        ["", "MiB", "exact match", "refused", "tokens/s"],
+        [name, f"{model.stat().st_size / 2**20:.1f}", exact, results.count(None), speed(model)],
+    )
 
 
 if __name__ == "__main__":
@@ -43,8 +50,5 @@ if __name__ == "__main__":
     pruning += [f"prune.target.size={given.size}", "prune.target.vocab_size=auto"]
     in_new_process(run_all, ["train", *tuning, data], ["train", *pruning, data])
     records = [json.loads(line) for line in given.test.read_text().splitlines()]
-    show(
-        ["", "MiB", "exact match", "tokens/s"],
-        ["fine-tuned, q8_0", *served(tuned / "exports" / "q8_0.gguf", records)],
-        ["pruned, q4_0", *served(small / "exports" / "q4_0.gguf", records)],
-    )
+    served("fine-tuned, q8_0", tuned / "exports" / "q8_0.gguf", records)
+    served("pruned, q4_0", small / "exports" / "q4_0.gguf", records)

@@ -12,7 +12,7 @@ prune:
     size: null  # or the bytes of the first export, such as 64MiB
 
 distill:
-  weight: auto  # the teacher's share of the loss: all of it on text, and half on chats
+  weight: auto  # the teacher's share of the loss: all on text, half on chats, none on many short answers
   hidden_weight: 2.0  # also match the teacher's last hidden states
 
 data_local: null  # a file or folder; null is the built-in corpus

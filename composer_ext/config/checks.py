@@ -198,7 +198,7 @@ def with_overrides(job: Job, overrides: Mapping[str, Any]) -> Job:
     config = overridden(job.config, overrides)
     _check_memory(config)
     pruning = replace(job.pruning, settings=config.prune) if job.pruning and config.prune else None
-    changed = replace(job, config=config, pruning=pruning)
+    changed = replace(job, config=config, pruning=pruning, unused=unused_keys(config, pruning))
     _check_offloaded_weights(changed)
     return changed
 

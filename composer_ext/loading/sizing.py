@@ -5,12 +5,14 @@ that save memory, or by a clock, so one recipe trains one model on any number of
 """
 
 import math
+import statistics
 from typing import Any, NamedTuple
 
 import torch
 
 from composer_ext.config import checks
 from composer_ext.config.job import CALIBRATION_KEY, Job
+from composer_ext.data.batching import loaders
 from composer_ext.data.tokenizing import domains
 from composer_ext.data.tokenizing.text import Windows
 from composer_ext.loading.data import Data, tokens_in
@@ -40,6 +42,7 @@ _STEPS_IN_AN_EPOCH = 64  # With little data, batches shrink to give so many.
 _FEWEST_BATCHES, _FEWEST_FOR_GATES, _FEWEST_BETWEEN_SAVES = 32, 100, 20
 _LONG_CALIBRATION = 98_304  # Tokens.
 _TEACHERS_SHARE_OF_CHATS = 0.5  # The data's answers say what the job is, and the source may do it less well.
+_MANY_CHATS, _SHORT_ANSWER = 1000, 64  # In a domain; and the mean tokens of their answers.
 _MOST_EPOCHS, _MOST_EPOCHS_ON_LABELS = 4, 3
 
 
@@ -55,13 +58,32 @@ def with_sizes(job: Job, on_gpu_of: int | None) -> Job:
     config, on_gpu = job.config, on_gpu_of is not None
     chosen: dict[str, Any] = {} if config.is_given("max_seq_len") else {"max_seq_len": length_for(job, on_gpu_of)}
     if "distill.weight" in config.open_keys:
-        chosen["distill.weight"] = _TEACHERS_SHARE_OF_CHATS if _has_chats(job) else 1.0
+        chosen["distill.weight"] = _teachers_share(checks.with_overrides(job, chosen))
     others = [key for key in ("max_duration", "save_interval") if config.lookup(key) == "auto"]
     others = others if config.is_given("global_train_batch_size") else ["global_train_batch_size", *others]
     if others:
         settings = _Steps(checks.with_overrides(job, chosen), _scale(on_gpu_of), on_gpu).settings()
         chosen |= {key: settings[key] for key in others}
     return _with_enough_calibration(checks.with_overrides(job, chosen), on_gpu_of)
+
+
+def _teachers_share(job: Job) -> float:
+    """Many short answers teach their job alone. A teacher would add its own mistakes, and take time from training."""
+    if not _has_chats(job):
+        return 1.0
+    asks_for_teacher = any(job.config.is_set(f"distill.{key}") for key in ("teacher", "temperature", "answers"))
+    has_only_prompts = job.answered_domains != job.domains
+    if asks_for_teacher or has_only_prompts:
+        return _TEACHERS_SHARE_OF_CHATS
+    labels_suffice = all(_are_many_short_answers(domain.train) for domain in Data(job).domains.values())
+    return 0.0 if labels_suffice else _TEACHERS_SHARE_OF_CHATS
+
+
+def _are_many_short_answers(samples: domains.Joined) -> bool:
+    if len(samples) < _MANY_CHATS or len(samples.chats) < len(samples):
+        return False
+    some = loaders.evenly_spaced(len(samples), _MANY_CHATS)
+    return statistics.fmean(samples[index].is_answer.sum() for index in some) <= _SHORT_ANSWER
 
 
 def _with_enough_calibration(job: Job, on_gpu_of: int | None) -> Job:

@@ -14,9 +14,9 @@ from composer_ext.loading import sizing
 from composer_ext.runs.saved import SavedRun
 from composer_ext.training import pace
 from composer_ext.training.callbacks.peak_memory import PeakMemory
-from tests.support.models import largest_difference, save_model
+from tests.support.models import documents, largest_difference, questions, save_model, write_records
 from tests.support.ranks import on_ranks
-from tests.support.recipes import run_all, said_by, summary, tiny, weights
+from tests.support.recipes import assert_trained, run_all, said_by, summary, tiny, weights
 
 AUTO = [f"{key}=auto" for key in ("max_seq_len", "global_train_batch_size", "max_duration", "save_interval")]
 RARELY = ["save_interval=99ba", "compile_config=false"]
@@ -69,6 +69,46 @@ def test_a_run_keeps_to_its_cut_when_it_trains_on(source, corpus, tmp_path):
     record = SavedRun.read(Folder(str(tmp_path))).record
     job = sizing.with_sizes(recipes.check(load("prune", [*command[2:], "max_duration=9000ba"]), 1, record), None)
     assert job.calibration_sequences == record.identity["prune.calibration_sequences"] == 96
+
+
+MANY = questions(1100)
+LONG = [{**each, "response": "the cat 7 " * 30} for each in MANY]
+PROMPTS = [{"prompt": each["prompt"]} for each in MANY]
+TEXT = [{"text": text} for text in documents("pets", 50)]
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "weight"),
+    [
+        ([MANY], [], 0),
+        ([MANY], ["distill.precompute=true"], 0),
+        ([MANY[:500]], [], 0.5),
+        ([LONG], [], 0.5),
+        ([PROMPTS], [], 0.5),
+        ([MANY, TEXT], [], 0.5),
+        ([MANY], ["distill.answers=student"], 0.5),
+        ([MANY], ["distill.weight=0.9"], 0.9),
+        ([TEXT], [], 1),
+    ],
+)
+def test_only_many_short_answers_do_without_the_teacher(files, settings, weight, tmp_path):
+    for number, records in enumerate(files):
+        write_records(tmp_path / "data" / f"{number}.jsonl", records)
+    model = save_model(tmp_path / "model", max_position_embeddings=256)
+    given = [f"model.pretrained_model_name_or_path={model}", f"data_local={tmp_path / 'data'}"]
+    job = recipes.check(load("prune", [*given, "prune.target.num_hidden_layers=2", *settings]), 1)
+    assert sizing.with_sizes(job, None).config.distill.weight == weight
+
+
+def test_a_recovery_on_many_short_answers_trains_on_labels_and_resumes_so(source, tmp_path):
+    data = write_records(tmp_path / "many.jsonl", MANY)
+    chosen, named = (tiny("prune", source, data, tmp_path / name, "max_seq_len=64") for name in ("chosen", "named"))
+    on_ranks(1, run_all, chosen, [*named, "distill=null"])
+    assert_trained(tmp_path / "chosen", tmp_path / "chosen" / "cut")
+    assert largest_difference(weights(tmp_path / "chosen"), weights(tmp_path / "named")) == 0
+    for again in (chosen, ["train", str(tmp_path / "chosen" / "config.yaml")]):
+        [(code, said)] = on_ranks(1, said_by, again)
+        assert code == 0 and "already finished" in said
 
 
 def on_a_gpu_of(memory, command):
