@@ -13,8 +13,7 @@ from composer_ext.errors import ConfigError
 
 KEY = "prune.target.vocab_size"
 _STEP = 64  # `auto` fills up to a multiple of it.
-# `auto` leaves out a token that is rarer, or that only one sample has. By Good and Turing's argument, training then
-# meets split words about as often as new text has them.
+# `auto` leaves out a token that is rarer, or that only one sample has. So training meets split words, as new text will.
 _RAREST = 1e-6
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _NAMES_TOKENS = re.compile(r"token_(ids?|index)$|^(begin_)?suppress_tokens$")

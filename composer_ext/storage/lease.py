@@ -107,7 +107,8 @@ class Lease:
         while not stopping:
             stopping = self._stopping.wait(SECONDS / 3)
             try:
-                if self.was_taken_over():
+                was_cleared_away = stopping and self._read() is None  # With its folder, once the work was done.
+                if was_cleared_away or self.was_taken_over():
                     return
                 self._renew(0 if stopping else SECONDS)
             except Exception as error:  # It will lapse, which is no reason to stop the work.

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import resource
+import shutil
 import signal
 import socket
 import sys
@@ -177,3 +178,10 @@ def test_a_proxy_or_tls_error_from_the_hub_is_explained(kind, corpus, tmp_path, 
     with patch.object(client, "send", side_effect=error("refused")):
         assert main(tiny("prune", "owner/absent", corpus, tmp_path)) == 2
     assert "the connection to huggingface.co failed: refused" in capsys.readouterr().err
+
+
+def test_a_folder_that_is_removed_under_its_lock_is_released_quietly(tmp_path):
+    (tmp_path / "work").mkdir()
+    with patch.object(lease.log, "warning") as warning, locks.waiting_for(tmp_path / "work" / "file"):
+        shutil.rmtree(tmp_path / "work")
+    assert not warning.called and not any(tmp_path.iterdir())
