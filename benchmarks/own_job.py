@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 
 from benchmarks.common import SMOL, in_new_process, show
-from benchmarks.quantization import speed
+from benchmarks.quantization import llama, speed
 from composer_ext import scores
 from composer_ext.models.hub import MODEL_KEY
 from tests.support.llama_cpp import serving
@@ -42,7 +42,7 @@ if __name__ == "__main__":
     parser.add_argument("test", type=Path, help="JSON Lines with a prompt and a response")
     parser.add_argument("work", type=Path)
     parser.add_argument("--size", default="22MiB")
-    parser.add_argument("--duration", default="40min")
+    parser.add_argument("--duration", default="30min")
     given = parser.parse_args()
     tuned, small, data = given.work / "tuned", given.work / "small", f"data_local={given.data}"
     tuning = ["finetune", f"{MODEL_KEY}={SMOL}", f"save_folder={tuned}", "export.formats=[q8_0]"]
@@ -52,3 +52,6 @@ if __name__ == "__main__":
     records = [json.loads(line) for line in given.test.read_text().splitlines()]
     served("fine-tuned, q8_0", tuned / "exports" / "q8_0.gguf", records)
     served("pruned, q4_0", small / "exports" / "q4_0.gguf", records)
+    # A build can be far slower with one format than with another.
+    llama("quantize", "--allow-requantize", tuned / "exports" / "q8_0.gguf", given.work / "tuned.gguf", "q4_0")
+    print(f"The fine-tuned model in q4_0 writes {speed(given.work / 'tuned.gguf')} tokens/s.")
